@@ -1,0 +1,35 @@
+"""Errors are the built-in `OSError` subclasses, with the URL as `filename`. Two add meaning:
+
+OSError
+ +- ObjectChangedError     the object is no longer the version that was being read or extended
+ +- PermissionError
+     +- CredentialsError   who is asking was refused, rather than what was asked
+"""
+
+import errno
+import logging
+import os
+
+logger = logging.getLogger("warmfs")
+
+
+class ObjectChangedError(OSError):
+    """The object was replaced or deleted while it was being read, appended to or moved."""
+
+
+class CredentialsError(PermissionError):
+    """Credentials are missing, expired or unknown to the store."""
+
+
+def os_error(code: int, url: str, cause: str = "") -> OSError:
+    """The built-in subclass for an `errno` code."""
+    return OSError(code, cause or os.strerror(code), url)
+
+
+def object_changed(url: str, cause: str = "") -> ObjectChangedError:
+    cause = cause or "The object was replaced or deleted while in use; open it again"
+    return ObjectChangedError(errno.ESTALE, cause, url)
+
+
+def bad_credentials(url: str, cause: str) -> CredentialsError:
+    return CredentialsError(errno.EACCES, cause, url)

@@ -1,0 +1,184 @@
+"""Options as users type them, in arguments or `WARMFS_*` variables, turned into checked values."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmfs.clock import SYSTEM_CLOCK, Clock
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+Parser = Callable[[Any], Any]
+
+_ENVIRONMENT_PREFIX = "WARMFS_"
+_DEFAULT_BLOCK_SIZE = MIB
+_MOST_REQUESTS = 1024  # Each is a thread and a socket, so even `inf` stops somewhere.
+
+_QUANTITY = re.compile(r"(inf(?:inity)?|(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
+_SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", start=1)
+    for suffix, base in [("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024)]
+}
+_TIME_UNITS = {"": 1, "ms": 0.001} | {
+    name: seconds
+    for names, seconds in [
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hour hours", 3600),
+        ("d day days", 86400),
+    ]
+    for name in names.split()
+}
+_FLAGS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+
+
+def unquote(text: str) -> str:
+    """Drop the spaces and quotes that `.env` files and copying leave around a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _quantity(value: object, units: Mapping[str, float], expected: str) -> float:
+    match = _QUANTITY.fullmatch(unquote(str(value)).lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {expected}, not {value!r}")
+    return float(match[1]) * units[match[2]]
+
+
+def _size_limit(value: object) -> float:
+    size = _quantity(value, _SIZE_UNITS, "a size such as 0, 2GiB, 500M or inf")
+    return size if math.isinf(size) else round(size)
+
+
+def _size(value: object) -> int:
+    size = _quantity(value, _SIZE_UNITS, "a size such as 8MiB")
+    if not 1 <= size < math.inf:
+        raise ValueError(f"expected a finite size above zero, such as 8MiB, not {value!r}")
+    return round(size)
+
+
+def _seconds(value: object) -> float:
+    return _quantity(value, _TIME_UNITS, "seconds, or a time such as 0, 30s, 5m, 2h or inf")
+
+
+def _concurrency(value: object) -> int:
+    expected = "a whole number from 1 up"
+    count = min(_quantity(value, {"": 1}, expected), _MOST_REQUESTS)
+    if count < 1 or count % 1:
+        raise ValueError(f"expected {expected}, not {value!r}")
+    return int(count)
+
+
+def _clock(value: object) -> Clock:
+    if not isinstance(value, Clock) or isinstance(value, type):
+        raise ValueError(f"expected a clock such as warmfs.FakeClock(0), not {value!r}")
+    return value
+
+
+def parse_flag(value: object) -> bool:
+    try:
+        return _FLAGS[unquote(str(value)).lower()]
+    except KeyError:
+        raise ValueError(f"expected true or false, not {value!r}") from None
+
+
+def parse_text(value: object) -> str:
+    """One line of text. It may be a secret, so errors do not repeat it."""
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, not {type(value).__name__}")
+    if not unquote(value).isprintable():
+        raise ValueError("it holds a line break or another control character")
+    return unquote(value)
+
+
+def is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not unquote(value))
+
+
+def parse_one(label: str, parser: Parser, value: object) -> Any:
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise ValueError(f"Bad value for {label}: {error}") from None
+
+
+def parse_all(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
+    """The values of `given` that `parsers` names. `None` and empty text count as not given."""
+    return {
+        name: parse_one(name, parser, given[name])
+        for name, parser in parsers.items()
+        if not is_unset(given.get(name))
+    }
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "option") -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.7)
+            advice = (
+                f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(sorted(known)) or 'none'}."
+            )
+            raise ValueError(f"Unknown {kind} {name!r}. {advice}")
+
+
+_VARIABLE_PARSERS: dict[str, Parser] = {
+    "cache_bytes": _size_limit,
+    "cache_block_size": _size,
+    "cache_max_age": _seconds,
+    "metadata_ttl": _seconds,
+    "max_concurrency": _concurrency,
+    "part_size": _size,
+}
+OPTION_PARSERS = _VARIABLE_PARSERS | {"clock": _clock}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of every filesystem, whatever its store."""
+
+    cache_bytes: float = 512 * MIB
+    cache_block_size: int | None = None
+    cache_max_age: float = 3600
+    metadata_ttl: float = 0
+    max_concurrency: int = 32
+    part_size: int | None = None
+    clock: Clock = SYSTEM_CLOCK
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        arguments = parse_all(given, OPTION_PARSERS)
+        return cls(**arguments, **_from_environment(overridden=arguments))
+
+    @property
+    def block_size(self) -> int:
+        """Unless it was given, a small cache gets smaller blocks, so that read-ahead has room."""
+        if self.cache_block_size:
+            return self.cache_block_size
+        size = _DEFAULT_BLOCK_SIZE
+        while size > 4 * KIB and 0 < self.cache_bytes < 16 * size:
+            size //= 2
+        return size
+
+
+def _from_environment(overridden: Collection[str]) -> dict[str, Any]:
+    found = {}
+    for variable, value in os.environ.copy().items():
+        if not variable.upper().startswith(_ENVIRONMENT_PREFIX) or is_unset(value):
+            continue
+        name = variable[len(_ENVIRONMENT_PREFIX) :].lower()
+        if name in _VARIABLE_PARSERS:
+            if name not in overridden:
+                found[name] = parse_one(variable, _VARIABLE_PARSERS[name], value)
+        # Users' own scripts may share the prefix, so only a near miss counts as a mistake.
+        elif close := difflib.get_close_matches(name, _VARIABLE_PARSERS, n=1, cutoff=0.65):
+            raise ValueError(
+                f"Unknown variable {variable}. Did you mean {_ENVIRONMENT_PREFIX}{close[0].upper()}?"
+            )
+    return found
