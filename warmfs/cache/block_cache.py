@@ -1,0 +1,137 @@
+"""A block cache over any function that fetches byte ranges."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Self
+
+from warmfs import forks
+from warmfs.cache.blocks import Block, FileKey
+from warmfs.cache.pool import BlockPool
+from warmfs.clock import SYSTEM_CLOCK, Clock
+from warmfs.errors import object_changed
+
+_MOST_SIGNATURES = 65_536
+
+
+class BlockCache:
+    """Keeps aligned blocks of files in at most `max_bytes`, evicting the least recently used.
+
+    `fetcher(name, offset, size)` returns bytes, short only at the end of the file. It runs on the reading
+    thread with no lock held, once per block however many threads ask. A file is dropped once its oldest
+    block is more than `max_staleness` seconds old; 0 means never. Safe to share between threads and to fork.
+    """
+
+    def __init__(
+        self,
+        block_size: int,
+        max_bytes: int,
+        max_staleness: float,
+        fetcher: Callable[[str, int, int], bytes],
+        clock: Clock | None = None,
+    ) -> None:
+        limits = {"block_size": block_size, "max_bytes": max_bytes, "max_staleness": max_staleness}
+        for name, value in limits.items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {value!r}")
+        self._fetcher = fetcher
+        self._pool = BlockPool(block_size, max_bytes, max_staleness or math.inf, clock or SYSTEM_CLOCK)
+        self._closed = False
+        self._signatures: OrderedDict[str, Hashable] = OrderedDict()
+        self._signature_lock = forks.Lock()
+
+    @property
+    def enabled(self) -> bool:
+        """False if either size is 0, in which case every read goes to the fetcher as it is."""
+        return self._pool.block_size > 0 and self._pool.max_bytes > 0
+
+    @property
+    def size(self) -> int:
+        """The bytes held."""
+        return self._pool.size
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        """Up to `size` bytes from `offset`; fewer, or none, at the end of the file.
+
+        Raises `ObjectChangedError`, and drops the file, on finding a short block before a later one.
+        """
+        if self._closed:
+            raise ValueError("The cache is closed")
+        if offset < 0 or size < 0:
+            raise ValueError(f"offset and size must be 0 or more, not {offset} and {size}")
+        if size == 0:
+            return b""
+        block_size = self._pool.block_size
+        if not self.enabled or max(size, block_size) > self._pool.max_bytes:
+            return self._fetch(name, offset, size)
+        key = FileKey(name)
+        self._pool.drop_if_expired(key)
+        pieces = []
+        for start in range(offset - offset % block_size, offset + size, block_size):
+            block, data = self._load(name, key, start // block_size)
+            pieces.append(data[max(offset - start, 0) : offset + size - start])
+            if len(data) < block_size:
+                if block.file.furthest > block.index:
+                    self._pool.drop(name)
+                    raise object_changed(name, "A short block precedes a later one, so the file has changed")
+                break
+        return b"".join(pieces)
+
+    def validate_signature(self, name: str, signature: Hashable) -> bool:
+        """Record a file's version. If it differs from the one recorded, drop the file and return False."""
+        with self._signature_lock:
+            unchanged = self._signatures.pop(name, signature) == signature
+            if not unchanged:
+                self._pool.drop(name)
+            self._signatures[name] = signature
+            if len(self._signatures) > _MOST_SIGNATURES:
+                # Without its signature, a change to this file would go unnoticed.
+                self._pool.drop(self._signatures.popitem(last=False)[0])
+        return unchanged
+
+    def remove_file(self, name: str) -> None:
+        """Drop a file's blocks, those being fetched included."""
+        self._pool.drop(name)
+
+    def flush(self) -> None:
+        """Drop every block, those being fetched included."""
+        self._pool.drop_all()
+
+    def close(self) -> None:
+        """Stop the pruning thread and drop every block."""
+        self._closed = True
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _load(self, name: str, key: FileKey, index: int) -> tuple[Block, memoryview]:
+        pool = self._pool
+        claims: list[Block] = []
+        try:
+            while True:
+                block = pool.claim(key, index, 0, claims)
+                assert block is not None, "a claim of no length needs no room"
+                if claims:
+                    fetched = memoryview(self._fetch(name, index * pool.block_size, pool.block_size))
+                    # An empty block lies past the end. Kept, it would make the real last block look short.
+                    if fetched:
+                        pool.publish(block, fetched)
+                    return block, fetched
+                block.wait()
+                if (data := block.data) is not None:
+                    pool.refresh(block)
+                    return block, data
+        finally:
+            pool.abandon(claims)
+
+    def _fetch(self, name: str, offset: int, size: int) -> bytes:
+        data = self._fetcher(name, offset, size)
+        if not isinstance(data, bytes):
+            data = memoryview(data).tobytes()  # The fetcher may reuse its buffer.
+        if len(data) > size:
+            raise ValueError(f"The fetcher returned {len(data)} bytes of {name!r} when asked for {size}")
+        return data

@@ -1,0 +1,56 @@
+"""The records that the pool keeps. The pool's lock guards every change to them."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+
+class FileKey(NamedTuple):
+    """One version of one file."""
+
+    name: Hashable
+    version: str = ""
+    size: int = 0
+
+
+class CachedFile:
+    __slots__ = ("furthest", "key", "pending", "ready")
+
+    def __init__(self, key: FileKey) -> None:
+        self.key = key
+        self.ready: OrderedDict[int, Block] = OrderedDict()  # By index, oldest fetch first.
+        self.pending: dict[int, Block] = {}
+        self.furthest = -1  # The highest index that has held data.
+
+
+class Block:
+    """Pending from its claim until it is published or abandoned, then ready until it is dropped.
+
+    A dropped block's memory may be refilled at once, and readers take no lock. So a reader copies from
+    `data` and then checks that `data` is still the same object; if not, the copy is void.
+    """
+
+    __slots__ = ("cost", "data", "fetched_at", "file", "gate", "hasten", "index", "memory", "served", "used")
+
+    def __init__(self, file: CachedFile, index: int, cost: int) -> None:
+        self.file = file
+        self.index = index
+        self.cost = cost
+        self.data: memoryview | None = None
+        self.memory: memoryview | None = None  # Inherited from an evicted block, for the claimant to fill.
+        self.fetched_at = 0.0
+        self.used = False  # Its next use makes it hot.
+        self.served = False  # Its next use counts as a hit.
+        # Runs the block's fetch here and now if it is still queued, so that waiting cannot deadlock.
+        self.hasten: Callable[[], None] | None = None
+        self.gate: threading.Lock | None = threading.Lock()  # Held while the block is pending.
+        self.gate.acquire()
+
+    def wait(self) -> None:
+        """Return once the block is no longer pending. It has no data if its fetch failed."""
+        if hasten := self.hasten:
+            hasten()
+        if gate := self.gate:
+            with gate:
+                pass

@@ -1,0 +1,248 @@
+"""Blocks in RAM under one byte limit. The pool says who is to fetch a block, and keeps the result.
+
+A caller claims a missing block, fills it outside any lock, and publishes or abandons it. Others who want
+the block meanwhile get the same pending `Block` to wait for. Nobody ever waits for room: a claim that does
+not fit is refused, and the caller reads past the cache.
+"""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+
+from warmfs import forks
+from warmfs.cache.blocks import Block, CachedFile, FileKey
+from warmfs.cache.eviction import EvictionOrder
+from warmfs.cache.pruner import Pruner
+from warmfs.clock import Clock
+
+# A short block is also charged for its records, or a million tiny files would outgrow the limit.
+_RECORD_BYTES = 2048
+
+
+class BlockPool:
+    def __init__(self, block_size: int, max_bytes: float, max_age: float, clock: Clock) -> None:
+        self.block_size = block_size
+        self.max_bytes = max_bytes
+        self._max_age = max_age
+        self._clock = clock
+        self.evictions = 0
+        # Guards what _reset sets. Re-entrant, since a signal handler may save a file at any moment.
+        self._lock = threading.RLock()
+        self._reset()
+        forks.reset_in_children(self)
+        self._pruner = Pruner(self.prune, clock)
+
+    def _reset(self) -> None:
+        self._files: dict[FileKey, CachedFile] = {}
+        self._newest: dict[Hashable, FileKey] = {}
+        self._by_age: OrderedDict[Block, None] = OrderedDict()
+        self._order = EvictionOrder(self.max_bytes)
+        self._streams: OrderedDict[int, int] = OrderedDict()  # Reader: the traffic when it last read ahead.
+        self._charged = 0  # The cost of ready and pending blocks.
+        self.size = 0  # The data in ready blocks.
+
+    def find(self, key: FileKey, index: int) -> Block | None:
+        """The block, ready or pending. Takes no lock."""
+        file = self._files.get(key)
+        return (file.ready.get(index) or file.pending.get(index)) if file else None
+
+    def newest(self, name: Hashable) -> FileKey | None:
+        """The last version of a file of which blocks were claimed, if any remain."""
+        return self._newest.get(name)
+
+    def claim(
+        self, key: FileKey, index: int, length: int, claims: list[Block], *, ahead: bool = False
+    ) -> Block | None:
+        """The block; if it was missing, it is now the caller's to fill and stands last in `claims`.
+
+        Room for `length` bytes is set aside, and the answer is None if there is none. With a `length` of 0
+        the block is charged when it is published instead.
+        """
+        with self._lock:
+            if existing := self.find(key, index):
+                return existing
+            order = self._order
+            cost = length and min(length + _RECORD_BYTES, self.block_size)
+            order.traffic += cost
+            order.release_forgotten()
+            returning = order.recall(hash((key, index)))
+            if self._charged + cost - order.evictable_cost(hot_too=returning) > self.max_bytes:
+                order.remember(hash((key, index)), cost)
+                return None
+            memory = self._make_room(cost)
+            file = self._files.get(key) or self._add_file(key)
+            block = Block(file, index, cost)
+            block.used = returning
+            block.memory = memory if length == self.block_size else None
+            claims.append(block)
+            file.pending[index] = block
+            self._charged += cost
+            if ahead:
+                order.reserve_ahead(block)
+            return block
+
+    def publish(self, block: Block, data: memoryview) -> None:
+        """Keep a claimed block's data, unless its file was dropped meanwhile."""
+        now = self._clock.now_seconds()
+        with self._lock:
+            file = block.file
+            if file.pending.get(block.index) is not block:
+                self.abandon([block])
+                return
+            block.data, block.fetched_at = data, now
+            file.ready[block.index] = block
+            del file.pending[block.index]
+            file.furthest = max(file.furthest, block.index)
+            self._by_age[block] = None
+            self.size += len(data)
+            if not block.cost:
+                block.cost = len(data)
+                self._charged += block.cost
+            self._order.admit(block)
+            self._make_room(0)
+            self._open_gate(block)
+        if self._max_age < math.inf:
+            self._pruner.start()
+
+    def abandon(self, claims: Iterable[Block]) -> None:
+        """Give up those of `claims` that were not published. Whoever waits for them fetches for itself."""
+        with self._lock:
+            for block in claims:
+                if block.gate is None:
+                    continue
+                if block.data is None:
+                    self._charged -= block.cost
+                    self._order.remove(block)
+                    if block.file.pending.get(block.index) is block:
+                        del block.file.pending[block.index]
+                        self._forget_if_empty(block.file)
+                self._open_gate(block)
+
+    def refresh(self, block: Block) -> None:
+        with self._lock:
+            self._order.refresh(block)
+
+    def use(self, block: Block) -> None:
+        with self._lock:
+            if block.data is not None:
+                self._order.use(block)
+
+    def use_in_scan(self, block: Block, *, finished: bool) -> None:
+        with self._lock:
+            if block.data is not None:
+                self._order.use_in_scan(block, finished=finished)
+
+    def share_of_read_ahead(self, stream: int) -> float:
+        """Count `stream` among the readers that are reading ahead, and say how many bytes each may hold."""
+        with self._lock:
+            now = self._streams[stream] = self._order.traffic
+            self._streams.move_to_end(stream)
+            while now - next(iter(self._streams.values())) > self.max_bytes:
+                self._streams.popitem(last=False)
+            return self._order.ahead_limit / len(self._streams)
+
+    def has_room_ahead(self, size: int) -> bool:
+        with self._lock:
+            self._order.release_forgotten()
+            return self._order.ahead_cost + size <= self._order.ahead_limit
+
+    def end_read_ahead(self, stream: int) -> None:
+        with self._lock:
+            self._streams.pop(stream, None)
+
+    def release(self, block: Block) -> None:
+        """Stop protecting a block that was read ahead: its reader has gone elsewhere."""
+        with self._lock:
+            self._order.release_ahead(block)
+
+    def drop(self, name: Hashable) -> None:
+        """Drop a file's newest version, blocks in flight included."""
+        with self._lock:
+            if key := self._newest.get(name):
+                self._drop_file(self._files[key])
+
+    def drop_if_expired(self, key: FileKey) -> None:
+        now = self._clock.now_seconds()
+        with self._lock:
+            file = self._files.get(key)
+            if file and file.ready and now - next(iter(file.ready.values())).fetched_at > self._max_age:
+                self._drop_ready(file)
+
+    def drop_all(self) -> None:
+        with self._lock:
+            for file in list(self._files.values()):
+                self._drop_file(file)
+
+    def prune(self) -> None:
+        """Drop every file whose oldest block is past the age limit."""
+        now = self._clock.now_seconds()
+        while True:
+            with self._lock:
+                oldest = next(iter(self._by_age), None)
+                if oldest is None or now - oldest.fetched_at <= self._max_age:
+                    return
+                self._drop_ready(oldest.file)
+
+    def close(self) -> None:
+        self._pruner.stop()
+        self.drop_all()
+
+    def after_fork(self) -> None:
+        torn = forks.was_held(self._lock)
+        self._lock = threading.RLock()
+        if torn:
+            self._reset()
+            return
+        self._streams.clear()
+        self.abandon([block for file in self._files.values() for block in file.pending.values()])
+        # Fetches of dropped files are in no table, and their threads are gone.
+        self._charged = sum(block.cost for block in self._by_age)
+
+    def _add_file(self, key: FileKey) -> CachedFile:
+        file = self._files[key] = CachedFile(key)
+        self._newest[key.name] = key
+        return file
+
+    def _make_room(self, cost: int) -> memoryview | None:
+        """Evict until `cost` more fits. Returns a victim's memory, if one had a whole block of it."""
+        memory = None
+        while self._charged + cost > self.max_bytes and (victim := self._order.next_victim()):
+            if victim.data is not None and len(victim.data) == self.block_size:
+                memory = victim.data
+            if not self._order.is_spent(victim):
+                self._order.remember(hash((victim.file.key, victim.index)), victim.cost)
+            self._drop_block(victim)
+            self.evictions += 1
+        return memory
+
+    def _drop_file(self, file: CachedFile) -> None:
+        file.pending.clear()
+        self._drop_ready(file)
+        self._forget_if_empty(file)
+
+    def _drop_ready(self, file: CachedFile) -> None:
+        for block in list(file.ready.values()):
+            self._drop_block(block)
+
+    def _drop_block(self, block: Block) -> None:
+        data, block.data = block.data, None
+        self._order.remove(block)
+        self._by_age.pop(block, None)
+        if data is not None:
+            self.size -= len(data)
+            self._charged -= block.cost
+            block.file.ready.pop(block.index, None)
+            self._forget_if_empty(block.file)
+
+    def _forget_if_empty(self, file: CachedFile) -> None:
+        if not file.ready and not file.pending and self._files.get(file.key) is file:
+            del self._files[file.key]
+            if self._newest.get(file.key.name) == file.key:
+                del self._newest[file.key.name]
+
+    @staticmethod
+    def _open_gate(block: Block) -> None:
+        gate, block.gate, block.hasten, block.memory = block.gate, None, None, None
+        if gate:
+            gate.release()
