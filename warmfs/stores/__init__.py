@@ -1,0 +1,1 @@
+"""One module a service, behind the protocol in `base`."""

@@ -1,0 +1,161 @@
+"""What a store does. Directory rules, read-ahead, parallelism and caching are written once, above it.
+
+A name is a path without scheme or trailing slash, such as `bucket/a/b` or `/tmp/a`. A prefix is any start
+of a name. Stores are safe to share between threads and across a fork, and raise only what `errors` lists.
+"""
+
+import errno
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from warmfs.errors import object_changed, os_error
+from warmfs.options import GIB, MIB
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int = 0
+    version: str = ""  # Changes whenever the content does.
+    mtime: float | None = None
+    is_directory: bool = False
+    is_implied: bool = False  # A directory known only from the names under it.
+    is_link: bool = False
+
+
+def implied_directory(name: str) -> Entry:
+    return Entry(name, is_directory=True, is_implied=True)
+
+
+class Page(NamedTuple):
+    entries: list[Entry]
+    next_token: str | None = None
+
+
+@dataclass(frozen=True)
+class IfAbsent:
+    """Write only if there is no such object; otherwise `FileExistsError`."""
+
+
+@dataclass(frozen=True)
+class IfVersion:
+    """Write only over this version; otherwise `ObjectChangedError`."""
+
+    version: str
+
+
+Condition = IfAbsent | IfVersion | None
+
+
+def condition_failed(condition: Condition, url: str) -> OSError:
+    if isinstance(condition, IfAbsent):
+        return os_error(errno.EEXIST, url)
+    return object_changed(url, "Another writer changed the object first, so nothing was written; try again")
+
+
+def check_condition(condition: Condition, current: Entry | None, url: str) -> None:
+    """For stores that decide conditions themselves."""
+    if isinstance(condition, IfAbsent) and current is not None:
+        raise condition_failed(condition, url)
+    if isinstance(condition, IfVersion) and (current is None or current.version != condition.version):
+        raise condition_failed(condition, url)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    min_part_size: int = 1  # The last part may be smaller.
+    max_part_size: int = 5 * GIB
+    first_part_size: int = 8 * MIB
+    max_parts: int = 10_000
+    equal_parts: bool = False
+    max_whole_copy: int = 512 * MIB  # Larger objects are copied in parallel parts.
+    max_delete_batch: int = 1000
+
+
+class Download(Protocol):
+    """The bytes from `position` to `end` of the version in `entry`, for one thread to take in order."""
+
+    entry: Entry
+    position: int
+    end: int
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target` from `offset`, which is at or after `position`."""
+
+    def close(self) -> None: ...
+
+
+class Upload(Protocol):
+    """An object being sent in parts, numbered from 1, from any threads. Invisible until it is completed."""
+
+    def put_part(self, number: int, offset: int, data: memoryview) -> None: ...
+
+    def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        """Take the part from the same offset in that version of `source`."""
+
+    def complete(self, condition: Condition) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Store(Protocol):
+    limits: Limits
+    endpoint: str  # With a name, identifies an object among all stores of the process.
+
+    def url(self, name: str) -> str:
+        """The name as users see it in messages."""
+
+    def stat(self, name: str) -> Entry:
+        """The file of that name. A store with real directories may answer with one."""
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        """Open a range, clipped to the object. A negative `start` asks for that many bytes at the end.
+
+        With a `version`, any other raises `ObjectChangedError`.
+        """
+
+    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
+        """Entries whose names start with `prefix`, in any order. Any page may be empty.
+
+        A prefix that ends in a slash also yields the directory itself, if that is more than implied.
+        """
+
+    def check_writable(self, name: str) -> None:
+        """Raise now what a write would raise later, if finding out is cheap."""
+        return
+
+    def put(self, name: str, data: memoryview, condition: Condition) -> None: ...
+
+    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
+        """`like` is the object that parts will be copied from, and whose metadata the new one takes."""
+
+    def copy(self, source: Entry, target: str) -> None:
+        """Copy that version of `source`, without its bytes passing through this process."""
+
+    def rename(self, source: str, target: str) -> bool:
+        """Rename a file atomically, or return False if that cannot be done."""
+        return False
+
+    def delete(self, files: Sequence[Entry]) -> None:
+        """Delete up to a batch; missing ones count as deleted. An entry's version is a condition."""
+
+    def make_directory(self, name: str) -> None: ...
+
+    def remove_directories(self, names: Sequence[str]) -> None:
+        """Remove up to a batch of directories, in order. One that still holds files stays, without error."""
+
+    def is_same_place(self, name: str, other: str) -> bool:
+        return name == other
+
+    def is_bucket(self, name: str) -> bool:
+        """Whether `name` is a directory that must never be made as a side effect."""
+        return False
+
+    def sign(self, name: str, seconds: int) -> str | None:
+        """A URL that lets anyone read the object for a while, if the store has those."""
+        return None
+
+
+def clip(start: int, end: int, size: int) -> tuple[int, int]:
+    """The range that `Store.read` opens in an object of `size` bytes."""
+    return (max(size + start, 0), size) if start < 0 else (min(start, size), min(end, size))

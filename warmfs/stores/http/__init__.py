@@ -1,0 +1,1 @@
+"""What every cloud store shares: connections, retries and ranged downloads."""

@@ -1,0 +1,122 @@
+import contextlib
+import errno
+import os
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from warmfs.errors import object_changed
+from warmfs.stats import Stats
+from warmfs.stores.base import Condition, Download, Entry, Limits, Page, Store, Upload
+from warmfs.stores.local.reading import LocalDownload, stat_entry
+from warmfs.stores.local.writing import LocalUpload, is_unfinished, make_parents
+
+
+class LocalStore(Store):
+    """Names are absolute paths. With `durable`, a file's bytes are on the disk before it appears."""
+
+    limits = Limits(max_delete_batch=64)
+    endpoint = "file"
+
+    def __init__(self, stats: Stats, *, durable: bool) -> None:
+        self._stats = stats
+        self._durable = durable
+
+    def url(self, name: str) -> str:
+        return name
+
+    def stat(self, name: str) -> Entry:
+        self._stats.requests += 1
+        return stat_entry(name)
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        self._stats.requests += 1
+        return LocalDownload(name, start, end, version)
+
+    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
+        self._stats.requests += 1
+        directory, _, stem = prefix.rpartition("/")
+        try:
+            os.stat(directory + "/")
+        except (FileNotFoundError, NotADirectoryError):
+            return Page([])
+        if stem:
+            return Page(list(_scan(directory, stem, recursive)))
+        itself = stat_entry(directory or "/")
+        return Page([itself, *islice(_scan(directory, "", recursive), limit and limit - 1)])
+
+    def check_writable(self, name: str) -> None:
+        self.start_upload(name).abort()
+
+    def put(self, name: str, data: memoryview, condition: Condition) -> None:
+        self._write_whole(name, lambda upload: upload.put_part(1, 0, data), condition)
+
+    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
+        self._stats.requests += 1
+        return LocalUpload(name, durable=self._durable)
+
+    def copy(self, source: Entry, target: str) -> None:
+        self._write_whole(target, lambda upload: upload.copy_part(1, 0, source, source.size), None)
+
+    def rename(self, source: str, target: str) -> bool:
+        self._stats.requests += 1
+        make_parents(target)
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                return False
+            raise
+        return True
+
+    def delete(self, files: Sequence[Entry]) -> None:
+        self._stats.requests += 1
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                if file.version and stat_entry(file.name).version != file.version:
+                    raise object_changed(file.name)
+                os.unlink(file.name)
+
+    def make_directory(self, name: str) -> None:
+        self._stats.requests += 1
+        os.makedirs(name, exist_ok=True)
+
+    def remove_directories(self, names: Sequence[str]) -> None:
+        self._stats.requests += 1
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                children = os.listdir(name)
+                if all(is_unfinished(child) for child in children):  # What killed writers left goes too.
+                    self.delete([Entry(f"{name}/{child}") for child in children])
+                    os.rmdir(name)
+
+    def is_same_place(self, name: str, other: str) -> bool:
+        return os.path.realpath(name) == os.path.realpath(other)
+
+    def _write_whole(self, name: str, fill: Callable[[Upload], None], condition: Condition) -> None:
+        upload = self.start_upload(name)
+        try:
+            fill(upload)
+            upload.complete(condition)
+        except BaseException:
+            upload.abort()
+            raise
+
+
+def _scan(directory: str, stem: str, recursive: bool) -> Iterator[Entry]:
+    """Links to directories are listed, and not entered. What vanishes meanwhile is passed over."""
+    remaining = [(directory, stem)]
+    while remaining:
+        directory, stem = remaining.pop()
+        try:
+            children = os.listdir(directory + "/")
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        for child in children:
+            if child.startswith(stem) and not is_unfinished(child):
+                try:
+                    entry = stat_entry(f"{directory}/{child}")
+                except FileNotFoundError:
+                    continue
+                yield entry
+                if recursive and entry.is_directory and not entry.is_link:
+                    remaining.append((entry.name, ""))

@@ -1,0 +1,90 @@
+"""A local file is written under a hidden name beside its target, then renamed into place."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+
+from warmfs import forks
+from warmfs.buffers import allocate
+from warmfs.errors import os_error
+from warmfs.options import MIB
+from warmfs.stores.base import Condition, Entry, IfAbsent, check_condition
+from warmfs.stores.local.reading import LocalDownload, stat_entry
+
+is_unfinished = re.compile(r"\.warmfs-[0-9a-f]{32}\.part").fullmatch
+
+_publishing = forks.Lock()  # Makes checking a version and renaming one step, within this process.
+
+
+def make_parents(name: str) -> None:
+    try:
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+    except FileExistsError:
+        raise os_error(errno.ENOTDIR, name) from None
+
+
+class LocalUpload:
+    def __init__(self, name: str, *, durable: bool) -> None:
+        self._name = name
+        self._durable = durable
+        self._target = os.path.realpath(name)  # Write through a link, as `open` does.
+        self._draft = os.path.join(os.path.dirname(self._target), f".warmfs-{uuid.uuid4().hex}.part")
+        with self._naming_the_target():
+            self._check_target()
+            make_parents(self._target)
+            open(self._draft, "xb").close()
+            with contextlib.suppress(OSError):  # A new file has no mode to keep, and some mounts no modes.
+                shutil.copymode(self._target, self._draft)
+
+    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+        with self._naming_the_target(), open(self._draft, "r+b") as draft:
+            draft.seek(offset)
+            draft.write(data)
+
+    def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        end = offset + size
+        buffer = allocate(min(size, MIB))
+        with contextlib.closing(LocalDownload(source.name, offset, end, source.version)) as download:
+            for start in range(offset, end, MIB):
+                piece = buffer[: end - start]
+                download.read_into(start, piece)
+                self.put_part(number, start, piece)
+
+    def complete(self, condition: Condition) -> None:
+        with self._naming_the_target():
+            if self._durable:
+                with open(self._draft, "r+b") as draft:
+                    os.fsync(draft.fileno())
+            if isinstance(condition, IfAbsent):
+                os.link(self._draft, self._target)  # Unlike a rename, this refuses to replace.
+                os.unlink(self._draft)
+                return
+            with _publishing:
+                current = stat_entry(self._target) if condition and os.path.exists(self._target) else None
+                check_condition(condition, current, self._name)
+                os.replace(self._draft, self._target)
+
+    def abort(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._draft)
+
+    def _check_target(self) -> None:
+        """A rename would replace things that `open` refuses to, or must not be replaced."""
+        if os.path.isdir(self._target):
+            raise os_error(errno.EISDIR, self._name)
+        if os.path.exists(self._target):
+            if not os.path.isfile(self._target):
+                raise os_error(errno.EINVAL, self._name, "Not a regular file")
+            if not os.access(self._target, os.W_OK):
+                raise os_error(errno.EACCES, self._name)
+
+    @contextlib.contextmanager
+    def _naming_the_target(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, self._name) from None

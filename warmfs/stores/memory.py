@@ -1,0 +1,137 @@
+"""An object store in this process's memory, for tests of code that will run against a cloud."""
+
+import errno
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warmfs import forks
+from warmfs.clock import Clock
+from warmfs.errors import object_changed, os_error
+from warmfs.stats import Stats
+from warmfs.stores.base import (
+    Condition,
+    Download,
+    Entry,
+    Limits,
+    Page,
+    Store,
+    Upload,
+    check_condition,
+    clip,
+    implied_directory,
+)
+
+
+class _Object(NamedTuple):
+    entry: Entry
+    data: bytes
+
+
+# By name; a directory's marker is under its name and a slash.
+_objects: dict[str, _Object] = {}
+_lock = forks.Lock()  # Makes checking a condition and writing one step.
+
+
+class MemoryStore(Store):
+    limits = Limits()
+    endpoint = "memory"
+
+    def __init__(self, clock: Clock, stats: Stats) -> None:
+        self._clock = clock
+        self._stats = stats
+
+    def url(self, name: str) -> str:
+        return f"memory://{name.removeprefix('/')}"
+
+    def stat(self, name: str) -> Entry:
+        return self._get(name).entry
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        return _Download(self._get(name, version), start, end)
+
+    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
+        self._stats.requests += 1
+        found = {}
+        for key, (entry, _) in _objects.copy().items():
+            if key.startswith(prefix):
+                slash = -1 if recursive else key.find("/", len(prefix))
+                if slash < 0:
+                    found[key] = entry
+                else:
+                    found[key[: slash + 1]] = implied_directory(key[:slash])
+        return Page(list(found.values()))
+
+    def put(self, name: str, data: memoryview, condition: Condition) -> None:
+        self._write(name, data.tobytes(), condition)
+
+    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
+        return _Upload(self, name)
+
+    def copy(self, source: Entry, target: str) -> None:
+        self._write(target, self._get(source.name, source.version).data, None)
+
+    def delete(self, files: Sequence[Entry]) -> None:
+        self._stats.requests += 1
+        with _lock:
+            for file in files:
+                if file.version and file.name in _objects:
+                    self._get(file.name, file.version)
+                _objects.pop(file.name, None)
+
+    def make_directory(self, name: str) -> None:
+        self._stats.requests += 1
+        _objects[name + "/"] = _Object(Entry(name, mtime=self._clock.now_seconds(), is_directory=True), b"")
+
+    def remove_directories(self, names: Sequence[str]) -> None:
+        self.delete([Entry(name + "/") for name in names])
+
+    def _get(self, name: str, version: str | None = None) -> _Object:
+        self._stats.requests += 1
+        found = _objects.get(name)
+        if version is not None and (found is None or found.entry.version != version):
+            raise object_changed(self.url(name))
+        if found is None:
+            raise os_error(errno.ENOENT, self.url(name))
+        return found
+
+    def _write(self, name: str, data: bytes, condition: Condition) -> None:
+        self._stats.requests += 1
+        entry = Entry(name, len(data), uuid.uuid4().hex, self._clock.now_seconds())
+        with _lock:
+            current = _objects.get(name)
+            check_condition(condition, current.entry if current else None, self.url(name))
+            _objects[name] = _Object(entry, data)
+
+
+class _Download:
+    def __init__(self, source: _Object, start: int, end: int) -> None:
+        self.entry = source.entry
+        self.position, self.end = clip(start, end, source.entry.size)
+        self._data = memoryview(source.data)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.position = offset + len(target)
+        target[:] = self._data[offset : self.position]
+
+    def close(self) -> None:
+        pass
+
+
+class _Upload:
+    def __init__(self, store: MemoryStore, name: str) -> None:
+        self._store = store
+        self._name = name
+        self._parts: dict[int, bytes] = {}
+
+    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+        self._parts[number] = data.tobytes()
+
+    def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        self._parts[number] = self._store._get(source.name, source.version).data[offset : offset + size]
+
+    def complete(self, condition: Condition) -> None:
+        self._store._write(self._name, b"".join(self._parts[n] for n in sorted(self._parts)), condition)
+
+    def abort(self) -> None:
+        self._parts.clear()

@@ -1,0 +1,117 @@
+"""Everything that botocore does for us: configuration files, credentials and signatures."""
+
+import os
+import threading
+from typing import Any
+
+import botocore.session
+from botocore.auth import UNSIGNED_PAYLOAD, S3SigV4Auth, S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.configprovider import ConfiguredEndpointProvider
+from botocore.credentials import Credentials, ReadOnlyCredentials, RefreshableCredentials
+from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTTPClientError
+
+from warmfs import forks
+from warmfs.errors import CredentialsError, bad_credentials
+from warmfs.options import Parser, is_unset, parse_one, parse_text
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.s3.options import S3Options, parse_endpoint, parse_region, parse_verify
+
+_NO_CREDENTIALS = (
+    "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+    "or pass key= and secret=, profile=, or anon=True for a public bucket"
+)
+
+
+class _HeaderSigner(S3SigV4Auth):  # type: ignore[misc]
+    def payload(self, request: Any) -> Any:
+        # The signed checksum header covers the body, at a fraction of the cost of SHA-256.
+        return UNSIGNED_PAYLOAD
+
+
+class Identity:
+    def __init__(self, options: S3Options) -> None:
+        self._options = options
+        self._lock = threading.RLock()  # Lets one thread at a time search for credentials.
+        self._credentials: Any = None
+        try:
+            session = self._new_session()
+            self.endpoint_url: str | None = options.endpoint_url or _configured_endpoint(session)
+            region = os.environ.get("AWS_REGION", "").strip() or session.get_config_variable("region")
+            ca_bundle = session.get_config_variable("ca_bundle")
+        except BotoCoreError as error:
+            raise ValueError(f"Bad AWS configuration: {error}. Check profile= or AWS_PROFILE.") from None
+        self.region: str | None = options.region_name or _setting("the AWS region", parse_region, region)
+        self.verify = options.verify
+        if self.verify is None:
+            self.verify = _setting("AWS_CA_BUNDLE", parse_verify, ca_bundle)
+        forks.reset_in_children(self)
+
+    def sign(
+        self, method: str, address: str, headers: dict[str, str], region: str, url: str
+    ) -> dict[str, str]:
+        if self._options.anon:
+            return headers
+        request = AWSRequest(method, address, headers)
+        _HeaderSigner(self._current(url), "s3", region).add_auth(request)
+        return dict(request.headers.items())
+
+    def presign(self, address: str, region: str, seconds: int, url: str) -> str:
+        if self._options.anon:
+            return address
+        request = AWSRequest("GET", address)
+        S3SigV4QueryAuth(self._current(url), "s3", region, expires=seconds).add_auth(request)
+        return str(request.url)
+
+    def forget_credentials(self) -> None:
+        """Search afresh next time: another program may have renewed the credentials file."""
+        self._credentials = None
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        if isinstance(self._credentials, RefreshableCredentials):  # These hold a lock and connections.
+            self._credentials = None
+
+    def _new_session(self) -> Any:
+        session = botocore.session.Session(profile=self._options.profile)
+        if not self._options.profile and is_unset(session.profile):
+            # botocore would look for a profile named by the empty string.
+            session.get_component("config_store").set_config_variable("profile", None)
+        return session
+
+    def _current(self, url: str) -> Any:
+        try:
+            found = (self._credentials or self._search(url)).get_frozen_credentials()
+        except (ConnectionError, HTTPClientError) as error:
+            cause = f"the credentials service is unreachable ({type(error).__name__})"
+            raise Transient(cause, kind=CredentialsError, attempts=3) from None
+        except (BotoCoreError, ClientError, RuntimeError) as error:
+            self.forget_credentials()
+            raise bad_credentials(url, f"AWS credentials could not be loaded: {error}") from None
+        try:
+            parts = found.access_key, found.secret_key, found.token
+            return ReadOnlyCredentials(*(part and parse_text(part) for part in parts))
+        except ValueError as error:
+            raise bad_credentials(url, f"An AWS key or token is malformed: {error}") from None
+
+    def _search(self, url: str) -> Any:
+        options = self._options
+        with self._lock:
+            found = self._credentials
+            if found is None and options.key:
+                found = Credentials(options.key, options.secret, options.token)
+            found = self._credentials = found or self._new_session().get_credentials()
+        if found is None:
+            raise bad_credentials(url, _NO_CREDENTIALS)
+        return found
+
+
+def _setting(label: str, parser: Parser, value: object) -> Any:
+    return None if is_unset(value) else parse_one(label, parser, value)
+
+
+def _configured_endpoint(session: Any) -> Any:
+    if session.get_config_variable("ignore_configured_endpoint_urls"):
+        return None
+    endpoint = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()
+    return _setting("AWS_ENDPOINT_URL or the profile's endpoint_url", parse_endpoint, endpoint)
