@@ -1,0 +1,1 @@
+"""The fsspec face: joins a store to the cache."""

@@ -1,0 +1,312 @@
+"""The half of fsspec's interface that moves bytes. Each method checks its arguments and hands on."""
+
+import contextlib
+import errno
+import io
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fsspec.core import get_compression
+from fsspec.transaction import Transaction
+from fsspec.utils import isfilelike, stringify_path
+
+from warmfs.buffers import as_bytes
+from warmfs.errors import os_error
+from warmfs.filesystems import cat, copying, directories, transfers
+from warmfs.filesystems.browsing import Browsing, is_many, refuse_arguments
+from warmfs.filesystems.layers import add_layers
+from warmfs.filesystems.lookups import Lookups
+from warmfs.filesystems.outgoing import Outgoing, is_directory
+from warmfs.filesystems.plans import Place, Route, Step, plan
+from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.reader import Reader
+from warmfs.filesystems.selection import expand
+from warmfs.filesystems.urls import local_name
+from warmfs.filesystems.writer import Writer
+from warmfs.stores.base import Condition, IfAbsent
+
+_MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
+
+
+class WarmFileSystem(Browsing):
+    """An fsspec filesystem over one store, with a block cache. Safe to share between threads."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._lookups = Lookups(self._backend)
+        self._local_tree = self._backend.tree_over(transfers.LOCAL_FILES)
+
+    def open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        *,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+        autocommit: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if not _MODE.fullmatch(mode):
+            problem = io.UnsupportedOperation if "+" in mode else ValueError
+            raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
+        compression = get_compression(stringify_path(path), compression)
+        text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
+        transaction = self._current_transaction() if autocommit is not True else None
+        autocommit = transaction is None if autocommit is None else autocommit
+        file = self._open(path, mode.strip("bt") + "b", autocommit=autocommit, **kwargs)
+        layered = add_layers(file, compression, text)
+        if transaction and isinstance(file, Writer):
+            transaction.files.append(layered)
+        return layered
+
+    def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Reader | Writer:
+        refuse_arguments(kwargs)
+        if mode == "rb":
+            return Reader(self, self._lookups.open(self._strip_protocol(path)))
+        return Writer(
+            self, Outgoing.open(self._backend, self._file_name(path), mode[0]), mode, autocommit=autocommit
+        )
+
+    def cat_file(self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
+        refuse_arguments(kwargs)
+        return cat.cat_file(self._lookups, self._strip_protocol(path), cat.to_span(start, end))
+
+    def cat(
+        self,
+        path: Any,
+        recursive: bool = False,
+        on_error: str = "raise",
+        *,
+        start: int | None = None,
+        end: int | None = None,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        refuse_arguments(kwargs)
+        _check_choice("on_error", on_error, "raise", "omit", "return")
+        given = self._names(path)
+        names = expand(self._backend.tree, given, recursive=recursive, maxdepth=maxdepth, withdirs=False)
+        span = cat.to_span(start, end)
+        if not is_many(path) and names in ([], given):
+            return cat.cat_file(self._lookups, given[0], span)
+        found = cat.cat_many(
+            self._backend, self._lookups, names, [span] * len(names), return_errors=on_error != "raise"
+        )
+        pairs = zip(names, found, strict=True)
+        return {name: data for name, data in pairs if on_error == "return" or isinstance(data, bytes)}
+
+    def cat_ranges(
+        self,
+        paths: Any,
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **kwargs: Any,
+    ) -> list[bytes | Exception]:
+        refuse_arguments(kwargs)
+        _check_choice("on_error", on_error, "raise", "return")
+        if not is_many(paths):
+            raise TypeError("cat_ranges takes a list of paths, one for each range")
+        names = self._names(paths)
+        starts, ends = (
+            [*edges] if hasattr(edges, "__len__") else [edges] * len(names) for edges in (starts, ends)
+        )
+        if not len(names) == len(starts) == len(ends):
+            raise ValueError(f"There are {len(names)} paths, {len(starts)} starts and {len(ends)} ends")
+        spans = list(map(cat.to_span, starts, ends))
+        return cat.cat_many(
+            self._backend,
+            self._lookups,
+            names,
+            spans,
+            max_gap=max_gap or 0,
+            return_errors=on_error == "return",
+        )
+
+    def head(self, path: Any, size: int = 1024) -> bytes:
+        return self.cat_file(path, 0, size)
+
+    def tail(self, path: Any, size: int = 1024) -> bytes:
+        return self.cat_file(path, -size, None if size else 0)
+
+    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
+        self.pipe({path: value}, mode=mode, **kwargs)
+
+    def pipe(self, path: Any, value: Any = None, *, mode: str = "overwrite", **kwargs: Any) -> None:
+        refuse_arguments(kwargs)
+        values = path if isinstance(path, Mapping) else {path: value}
+        items = [(self._file_name(each), as_bytes(data)) for each, data in values.items()]
+        condition, transaction = _condition(mode), self._current_transaction()
+        self._backend.workers.map(
+            lambda item: transfers.pipe(self._backend, *item, condition, transaction), items
+        )
+
+    def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> None:
+        """Without `truncate`, an existing file is left as it is: objects have no time to set."""
+        with contextlib.suppress(*([] if truncate else [FileExistsError])):
+            self.open(path, "wb" if truncate else "xb", **kwargs).close()
+
+    def get_file(
+        self, rpath: Any, lpath: Any = None, callback: Any = None, outfile: Any = None, **kwargs: Any
+    ) -> None:
+        refuse_arguments(kwargs)
+        name, progress = self._strip_protocol(rpath), Progress(callback)
+        if outfile is not None or isfilelike(lpath):
+            with self.open(name) as file:
+                transfers.stream_out(file, file.size, lpath if outfile is None else outfile, progress)
+            return
+        try:
+            transfers.download(self._backend, self._lookups, name, local_name(lpath), progress)
+        except IsADirectoryError:
+            if not self.isdir(name):
+                raise
+            os.makedirs(local_name(lpath), exist_ok=True)
+
+    def get(
+        self,
+        rpath: Any,
+        lpath: Any,
+        recursive: bool = False,
+        callback: Any = None,
+        maxdepth: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse_arguments(kwargs)
+        route = Route(
+            self._backend.tree,
+            _places(rpath, self._strip_protocol),
+            self._local_tree,
+            _places(lpath, local_name),
+        )
+        steps = plan(route, recursive=recursive, maxdepth=maxdepth)
+        transfers.download_all(self._backend, self._lookups, steps, Progress(callback))
+
+    def put_file(
+        self, lpath: Any, rpath: Any, callback: Any = None, mode: str = "overwrite", **kwargs: Any
+    ) -> None:
+        refuse_arguments(kwargs)
+        path = local_name(lpath)
+        name = self._strip_protocol(rpath) if os.path.isdir(path) else self._file_name(rpath)
+        transfers.upload(
+            self._backend, path, name, _condition(mode), self._current_transaction(), Progress(callback)
+        )
+
+    def put(
+        self,
+        lpath: Any,
+        rpath: Any,
+        recursive: bool = False,
+        callback: Any = None,
+        maxdepth: int | None = None,
+        *,
+        mode: str = "overwrite",
+        **kwargs: Any,
+    ) -> None:
+        refuse_arguments(kwargs)
+        backend, condition, transaction = self._backend, _condition(mode), self._current_transaction()
+        route = Route(
+            self._local_tree,
+            _places(lpath, local_name),
+            backend.fresh_tree,
+            _places(rpath, self._strip_protocol),
+        )
+
+        def upload(step: Step, progress: Progress) -> None:
+            transfers.upload(backend, step.source.name, step.target, condition, transaction, progress)
+
+        Progress(callback).run(backend.workers, plan(route, recursive=recursive, maxdepth=maxdepth), upload)
+
+    def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
+        refuse_arguments(kwargs)
+        backend = self._backend
+        source, target = backend.fresh_tree.info(self._strip_protocol(path1)), self._file_name(path2)
+        if source.is_directory or is_directory(backend, target):
+            raise os_error(errno.EISDIR, backend.store.url(source.name if source.is_directory else target))
+        copying.copy(backend, [Step(source, target)], Progress(None), ignore_missing=False)
+
+    def copy(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        on_error: str | None = None,
+        callback: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """`on_error="ignore"`, the default when recursive, skips files that vanish once listed."""
+        refuse_arguments(kwargs)
+        _check_choice("on_error", on_error, None, "raise", "ignore")
+        steps = plan(self._route(path1, path2), recursive=recursive, maxdepth=maxdepth)
+        ignore_missing = recursive if on_error is None else on_error == "ignore"
+        copying.copy(self._backend, steps, Progress(callback), ignore_missing=ignore_missing)
+
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
+    ) -> None:
+        refuse_arguments(kwargs)
+        route = self._route(path1, path2)
+        copying.move(self._backend, plan(route, recursive=recursive, maxdepth=maxdepth, moving=True))
+
+    def rm_file(self, path: Any, **kwargs: Any) -> None:
+        refuse_arguments(kwargs)
+        directories.remove_file(self._backend, self._strip_protocol(path))
+
+    def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> None:
+        refuse_arguments(kwargs)
+        directories.remove(self._backend, self._names(path), recursive=recursive, maxdepth=maxdepth)
+
+    def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
+        """The one call that creates a bucket, and only when given the bucket itself."""
+        exist_ok = kwargs.pop("exist_ok", False)
+        refuse_arguments(kwargs)
+        name = self._strip_protocol(path)
+        if self._backend.store.is_bucket(name) and not self.isdir(name):
+            directories.mark_directory(self._backend, name)
+        else:
+            directories.make_directory(self._backend, name, exist_ok=exist_ok, create_parents=create_parents)
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        directories.make_directory(self._backend, self._strip_protocol(path), exist_ok=exist_ok)
+
+    def rmdir(self, path: Any) -> None:
+        directories.remove_directory(self._backend, self._strip_protocol(path))
+
+    def _current_transaction(self) -> Transaction | None:
+        return self.transaction if self._intrans else None
+
+    def _file_name(self, path: Any) -> str:
+        name: str = self._strip_protocol(path)
+        if stringify_path(path).endswith("/"):
+            raise os_error(errno.EISDIR, self._backend.store.url(name), "A file's name cannot end in a slash")
+        return name
+
+    def _route(self, sources: Any, targets: Any) -> Route:
+        tree = self._backend.fresh_tree
+        return Route(
+            tree, _places(sources, self._strip_protocol), tree, _places(targets, self._strip_protocol)
+        )
+
+
+def _places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
+    def place(path: Any) -> Place:
+        return Place(to_name(path), stringify_path(path).endswith(("/", os.sep)))
+
+    return [place(path) for path in paths] if is_many(paths) else place(paths)
+
+
+def _condition(mode: str) -> Condition:
+    _check_choice("mode", mode, "overwrite", "create")
+    return IfAbsent() if mode == "create" else None
+
+
+def _check_choice(name: str, value: str | None, *choices: str | None) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,108 @@
+"""Making and removing directories, and removing what is in them."""
+
+import errno
+from collections.abc import Sequence
+
+from warmfs.errors import os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.selection import select
+from warmfs.filesystems.tree import ancestors_of, is_root, parent_of
+from warmfs.stores.base import Entry
+
+
+def make_directory(backend: Backend, name: str, *, exist_ok: bool, create_parents: bool = True) -> None:
+    tree, store = backend.fresh_tree, backend.store
+    if tree.directory(name):
+        if not exist_ok:
+            raise os_error(errno.EEXIST, store.url(name))
+        return
+    if not create_parents and not tree.info(parent_of(name)).is_directory:
+        raise os_error(errno.ENOTDIR, store.url(name))
+
+    def refuse_file(other: str) -> None:
+        try:
+            is_file = not store.stat(other).is_directory
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return
+        if is_file:
+            raise os_error(errno.EEXIST if other == name else errno.ENOTDIR, store.url(name))
+
+    backend.workers.map(refuse_file, [name, *ancestors_of(name)])
+    mark_directory(backend, name)
+
+
+def mark_directory(backend: Backend, name: str) -> None:
+    try:
+        backend.store.make_directory(name)
+    finally:
+        backend.tree.forget(name)
+
+
+def remove_directory(backend: Backend, name: str) -> None:
+    tree, url = backend.fresh_tree, backend.store.url(name)
+    _refuse_root(backend, name)
+    page = backend.store.list_page(name + "/", recursive=False, token=None, limit=2)
+    if any(entry.name != name for entry in page.entries) or (page.next_token and tree.children(name)):
+        raise os_error(errno.ENOTEMPTY, url)
+    entry = next(iter(page.entries), None) or tree.info(name)
+    if not entry.is_directory or entry.is_link:
+        raise os_error(errno.ENOTDIR, url)
+    delete(backend, [entry])
+
+
+def remove_file(backend: Backend, name: str) -> None:
+    entry = backend.fresh_tree.info(name)
+    _refuse_directory(backend, entry)
+    delete(backend, [entry._replace(version="")])
+
+
+def remove(backend: Backend, names: Sequence[str], *, recursive: bool, maxdepth: int | None) -> None:
+    """Nothing is deleted unless every name stands for something that may be."""
+    tree = backend.fresh_tree
+    for name in names:
+        _refuse_root(backend, name)
+    doomed: list[Entry] = []
+    for selection in select(tree, names, recursive=recursive, maxdepth=maxdepth, enter_links=False):
+        if selection.named and not recursive:
+            _refuse_directory(backend, selection.named)
+        doomed += (
+            entry for entry in selection.entries if recursive or entry.is_link or not entry.is_directory
+        )
+        if recursive and len(names) == 1 and selection.named and not selection.named.is_directory:
+            doomed += tree.find(selection.name, maxdepth)  # A directory may share the file's name.
+    if maxdepth is not None:  # What lies deeper stays, and so must its bucket.
+        doomed = [entry for entry in doomed if not backend.store.is_bucket(entry.name)]
+    delete(backend, [entry._replace(version="") for entry in doomed])
+
+
+def delete(backend: Backend, entries: Sequence[Entry]) -> None:
+    """Files in parallel batches, then directories from the deepest up. An entry's version is a condition."""
+    store = backend.store
+    size = store.limits.max_delete_batch
+    files = list({entry.name: entry for entry in entries if entry.is_link or not entry.is_directory}.values())
+    marked = {
+        entry.name for entry in entries if entry.is_directory and not (entry.is_link or entry.is_implied)
+    }
+    directories = sorted(marked, reverse=True)
+    try:
+        backend.workers.map(
+            store.delete, [files[start : start + size] for start in range(0, len(files), size)]
+        )
+        for start in range(0, len(directories), size):
+            store.remove_directories(directories[start : start + size])
+    finally:
+        for entry in entries:
+            backend.forget(entry.name)
+
+
+def _refuse_directory(backend: Backend, entry: Entry) -> None:
+    if entry.is_directory and not entry.is_link:
+        cause = "Is a directory; use rm with recursive=True, or rmdir"
+        raise os_error(errno.EISDIR, backend.store.url(entry.name), cause)
+
+
+def _refuse_root(backend: Backend, name: str) -> None:
+    if is_root(name):
+        raise os_error(
+            errno.EPERM, backend.store.url(name), "Refusing to remove the root; name what is in it"
+        )

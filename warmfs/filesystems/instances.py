@@ -1,0 +1,41 @@
+"""One filesystem for each set of options in a process.
+
+fsspec keeps one for each thread, which would multiply connections and split statistics and metadata, and
+it does not notice when the environment changes.
+"""
+
+import os
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.config import apply_config
+from fsspec.utils import tokenize
+
+from warmfs import forks
+
+_PREFIXES = ("WARMFS_", "AWS_")
+
+_instances: dict[tuple[type, str], Any] = {}
+_lock = forks.Lock()
+
+
+class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
+    def __call__(cls, *args: Any, skip_instance_cache: bool = False, **options: Any) -> Any:
+        options = apply_config(cls, options)
+        variables = {name: os.environ.get(name) for name in os.environ if name.upper().startswith(_PREFIXES)}
+        clock = options.get("clock")
+        token = tokenize(cls, args, sorted(options.items()), sorted(variables.items()), clock and id(clock))
+        with _lock:
+            if not skip_instance_cache and (found := _instances.get((cls, token))):
+                return found
+            fs = super().__call__(*args, skip_instance_cache=True, **options)
+            fs._fs_token_ = token
+            if not skip_instance_cache:
+                _instances[cls, token] = fs
+            return fs
+
+
+def forget_instances(cls: type) -> None:
+    with _lock:
+        for key in [key for key in _instances if issubclass(key[0], cls)]:
+            del _instances[key]

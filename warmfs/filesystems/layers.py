@@ -1,0 +1,182 @@
+"""Text and compression over our files. Unlike the stock wrappers, these pass on how a `with` block ended."""
+
+import contextlib
+import io
+from typing import IO, Any, cast
+
+from fsspec.compression import compr
+
+from warmfs.filesystems import unclosed
+from warmfs.filesystems.reader import Reader
+from warmfs.filesystems.writer import Writer
+
+# In a reference cycle the collector finalizes objects in any order, and could close a file before its codec
+# had written the trailer. What is held here is never garbage.
+_open_codecs: set[Any] = set()
+
+
+def add_layers(file: Reader | Writer, compression: str | None, text: dict[str, Any] | None) -> Any:
+    """`text` holds the arguments of `io.TextIOWrapper`, or is None for a binary file."""
+    if isinstance(file, Reader):
+        readable = _DecompressingReader(file, compression) if compression else file
+        return readable if text is None else _TextReader(readable, text)
+    try:
+        writable = _CompressingWriter(file, compression) if compression else file
+        return writable if text is None else _TextWriter(writable, file, text)
+    except BaseException:
+        file.discard("it could not be opened as asked")
+        raise
+
+
+class _DecompressingReader(io.BufferedIOBase):
+    mode = "rb"
+
+    def __init__(self, file: Reader, compression: str) -> None:
+        self._file = file
+        self._compression = compression
+        self._codec = compr[compression](file, mode="r")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return bool(self._codec.seekable())
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return cast(bytes, self._codec.read(-1 if size is None else size))
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        return self.read(io.DEFAULT_BUFFER_SIZE if size is None or size < 0 else size)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return cast(bytes, self._codec.readline(-1 if size is None else size))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return cast(int, self._codec.seek(offset, whence))
+
+    def tell(self) -> int:
+        return cast(int, self._codec.tell())
+
+    def close(self) -> None:
+        with self._file:
+            super().close()
+            if hasattr(self, "_codec"):  # Not if the file turned out to be of another format.
+                self._codec.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen_compressed, (self._file, self._compression, self.tell())
+
+
+def _reopen_compressed(file: Reader, compression: str, position: int) -> _DecompressingReader:
+    file.seek(0)
+    reader = _DecompressingReader(file, compression)
+    if position:
+        reader.seek(position)
+    return reader
+
+
+class _TextReader(io.TextIOWrapper):
+    mode = "r"
+
+    def __init__(self, file: Reader | _DecompressingReader, text: dict[str, Any]) -> None:
+        super().__init__(cast(IO[bytes], file), **text)
+        self._text = text | {"encoding": self.encoding}
+
+    def __next__(self) -> str:  # type: ignore[override]
+        # The inherited one disables tell(), which pickling needs.
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen_text, (self.buffer, self._text, self.tell())
+
+
+def _reopen_text(file: Reader | _DecompressingReader, text: dict[str, Any], position: int) -> _TextReader:
+    reader = _TextReader(file, text)
+    reader.seek(position)
+    return reader
+
+
+class _CompressingWriter(io.BufferedIOBase):
+    mode = "wb"
+
+    def __init__(self, file: Writer, compression: str) -> None:
+        self._file = file
+        self._codec = compr[compression](file, mode="w")
+        _open_codecs.add(self._codec)
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    def writable(self) -> bool:
+        return self._file.writable()
+
+    def write(self, data: Any, /) -> int:
+        self._file.writable()
+        self._codec.write(data)
+        return memoryview(data).nbytes
+
+    def tell(self) -> int:
+        return cast(int, self._codec.tell())
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        _open_codecs.discard(self._codec)
+        if self._file.closed:
+            with contextlib.suppress(ValueError, OSError):  # Its trailer has nowhere to go.
+                self._codec.close()
+            return
+        with self._file:
+            self._codec.close()
+
+    def commit(self) -> None:
+        self.close()
+        self._file.commit()
+
+    def discard(self) -> None:
+        self._file.discard()
+        self.close()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if kind is not None and not self.closed:
+            self._file.discard_for(error)
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_codec"):
+            unclosed.finalize(self.close)
+
+
+class _TextWriter(io.TextIOWrapper):
+    def __init__(self, buffer: Writer | _CompressingWriter, file: Writer, text: dict[str, Any]) -> None:
+        # Holding no text of its own, it needs no finalizer, and the order of the others cannot matter.
+        file.is_opening_text = True
+        super().__init__(cast(IO[bytes], buffer), write_through=True, **text)
+        file.is_opening_text = False
+        self._file = file
+
+    @property
+    def mode(self) -> str:
+        return self._file.mode[0]
+
+    def seekable(self) -> bool:
+        return False
+
+    def commit(self) -> None:
+        self.close()
+        self._file.commit()
+
+    def discard(self) -> None:
+        self._file.discard()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if kind is not None and not self.closed:
+            self._file.discard_for(error)
+        self.buffer.close()
+
+    def __del__(self) -> None:
+        pass

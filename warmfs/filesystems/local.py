@@ -1,0 +1,21 @@
+from collections.abc import Mapping
+from typing import Any
+
+from warmfs.filesystems.base import WarmFileSystem
+from warmfs.filesystems.urls import local_name
+from warmfs.options import Options
+from warmfs.stats import Stats
+from warmfs.stores.base import Store
+from warmfs.stores.local.store import LocalStore
+
+
+class LocalFileSystem(WarmFileSystem):
+    protocol = ("warm+file", "file", "local")
+    root_marker = "/"
+
+    def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
+        return LocalStore(stats, durable=True)
+
+    @classmethod
+    def _to_name(cls, path: str, *, had_scheme: bool) -> str:
+        return local_name(path)

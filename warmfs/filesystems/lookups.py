@@ -1,0 +1,141 @@
+"""From a name to its current version, at the least cost: the first data request, or else one stat."""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from warmfs import forks
+from warmfs.cache.blocks import Block, FileKey
+from warmfs.errors import os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, filled_bytes
+from warmfs.stores.base import Download, Entry
+
+
+class _Found(NamedTuple):
+    source: ObjectVersion
+    opened: Download | None
+    on_claimed: Callable[[], None] | None
+
+
+class Lookups:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._pool = backend.pool
+        self._can_cache = self._pool.max_bytes >= self._pool.block_size
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        # First requests in flight. Until one is answered, its blocks have no version to be claimed under.
+        self._asking: dict[Hashable, threading.Event] = {}
+
+    def open(self, name: str) -> ObjectVersion:
+        """The current version. If none of it is cached, its first block comes with the answer."""
+
+        def first_range(known: FileKey | None) -> tuple[int, int] | None:
+            return (0, self._pool.block_size) if self._can_cache and not known else None
+
+        with self._look_up(name, first_range) as (source, opened, _):
+            claims: list[Block] = []
+            try:
+                if opened and source.entry.size and isinstance(piece := source.claim(0, claims), Piece):
+                    source.fetch([piece], opened)
+            finally:
+                self._pool.abandon(claims)
+        return source
+
+    def read(self, name: str, span: slice) -> tuple[ObjectVersion, bytes]:
+        """The current version, and that slice of it."""
+        with self._look_up(name, lambda known: self._first_range(known, span)) as (
+            source,
+            opened,
+            on_claimed,
+        ):
+            start, end, _ = span.indices(source.entry.size)
+            if end <= start:
+                return source, b""
+            return source, filled_bytes(
+                end - start, lambda view: source.read_into(start, view, 0, opened, on_claimed)
+            )
+
+    def _first_range(self, known: FileKey | None, span: slice) -> tuple[int, int] | None:
+        """The first request that reading `span` will need, if that can be told without the size."""
+        unit = self._pool.block_size if self._can_cache else 1
+        most = max(REQUEST_BYTES // unit, 1)
+        if known:
+            start, end, _ = span.indices(known.size)
+        else:
+            start = span.start or 0
+            end = span.stop if span.stop is not None and span.stop >= 0 else start + most * unit
+            if start < 0:  # Enough of the tail to hold the whole block in which the span starts.
+                return (start - unit + 1, 0) if -start <= REQUEST_BYTES and span.stop is None else None
+        if end <= start:
+            return None
+
+        def is_missing(index: int) -> bool:
+            return not (known and self._can_cache and self._pool.find(known, index))
+
+        indexes = range(start // unit, -(-end // unit))
+        first = next(filter(is_missing, indexes), None)
+        if first is None:
+            return None
+        stop = min(first + most, indexes.stop)
+        if known and self._can_cache:
+            stop = next((index for index in range(first, stop) if not is_missing(index)), stop)
+        return first * unit, stop * unit
+
+    @contextlib.contextmanager
+    def _look_up(
+        self, name: str, first_range: Callable[[FileKey | None], tuple[int, int] | None]
+    ) -> Iterator[_Found]:
+        backend = self._backend
+        with contextlib.ExitStack() as cleanup:
+            known = self._pool.newest(backend.cache_name(name))
+            entry = backend.tree.trusted_stat(name)
+            if entry and known and entry.version == known.version:
+                yield _Found(ObjectVersion(backend, entry), None, None)
+                return
+            opened = on_claimed = None
+            wanted = first_range(known)
+            if wanted and self._can_cache:
+                on_claimed = self._take_turn((name, wanted[0]), cleanup)
+                known = self._pool.newest(backend.cache_name(name))
+                wanted = first_range(known)
+            try:
+                if wanted:
+                    ticket = backend.tree.ticket()
+                    opened = cleanup.enter_context(contextlib.closing(backend.store.read(name, *wanted)))
+                    entry = opened.entry
+                    backend.tree.note_stat(ticket, entry)
+                else:
+                    entry = (not known and entry) or backend.tree.fresh_stat(name)
+            except FileNotFoundError as error:
+                backend.forget(name)
+                entry = backend.tree.directory_instead(name, error)
+            yield _Found(self._version_of(entry, known), opened, on_claimed)
+
+    def _take_turn(self, key: Hashable, cleanup: contextlib.ExitStack) -> Callable[[], None] | None:
+        """Wait for a thread that is asking for the same bytes, or else make others wait until told."""
+        mine = threading.Event()
+
+        def end_turn() -> None:
+            if self._asking.get(key) is mine:
+                del self._asking[key]
+            mine.set()
+
+        cleanup.callback(end_turn)
+        if (current := self._asking.setdefault(key, mine)) is mine:
+            return end_turn
+        current.wait()
+        return None
+
+    def _version_of(self, entry: Entry, known: FileKey | None) -> ObjectVersion:
+        if entry.is_directory:
+            raise os_error(errno.EISDIR, self._backend.store.url(entry.name))
+        source = ObjectVersion(self._backend, entry)
+        if known and known != source.key:
+            self._pool.drop(known.name)
+        return source

@@ -1,0 +1,22 @@
+from collections.abc import Mapping
+from typing import Any
+
+from warmfs.filesystems.base import WarmFileSystem
+from warmfs.options import Options
+from warmfs.paths import clean
+from warmfs.stats import Stats
+from warmfs.stores.base import Store
+from warmfs.stores.memory import MemoryStore
+
+
+class MemoryFileSystem(WarmFileSystem):
+    protocol = ("warm+memory", "memory")
+    root_marker = "/"
+
+    def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
+        return MemoryStore(options.clock, stats)
+
+    @classmethod
+    def _to_name(cls, path: str, *, had_scheme: bool) -> str:
+        # Like a bucket, the first directory cannot be left with '..'.
+        return "/" + clean(f"memory://{path.lstrip('/')}").removeprefix("memory://")

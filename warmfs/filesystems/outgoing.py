@@ -1,0 +1,158 @@
+"""An object on its way to the store. It appears whole at `commit`, or never."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from warmfs.errors import CredentialsError, logger, os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, implied_directory
+
+
+class Outgoing:
+    """For one thread at a time. Any failure aborts the upload, is logged, and fails every later call."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        name: str,
+        condition: Condition,
+        total: int | None = None,
+        base: Entry | None = None,
+    ) -> None:
+        self.name = name
+        self.url = backend.store.url(name)
+        self.size = base.size if base else 0
+        self._backend = backend
+        self._condition = condition
+        self._base = base  # What is being appended to.
+        self._parts = backend.part_upload(name, backend.part_sizes(total), base)
+        self._buffer: memoryview | None = None
+        self._filled = 0
+        self._failure: str | None = None
+        self._has_ended = False
+
+    @classmethod
+    def open(cls, backend: Backend, name: str, mode: str) -> "Outgoing":
+        """Raises now what `open` would on a local file. `mode` is w, x or a."""
+        existing = None
+        if mode != "w":
+            with contextlib.suppress(FileNotFoundError):
+                existing = backend.store.stat(name)
+        if existing is None and is_directory(backend, name):
+            existing = implied_directory(name)
+        if existing and (mode == "x" or existing.is_directory):
+            raise os_error(errno.EEXIST if mode == "x" else errno.EISDIR, backend.store.url(name))
+        backend.store.check_writable(name)
+        if existing:
+            return cls(backend, name, IfVersion(existing.version), base=existing)
+        return cls(backend, name, None if mode == "w" else IfAbsent())
+
+    def write(self, data: memoryview) -> None:
+        """Copies `data`."""
+        end = self._filled + len(data)
+        if self._buffer is not None and end <= len(self._buffer):
+            self._buffer[self._filled : end] = data
+            self._filled = end
+            self.size += len(data)
+            return
+        with self._failing_whole():
+            self._parts.raise_if_failed()
+            while data:
+                room = self._room()
+                count = min(len(room), len(data))
+                room[:count] = data[:count]
+                self._filled += count
+                self.size += count
+                data = data[count:]
+
+    def send_all(self, data: memoryview) -> None:
+        """The whole content at once, sent from the caller's memory, which must not change before `stage`."""
+        with self._failing_whole():
+            self.size = len(data)
+            if len(data) <= self._parts.next_size:
+                self._buffer, self._filled = data, len(data)
+                return
+            while self._parts.offset < len(data):
+                self._parts.send_view(data[self._parts.offset :][: self._parts.next_size])
+
+    def stage(self) -> None:
+        """Send everything without making it visible, so that no memory is held until `commit`."""
+        with self._failing_whole():
+            if self._buffer is not None and self._filled:
+                self._parts.send_view(self._buffer[: self._filled])
+            self._buffer, self._filled = None, 0
+            self._parts.drain()
+
+    def commit(self) -> None:
+        if self._has_ended and not self._failure:
+            return
+        with self._failing_whole():
+            if self._base and self.size == self._base.size:
+                self._has_ended = True
+                return
+            try:
+                if self._parts.count or self._base:  # Only an upload in parts keeps the base's metadata.
+                    self.stage()
+                    self._parts.complete(self._condition)
+                else:
+                    data = memoryview(b"") if self._buffer is None else self._buffer[: self._filled]
+                    self._backend.store.put(self.name, data, self._condition)
+            finally:
+                self._backend.forget(self.name)
+            self._has_ended, self._buffer = True, None
+            self._backend.stats.bytes_uploaded += self.size - (self._base.size if self._base else 0)
+
+    def discard(self, reason: str = "its transaction was rolled back") -> None:
+        if not self._has_ended:
+            self._has_ended, self._failure, self._buffer = True, reason, None
+            logger.warning("Nothing was written to %r: %s", self.url, reason)
+            self._parts.abort()
+
+    def _room(self) -> memoryview:
+        if self._buffer is None:
+            self._begin()
+        elif self._filled == len(self._buffer):
+            self._parts.send_buffer(self._buffer, self._filled)
+            self._buffer, self._filled = self._parts.next_buffer(), 0
+        assert self._buffer is not None
+        return self._buffer[self._filled :]
+
+    def _begin(self) -> None:
+        """An append has the store copy the old object's whole parts, and downloads only the remainder."""
+        parts, base = self._parts, self._base
+        while base and base.size - parts.offset >= parts.next_size:
+            parts.send_copy(base, parts.next_size)
+        self._buffer = parts.next_buffer()
+        if base and base.size > parts.offset:
+            with contextlib.closing(
+                self._backend.store.read(self.name, parts.offset, base.size, base.version)
+            ) as old:
+                self._filled = base.size - parts.offset
+                old.read_into(parts.offset, self._buffer[: self._filled])
+            self._backend.stats.bytes_fetched += self._filled
+
+    @contextlib.contextmanager
+    def _failing_whole(self) -> Iterator[None]:
+        if self._failure:
+            raise os_error(errno.EIO, self.url, f"Nothing was written: {self._failure}")
+        try:
+            yield
+        except BaseException as error:
+            self.discard(describe(error))
+            raise
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def is_directory(backend: Backend, name: str) -> bool:
+    """Asking also finds a missing bucket or bad credentials before the work of writing, not after it."""
+    tree = backend.fresh_tree
+    try:
+        return tree.directory(name) is not None and tree.info(name).is_directory
+    except CredentialsError:
+        raise
+    except PermissionError:
+        return False  # One may be allowed to write and not to list.

@@ -1,0 +1,224 @@
+"""Sending one object as parallel parts, in bounded memory."""
+
+import errno
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Self
+
+from warmfs import forks
+from warmfs.buffers import allocate
+from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
+from warmfs.errors import logger, os_error
+from warmfs.filesystems.workers import Task, Workers
+from warmfs.options import MIB
+from warmfs.stores.base import Condition, Entry, Limits, Store, Upload
+
+_DOUBLINGS = 10
+
+
+class PartSizes:
+    """Parts double at each tenth of the store's limit on their count, unless they must all be equal."""
+
+    def __init__(self, limits: Limits, fixed: int | None, total: int | None) -> None:
+        if fixed and not limits.min_part_size <= fixed <= limits.max_part_size:
+            raise ValueError(
+                f"Bad value for part_size: this store takes parts of {limits.min_part_size / MIB:g} MiB "
+                f"to {limits.max_part_size / MIB:g} MiB, not {fixed:,} bytes"
+            )
+        self._limits = limits
+        self._total = total or 0
+        self._first = fixed or max(limits.first_part_size, math.ceil(self._total / limits.max_parts))
+        self._grows = not fixed and not limits.equal_parts
+
+    def size(self, number: int) -> int:
+        doublings = (number - 1) * _DOUBLINGS // self._limits.max_parts if self._grows else 0
+        return min(self._first << doublings, self._limits.max_part_size)
+
+    def check(self, number: int, url: str) -> None:
+        most = self._limits.max_parts
+        if number > most or self._total > most * self.size(1):
+            cause = f"The object needs more than the store's {most:,} parts; raise part_size"
+            raise os_error(errno.EFBIG, url, cause)
+
+
+class PartBuffers:
+    """The memory of a filesystem's parts in flight. Reusing it saves the cost of touching new pages."""
+
+    def __init__(self, cache_bytes: float) -> None:
+        # Whoever lowers cache_bytes is short of memory.
+        self._limit = min(max(cache_bytes / 2, 64 * MIB), 256 * MIB)
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()  # Guards both fields.
+        self._in_flight = 0
+        self._spares: list[memoryview] = []
+
+    def take(self, size: int, *, first: bool) -> memoryview:
+        with self._lock:
+            while self._spares and not first:
+                if len(spare := self._spares.pop()) == size:
+                    return spare
+        # Most files are small, and a huge page would cost each of them 2 MiB.
+        return allocate(size, huge_pages=not first)
+
+    def reserve(self, size: int) -> bool:
+        with self._lock:
+            if self._in_flight + size > max(self._limit, 2 * size):
+                return False
+            self._in_flight += size
+            return True
+
+    def release(self, buffer: memoryview) -> None:
+        with self._lock:
+            self._in_flight -= len(buffer)
+            self._spares.append(buffer)
+
+    def drop_spares(self) -> None:
+        with self._lock:
+            self._spares.clear()
+
+
+class PartUpload:
+    """For one thread, which must end it with `complete` or `abort`. As a context, an error aborts it."""
+
+    def __init__(
+        self,
+        store: Store,
+        workers: Workers,
+        buffers: PartBuffers,
+        name: str,
+        sizes: PartSizes,
+        like: Entry | None,
+    ) -> None:
+        self._store = store
+        self._workers = workers
+        self._buffers = buffers
+        self._name = name
+        self._sizes = sizes
+        self._like = like
+        self._scope = Scope(current_scope())
+        self._tasks: deque[Task] = deque()
+        self._errors: list[BaseException] = []
+        self._starting = threading.Lock()  # The first part to run starts the upload, and the others wait.
+        self._upload: Upload | None = None
+        self.count = 0
+        self.offset = 0
+
+    @property
+    def next_size(self) -> int:
+        return self._sizes.size(self.count + 1)
+
+    def next_buffer(self) -> memoryview:
+        return self._buffers.take(self.next_size, first=not self.count)
+
+    def send_view(self, data: memoryview) -> None:
+        """The caller leaves `data` unchanged until the upload has ended."""
+        self._queue(self._next_part(len(data), lambda upload, *place: upload.put_part(*place, data)))
+
+    def send_copy(self, source: Entry, size: int) -> None:
+        self._queue(self._next_part(size, lambda upload, *place: upload.copy_part(*place, source, size)))
+
+    def send_buffer(
+        self, buffer: memoryview, size: int, fill: Callable[[int, memoryview], None] | None = None
+    ) -> None:
+        """Hand over a buffer from `next_buffer`. `fill(offset, view)` fills it on the sending thread."""
+
+        def put(upload: Upload, number: int, offset: int) -> None:
+            if fill:
+                fill(offset, buffer[:size])
+            upload.put_part(number, offset, buffer[:size])
+
+        send = self._next_part(size, put)
+        while not self._buffers.reserve(len(buffer)):
+            if not self._tasks:  # Other writers hold all the memory, and waiting for them could deadlock.
+                send()
+                self.raise_if_failed()
+                return
+            self._wait_for_oldest()
+
+        def send_and_release() -> None:
+            try:
+                send()
+            finally:
+                self._buffers.release(buffer)
+
+        self._queue(send_and_release)
+
+    def raise_if_failed(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+        raise_if_cancelled()
+
+    def drain(self) -> None:
+        while self._tasks:
+            self._wait_for_oldest()
+        self._buffers.drop_spares()
+        self.raise_if_failed()
+        if self._scope.cancelled:
+            raise os_error(errno.ECANCELED, self._store.url(self._name))
+
+    def complete(self, condition: Condition) -> None:
+        self.drain()
+        self._started().complete(condition)
+
+    def abort(self) -> None:
+        self._scope.cancel()
+        # A part in flight could outlive the abort, and be billed.
+        while self._tasks:
+            self._wait_for_oldest()
+        self._buffers.drop_spares()
+        upload, self._upload = self._upload, None
+        try:
+            if upload:
+                Scope().run(upload.abort)
+        except OSError as error:
+            logger.warning("An unfinished upload could not be removed: %s", error)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind:
+            self.abort()
+
+    def _next_part(self, size: int, work: Callable[[Upload, int, int], None]) -> Callable[[], None]:
+        self.raise_if_failed()
+        number, offset = self.count + 1, self.offset
+        self._sizes.check(number, self._store.url(self._name))
+        self.count, self.offset = number, offset + size
+
+        def send() -> None:
+            try:
+                self._scope.run(lambda: work(self._started(), number, offset))
+            except Cancelled:
+                pass
+            except BaseException as error:
+                self._errors.append(error)
+                self._scope.cancel()
+
+        return send
+
+    def _queue(self, send: Callable[[], None]) -> None:
+        while self._tasks and self._tasks[0].done:
+            self._tasks.popleft()
+        self._tasks.append(self._workers.submit(send))
+
+    def _wait_for_oldest(self) -> None:
+        self._tasks[0].wait()
+        self._tasks.popleft()
+
+    def _started(self) -> Upload:
+        with self._starting:
+            if self._scope.cancelled:
+                raise Cancelled
+            if self._upload is None:
+                try:
+                    self._upload = self._store.start_upload(self._name, self._like)
+                except BaseException:
+                    self._scope.cancel()  # Before the next part can try the same.
+                    raise
+            return self._upload

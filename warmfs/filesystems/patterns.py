@@ -1,0 +1,51 @@
+"""Glob patterns, matched a level at a time so that only what could match is listed."""
+
+import re
+from glob import has_magic
+
+from fsspec.utils import glob_translate
+
+from warmfs.filesystems.tree import MISSING, Tree, check_depth, is_root, prefix_of
+from warmfs.stores.base import Entry
+
+_FIXED_START = re.compile(r"[^*?[]*")
+
+
+def glob(tree: Tree, pattern: str, maxdepth: int | None = None) -> list[Entry]:
+    """The matches in order of name. `maxdepth` limits how far a `**` reaches."""
+    check_depth(maxdepth)
+    if not has_magic(pattern):
+        try:
+            return [tree.info(pattern)]
+        except MISSING:
+            return []
+    matches = re.compile(glob_translate(pattern)).match
+    # `a/**` matches the directory `a` too.
+    slash = "/" if pattern.endswith("/**") else ""
+    found = {
+        entry.name: entry
+        for entry in _candidates(tree, "", pattern, maxdepth)
+        if not is_root(entry.name) and matches(entry.name + slash if entry.is_directory else entry.name)
+    }
+    return [found[name] for name in sorted(found)]
+
+
+def _candidates(tree: Tree, reached: str, rest: str, maxdepth: int | None) -> list[Entry]:
+    """What may match the pattern `rest` under the prefix `reached`, whose own characters are plain."""
+    fixed = _FIXED_START.findall(rest)[0]
+    skipped = fixed[: fixed.rfind("/") + 1]
+    directory = reached + skipped
+    segment, _, deeper = rest[len(skipped) :].partition("/")
+    if segment == "**":
+        return tree.find_prefix(directory, maxdepth)
+    matches = re.compile(glob_translate(segment)).match
+    level = [
+        entry
+        for entry in tree.listing(reached + fixed, recursive=False)
+        if entry.name.startswith(directory) and matches(entry.name[len(directory) :])
+    ]
+    if not deeper:
+        return level
+    below = [prefix_of(entry.name) for entry in level if entry.is_directory]
+    listings = tree.workers.map(lambda prefix: _candidates(tree, prefix, deeper, maxdepth), below)
+    return [entry for listing in listings for entry in listing]

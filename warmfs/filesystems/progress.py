@@ -1,0 +1,46 @@
+"""fsspec's callbacks, which expect one thread, fed from many."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fsspec.callbacks import DEFAULT_CALLBACK
+
+from warmfs.filesystems.plans import Step
+from warmfs.filesystems.workers import Workers
+
+
+class Progress:
+    def __init__(self, callback: Any, lock: "threading.RLock | None" = None) -> None:
+        self._callback = DEFAULT_CALLBACK if callback is None else callback
+        self._lock = lock or threading.RLock()  # One call at a time into the callback and its branches.
+
+    def set_size(self, size: int | None) -> None:
+        with self._lock:
+            self._callback.set_size(size)
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self._callback.relative_update(amount)
+
+    def run(self, workers: Workers, steps: Sequence[Step], work: "Callable[[Step, Progress], None]") -> None:
+        """Count the steps as they finish. Each gets a branch to count its bytes on."""
+
+        def run_one(step: Step) -> None:
+            with self._branch(step) as branch:
+                work(step, branch)
+            self.advance(1)
+
+        self.set_size(len(steps))
+        workers.map(run_one, steps)
+
+    @contextlib.contextmanager
+    def _branch(self, step: Step) -> Iterator["Progress"]:
+        with self._lock:
+            child = self._callback.branched(step.source.name, step.target)
+        try:
+            yield Progress(child, self._lock)
+        finally:
+            with self._lock:
+                child.close()

@@ -1,0 +1,204 @@
+"""Byte ranges of one version of one object: from the cache where it has them, and in parallel where not."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from warmfs.buffers import allocate
+from warmfs.cache.blocks import Block, FileKey
+from warmfs.errors import ObjectChangedError
+from warmfs.filesystems.backend import Backend
+from warmfs.options import MIB
+from warmfs.stores.base import Download, Entry
+
+# S3's advice is 8 to 16 MB a request: the wait for the first byte is then a quarter of the time.
+REQUEST_BYTES = 8 * MIB
+
+
+class Piece(NamedTuple):
+    """Bytes to fetch: a whole claimed block or, with no block, just what the caller wants of one."""
+
+    start: int
+    end: int
+    block: Block | None
+
+
+class _Target(NamedTuple):
+    start: int
+    end: int
+    view: memoryview
+
+
+class ObjectVersion:
+    def __init__(self, backend: Backend, entry: Entry) -> None:
+        self.backend = backend
+        self.entry = entry
+        self.key = FileKey(backend.cache_name(entry.name), entry.version, entry.size)
+        self._pool = backend.pool
+        self._stats = backend.stats
+        self._block_size = backend.pool.block_size
+        self._previous_end = 0
+        # A pass this long through a file that cannot fit will have evicted its start before it comes again.
+        self._scan_bytes = self._pool.max_bytes / 8 if entry.size > self._pool.max_bytes else float("inf")
+
+    def read(self, start: int, end: int, streak: int = 0) -> bytes:
+        """`streak` is how many bytes the caller has just read in sequence."""
+        index, offset = divmod(start, self._block_size)
+        block = self._pool.find(self.key, index) if offset + end - start <= self._block_size else None
+        if block and (data := block.data) is not None:
+            result = data[offset : offset + end - start].tobytes()
+            if block.data is data:
+                self._note_use(block, start, end, streak)
+                self._note_served(start, end)
+                return result
+        return filled_bytes(end - start, lambda view: self.read_into(start, view, streak))
+
+    def read_into(
+        self,
+        start: int,
+        view: memoryview,
+        streak: int = 0,
+        opened: Download | None = None,
+        on_claimed: Callable[[], None] | None = None,
+    ) -> None:
+        """Fill `view`. `opened` is a download that may hold some of the bytes; its owner closes it."""
+        target = _Target(start, start + len(view), view)
+        streak += len(view)
+        wanted: Iterable[int] = range(start // self._block_size, -(-target.end // self._block_size))
+        while wanted := [i for i in wanted if not self._copy(self._pool.find(self.key, i), target, streak)]:
+            claims: list[Block] = []
+            try:
+                pieces, awaited = self._claim(wanted, target, claims)
+                if on_claimed:
+                    on_claimed()
+                self._fetch_all(pieces, target, streak, opened)
+            finally:
+                self._pool.abandon(claims)
+            opened = None
+            wanted = []
+            for block in awaited:
+                block.wait()
+                if not self._copy(block, target, streak):
+                    wanted.append(block.index)
+        self._note_served(start, target.end)
+
+    def claim(self, index: int, claims: list[Block], *, ahead: bool = False) -> Piece | Block | None:
+        """A piece to fetch; or the block, if it is cached or on its way; or None if there is no room."""
+        start = index * self._block_size
+        end = min(start + self._block_size, self.entry.size)
+        count = len(claims)
+        block = self._pool.claim(self.key, index, end - start, claims, ahead=ahead)
+        return Piece(start, end, block) if len(claims) > count else block
+
+    def fetch(
+        self,
+        run: list[Piece],
+        opened: Download | None = None,
+        target: _Target | None = None,
+        streak: int = 0,
+    ) -> None:
+        """Fetch adjacent pieces in one request."""
+        entry = self.entry
+        try:
+            download = opened or self.backend.store.read(entry.name, run[0].start, run[-1].end, entry.version)
+            with contextlib.closing(download):
+                for piece in run:
+                    self._receive(download, piece, target, streak)
+                    self._stats.bytes_fetched += piece.end - piece.start
+        except ObjectChangedError:
+            self.backend.tree.forget(entry.name)
+            raise
+
+    def _claim(
+        self, indexes: list[int], target: _Target, claims: list[Block]
+    ) -> tuple[list[Piece], list[Block]]:
+        # A read as large as the cache could only evict everything, itself included.
+        keep = len(target.view) < self._pool.max_bytes
+        pieces, awaited = [], []
+        for index in indexes:
+            found = self.claim(index, claims) if keep else self._pool.find(self.key, index)
+            if isinstance(found, Block):
+                awaited.append(found)
+            else:
+                start = index * self._block_size
+                pieces.append(
+                    found or Piece(max(start, target.start), min(start + self._block_size, target.end), None)
+                )
+        return pieces, awaited
+
+    def _fetch_all(self, pieces: list[Piece], target: _Target, streak: int, opened: Download | None) -> None:
+        first: list[Piece] = []
+        if opened:
+            inside = [piece for piece in pieces if opened.position <= piece.start and piece.end <= opened.end]
+            first = next(iter(join_adjacent(inside, opened.end)), [])
+            if not first:
+                opened.close()  # It holds a request slot.
+        others = [piece for piece in pieces if not first or not first[0].start <= piece.start < first[-1].end]
+        runs = ([first] if first else []) + join_adjacent(others, REQUEST_BYTES)
+        self.backend.workers.map(
+            lambda run: self.fetch(run, opened if run is first else None, target, streak), runs
+        )
+
+    def _receive(self, download: Download, piece: Piece, target: _Target | None, streak: int) -> None:
+        start, end, block = piece
+        if block is None:
+            assert target is not None, "a piece that is not kept was asked for by someone"
+            download.read_into(start, target.view[start - target.start : end - target.start])
+            self._stats.ram_misses += 1
+            return
+        data = block.memory or allocate(end - start)
+        download.read_into(start, data)
+        if target:  # Once published, the block may be evicted.
+            _copy_overlap(data, start, target)
+        self._pool.publish(block, data)
+        if target:
+            self._note_use(block, target.start, target.end, streak)
+
+    def _copy(self, block: Block | None, target: _Target, streak: int) -> bool:
+        if block is None or (data := block.data) is None:
+            return False
+        _copy_overlap(data, block.index * self._block_size, target)
+        if block.data is not data:
+            return False
+        self._note_use(block, target.start, target.end, streak)
+        return True
+
+    def _note_use(self, block: Block, start: int, end: int, streak: int) -> None:
+        block_start = block.index * self._block_size
+        if streak > self._scan_bytes:
+            self._pool.use_in_scan(block, finished=end >= block_start + self._block_size)
+        elif not block_start < self._previous_end <= start:  # Reading on through a block is one use of it.
+            self._pool.use(block)
+        if block.served:
+            self._stats.ram_hits += 1
+        else:
+            block.served = True
+            self._stats.ram_misses += 1
+
+    def _note_served(self, start: int, end: int) -> None:
+        self._previous_end = end
+        self._stats.bytes_served += end - start
+
+
+def join_adjacent(pieces: list[Piece], most_bytes: float) -> list[list[Piece]]:
+    runs: list[list[Piece]] = []
+    for piece in pieces:
+        if runs and runs[-1][-1].end == piece.start and piece.end - runs[-1][0].start <= most_bytes:
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return runs
+
+
+def filled_bytes(size: int, fill: Callable[[memoryview], None]) -> bytes:
+    """A `bytes` that was filled in place: `BytesIO` adopts and returns its buffer without copying."""
+    stream = io.BytesIO(bytes(size))
+    with stream.getbuffer() as view:
+        fill(view)
+    return stream.getvalue()
+
+
+def _copy_overlap(data: memoryview, data_start: int, target: _Target) -> None:
+    start, end = max(data_start, target.start), min(data_start + len(data), target.end)
+    target.view[start - target.start : end - target.start] = data[start - data_start : end - data_start]

@@ -1,0 +1,172 @@
+"""A file open for reading. It yields bytes of the version that it opened, or raises `ObjectChangedError`."""
+
+import errno
+import io
+import operator
+from typing import Any
+
+from warmfs.buffers import as_bytes
+from warmfs.errors import object_changed, os_error
+from warmfs.filesystems.details import to_details
+from warmfs.filesystems.ranges import ObjectVersion
+from warmfs.filesystems.readahead import ReadAhead
+from warmfs.options import KIB
+from warmfs.stores.base import Entry
+
+_LINE_BUFFER_BYTES = 16 * KIB
+
+
+class Reader(io.BufferedIOBase):
+    mode = "rb"
+
+    def __init__(self, fs: Any, source: ObjectVersion, position: int = 0, *, verified: bool = True) -> None:
+        self.fs = fs
+        self.path = source.entry.name
+        self.size = source.entry.size
+        self._source = source
+        self._ahead = ReadAhead(source)
+        self._block_size = source.backend.pool.block_size
+        self._position = position
+        self._is_ready = verified  # Open, and known to be allowed the cached blocks of its version.
+        self._lines_start = 0
+        self._lines = b""
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return to_details(self._source.entry)
+
+    @property
+    def full_name(self) -> str:
+        return str(self.fs.unstrip_protocol(self.path))
+
+    def info(self) -> dict[str, Any]:
+        return self.details
+
+    def readable(self) -> bool:
+        self._check_open()
+        return True
+
+    def seekable(self) -> bool:
+        return self.readable()
+
+    def tell(self) -> int:
+        self._check_open()
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if not self._is_ready:
+            self._check_open()
+        position = operator.index(offset)
+        if whence == io.SEEK_CUR:
+            position += self._position
+        elif whence == io.SEEK_END:
+            position += self.size
+        elif whence != io.SEEK_SET:
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
+        if position < 0:  # zipfile and others expect a local file's error here.
+            raise os_error(errno.EINVAL, self.full_name, "Cannot seek before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start, end = self._advance(size)
+        if start == end:
+            return b""
+        try:
+            if self._lines and self._lines_start <= start and end <= self._lines_start + len(self._lines):
+                return self._lines[start - self._lines_start : end - self._lines_start]
+            return self._read(start, end)
+        except BaseException:
+            self._position = start
+            raise
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        return self.read(self._block_size if size is None or size < 0 else size)
+
+    def readinto(self, buffer: Any, /) -> int:
+        view = as_bytes(buffer)
+        if view.readonly:
+            raise TypeError("readinto() needs a writable buffer")
+        start, end = self._advance(len(view))
+        if start == end:
+            return 0
+        try:
+            self._ahead.observe(start, end)
+            self._source.read_into(start, view[: end - start], self._ahead.streak)
+        except BaseException:
+            self._position = start
+            raise
+        if end - start > self._block_size:
+            self._ahead.after_large_read()
+        return end - start
+
+    def readinto1(self, buffer: Any, /) -> int:
+        return self.readinto(buffer)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        start, limit = self._advance(size)
+        self._position = position = start
+        pieces = []
+        while position < limit:
+            if not 0 <= position - self._lines_start < len(self._lines):
+                self._lines = self._read(position, min(position + _LINE_BUFFER_BYTES, self.size))
+                self._lines_start = position
+            offset, stop = position - self._lines_start, limit - self._lines_start
+            line_end = self._lines.find(b"\n", offset, stop) + 1
+            pieces.append(self._lines[offset : line_end or stop])
+            position += len(pieces[-1])
+            if line_end:
+                break
+        self._position = position
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        self._is_ready = False
+        self._lines = b""
+        self._ahead.stop()
+        super().close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.fs, self._source.entry, self.tell())
+
+    def __repr__(self) -> str:
+        return f"<warmfs reader of {self.full_name!r}>"
+
+    def _advance(self, size: int | None) -> tuple[int, int]:
+        if not self._is_ready:
+            self._verify()
+        size = -1 if size is None else operator.index(size)
+        # No call between taking the position and moving it, so threads that share a file never overlap.
+        start = self._position
+        end = self.size if size < 0 or start + size > self.size else start + size
+        if end <= start:
+            return start, start
+        self._position = end
+        return start, end
+
+    def _read(self, start: int, end: int) -> bytes:
+        self._ahead.observe(start, end)
+        data = self._source.read(start, end, self._ahead.streak)
+        if end - start > self._block_size:
+            self._ahead.after_large_read()
+        return data
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+
+    def _verify(self) -> None:
+        self._check_open()
+        backend = self._source.backend
+        try:
+            entry = backend.tree.trusted_stat(self.path) or backend.tree.fresh_stat(self.path)
+        except FileNotFoundError:
+            entry = None
+        if entry is None or entry.version != self._source.entry.version:
+            raise object_changed(backend.store.url(self.path))
+        self._is_ready = True
+
+
+def _reopen(fs: Any, entry: Entry, position: int) -> Reader:
+    """Asks nothing yet: worker pools hang on an error that is raised while unpickling."""
+    return Reader(fs, ObjectVersion(fs._backend, entry), position, verified=False)

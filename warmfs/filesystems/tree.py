@@ -1,0 +1,216 @@
+"""A store's flat names seen as files and directories, through the metadata cache.
+
+A directory exists if it has a marker or anything lies under it. Where a file and a directory share a name,
+the name means the file, except to a listing.
+"""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from warmfs.cache.metadata import MetadataCache, Ticket
+from warmfs.clock import Clock
+from warmfs.errors import os_error
+from warmfs.filesystems.workers import Workers
+from warmfs.stores.base import Entry, Page, Store, implied_directory
+
+MISSING = (FileNotFoundError, NotADirectoryError)
+
+_NAMES_PER_PAGE = 16  # One page of a listing costs about as much as this many stats.
+
+
+def is_root(name: str) -> bool:
+    return name in ("", "/")
+
+
+def prefix_of(directory: str) -> str:
+    return directory if is_root(directory) else directory + "/"
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition("/")[0] or ("/" if name.startswith("/") else "")
+
+
+def ancestors_of(name: str) -> Iterator[str]:
+    """Nearest first, without the root."""
+    while not is_root(name := parent_of(name)):
+        yield name
+
+
+def check_depth(maxdepth: int | None) -> None:
+    if maxdepth is not None and maxdepth < 1:
+        raise ValueError("maxdepth must be at least 1")
+
+
+class Tree:
+    def __init__(self, store: Store, workers: Workers, ttl: float, clock: Clock) -> None:
+        self.store = store
+        self.workers = workers
+        self._is_cached = ttl > 0
+        # A stat shows that these credentials may read the file. A listing does not, so they are kept apart.
+        self._stats = MetadataCache[Entry](ttl, clock)
+        self._listed = MetadataCache[Entry](ttl, clock)
+        self._listings = {recursive: MetadataCache[Entry](ttl, clock) for recursive in (False, True)}
+
+    def ticket(self) -> Ticket:
+        return self._stats.ticket()
+
+    def note_stat(self, ticket: Ticket, entry: Entry) -> None:
+        self._stats.put(ticket, [(entry.name, (entry,))])
+
+    def trusted_stat(self, name: str) -> Entry | None:
+        found = self._stats.get(name)
+        return found[0] if found else None
+
+    def fresh_stat(self, name: str) -> Entry:
+        ticket = self.ticket()
+        entry = self.store.stat(name)
+        self.note_stat(ticket, entry)
+        return entry
+
+    def info(self, name: str) -> Entry:
+        if found := self._stats.get(name) or self._listed.get(name):
+            return found[0]
+        try:
+            return self.fresh_stat(name)
+        except (FileNotFoundError, PermissionError) as error:
+            # Credentials for one prefix are refused a stat of the prefix itself, and may still list it.
+            return self.directory_instead(name, error)
+
+    def info_many(self, names: Sequence[str]) -> list[Entry | OSError]:
+        """Many names in one directory are looked up in its listing, as far as that saves requests."""
+        siblings = defaultdict(list)
+        for name in names:
+            siblings[parent_of(name)].append(name)
+        crowds = [group for group in siblings.values() if len(group) >= _NAMES_PER_PAGE]
+        listed = {
+            entry.name: entry for files in self.workers.map(self._list_around, crowds) for entry in files
+        }
+
+        def look_up(name: str) -> Entry | OSError:
+            try:
+                return listed.get(name) or self.info(name)
+            except (*MISSING, PermissionError) as error:
+                return error
+
+        return self.workers.map(look_up, names)
+
+    def directory(self, name: str) -> Entry | None:
+        if is_root(name):
+            return implied_directory(name)
+        if (found := self._listed.get(name)) and found[0].is_directory:
+            return found[0]
+        ticket = self._listed.ticket()
+        for page in self._pages(prefix_of(name), recursive=False, first_limit=1):
+            if page.entries:
+                itself = (entry for entry in page.entries if entry.name == name)
+                directory = next(itself, implied_directory(name))
+                self._listed.put(ticket, [(name, (directory,))])
+                return directory
+        return None
+
+    def directory_instead(self, name: str, error: OSError) -> Entry:
+        """After a stat or read failed with `error`: the directory of that name, or else the error."""
+        try:
+            directory = self.directory(name)
+        except PermissionError:
+            directory = None
+        if directory is None:
+            raise error
+        return directory
+
+    def listing(self, prefix: str, *, recursive: bool) -> tuple[Entry, ...]:
+        cache = self._listings[recursive]
+        if found := cache.get(prefix):
+            return found
+        ticket, listed_ticket = cache.ticket(), self._listed.ticket()
+        entries = tuple(entry for page in self._pages(prefix, recursive=recursive) for entry in page.entries)
+        cache.put(ticket, [(prefix, entries)])
+        if self._is_cached:
+            files_last = sorted(entries, key=lambda entry: not entry.is_directory)
+            self._listed.put(listed_ticket, ((entry.name, (entry,)) for entry in files_last))
+        return entries
+
+    def children(self, name: str) -> list[Entry] | None:
+        """In order of name; None if there is no such directory."""
+        entries = self.listing(prefix_of(name), recursive=False)
+        if not entries and not is_root(name):
+            return None
+        return sorted((entry for entry in entries if entry.name != name), key=_by_name)
+
+    def find(self, name: str, maxdepth: int | None = None) -> list[Entry]:
+        """The directory and all under it, in order of name; nothing if there is no such directory."""
+        return self.find_prefix(prefix_of(name), maxdepth)
+
+    def find_prefix(self, prefix: str, maxdepth: int | None) -> list[Entry]:
+        return _with_directories(self._gather(prefix, maxdepth), top=parent_of(prefix + "x"))
+
+    def forget(self, name: str) -> None:
+        """After a write or delete: forget the name, and whatever may list it or exist because of it."""
+        if self._is_cached:
+            for cache in (self._stats, self._listed):
+                cache.forget([name, *ancestors_of(name)])
+            for cache in self._listings.values():
+                cache.forget((name + "/")[:length] for length in range(len(name) + 2))
+
+    def forget_under(self, name: str) -> None:
+        self.forget(name)
+        for cache in (self._stats, self._listed, *self._listings.values()):
+            cache.forget_under(prefix_of(name))
+
+    def _gather(self, prefix: str, maxdepth: int | None) -> list[Entry]:
+        if maxdepth is None and "/" in prefix:  # No one listing spans buckets.
+            return list(self.listing(prefix, recursive=True))
+        entries = list(self.listing(prefix, recursive=False))
+        if maxdepth != 1:
+            below = [prefix_of(entry.name) for entry in entries if entry.is_directory and not entry.is_link]
+            below = [other for other in below if other != prefix]
+            for found in self.workers.map(
+                lambda other: self._gather(other, maxdepth and maxdepth - 1), below
+            ):
+                entries += found
+        return entries
+
+    def _list_around(self, siblings: list[str]) -> list[Entry]:
+        wanted = set(siblings)
+        pages = self._pages(os.path.commonprefix(siblings), recursive=False)  # noqa: RUF071
+        found: list[Entry] = []
+        try:
+            for page in islice(pages, len(siblings) // _NAMES_PER_PAGE):
+                found += (entry for entry in page.entries if entry.name in wanted and not entry.is_directory)
+                if len(found) == len(wanted):
+                    break
+        except (*MISSING, PermissionError):
+            pass  # Each stat will answer for itself.
+        return found
+
+    def _pages(self, prefix: str, *, recursive: bool, first_limit: int | None = None) -> Iterator[Page]:
+        page = self.store.list_page(prefix, recursive=recursive, token=None, limit=first_limit)
+        yield page
+        seen = set()
+        while (token := page.next_token) is not None:
+            if token in seen:
+                raise os_error(
+                    errno.EIO, self.store.url(prefix), "The listing repeats a page and would never end"
+                )
+            seen.add(token)
+            page = self.store.list_page(prefix, recursive=recursive, token=token)
+            yield page
+
+
+def _by_name(entry: Entry) -> tuple[str, bool]:
+    return entry.name, not entry.is_directory
+
+
+def _with_directories(entries: list[Entry], top: str) -> list[Entry]:
+    """Each directory once, up to `top`, those that are only implied included."""
+    files = [entry for entry in entries if not entry.is_directory]
+    directories = {entry.name: entry for entry in entries if entry.is_directory and not entry.is_implied}
+    for entry in entries:
+        name = entry.name if entry.is_implied else parent_of(entry.name)
+        while name not in directories and len(name) >= len(top):
+            directories[name] = implied_directory(name)
+            name = parent_of(name)
+    return sorted([*files, *directories.values()], key=_by_name)

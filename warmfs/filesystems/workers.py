@@ -1,0 +1,157 @@
+"""A pool of daemon threads that cannot deadlock: whoever waits for work that has no thread does it itself."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from warmfs import forks
+from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_IDLE_SECONDS = 10.0
+
+
+class Task:
+    """Work that runs at most once. It must deal with its own errors."""
+
+    def __init__(self, work: Callable[[], None], workers: "Workers") -> None:
+        self._unstarted = [work]  # list.pop is atomic, so one thread gets it.
+        self._workers = workers
+        self._done = threading.Event()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def run(self) -> None:
+        try:
+            work = self._unstarted.pop()
+        except IndexError:
+            return
+        try:
+            work()
+        finally:
+            self._done.set()
+
+    def hasten(self) -> None:
+        """Run here and now, if the task is queued and the threads are all busy."""
+        if self._workers.has_backlog:
+            self.run()
+
+    def wait(self) -> None:
+        self.hasten()
+        self._done.wait()
+
+    def withdraw(self) -> None:
+        """Keep the task from starting, or wait for it if it has."""
+        try:
+            self._unstarted.pop()
+        except IndexError:
+            self._done.wait()
+        else:
+            self._done.set()
+
+
+class Workers:
+    """Threads start when needed and end when idle."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._queue: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # Guards both counts.
+        self._threads = 0
+        self._spare = 0  # Threads without a task, less tasks without a thread.
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._spare < 0
+
+    def submit(self, work: Callable[[], None]) -> Task:
+        task = Task(work, self)
+        with self._lock:
+            self._spare -= 1
+            self._queue.put(task)
+            if self._spare < 0 and self._threads < self.limit:
+                with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no threads.
+                    threading.Thread(target=self._serve, name="warmfs-worker", daemon=True).start()
+                    self._threads += 1
+                    self._spare += 1
+        return task
+
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Apply `function` in parallel; the calling thread takes the first item.
+
+        The first error cancels the rest, and is raised once none of it is running.
+        """
+        if len(items) < 2:
+            return [function(item) for item in items]
+        batch = _Batch(function, items)
+        helpers: list[Task] = []
+        try:
+            helpers.extend(self.submit(batch.drain) for _ in range(min(len(items), self.limit) - 1))
+            batch.drain(first=0)
+            for helper in helpers:
+                helper.withdraw()
+        except BaseException:
+            batch.scope.cancel()
+            for helper in helpers:
+                helper.withdraw()
+            raise
+        return batch.results()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._queue.get(timeout=_IDLE_SECONDS).run()
+            except queue.Empty:
+                with self._lock:
+                    if self._spare > 0:
+                        self._spare -= 1
+                        self._threads -= 1
+                        return
+            else:
+                with self._lock:
+                    self._spare += 1
+
+
+class _Batch(Generic[T, R]):
+    def __init__(self, function: Callable[[T], R], items: Sequence[T]) -> None:
+        self.scope = Scope(current_scope())
+        self._function = function
+        self._items = items
+        self._indexes = iter(range(1, len(items)))  # Shared: taking the next is atomic.
+        self._results: dict[int, R] = {}
+        self._errors: list[BaseException] = []
+
+    def drain(self, first: int | None = None) -> None:
+        try:
+            self.scope.run(lambda: self._apply(first))
+        except Cancelled:
+            pass
+        except BaseException as error:
+            self._errors.append(error)
+            self.scope.cancel()
+
+    def results(self) -> list[R]:
+        if self._errors:
+            # An interrupt outranks the errors that raced with it.
+            self._errors.sort(key=lambda error: isinstance(error, Exception))
+            del self._errors[1:]
+            raise self._errors.pop()
+        raise_if_cancelled()
+        return [self._results[index] for index in range(len(self._items))]
+
+    def _apply(self, first: int | None) -> None:
+        if first is not None:
+            self._results[first] = self._function(self._items[first])
+        for index in self._indexes:
+            raise_if_cancelled()
+            self._results[index] = self._function(self._items[index])

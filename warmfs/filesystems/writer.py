@@ -1,0 +1,139 @@
+"""A file open for writing: when its object is committed, and when it is discarded."""
+
+import errno
+import io
+import os
+import sys
+import threading
+from typing import Any
+
+from warmfs.buffers import as_bytes
+from warmfs.errors import os_error
+from warmfs.filesystems import unclosed
+from warmfs.filesystems.outgoing import Outgoing, describe
+from warmfs.filesystems.unwinding import is_leaving_with_block
+
+
+class Writer(io.BufferedIOBase):
+    """Without `autocommit`, closing sends everything, and `commit` or `discard` decides."""
+
+    def __init__(self, fs: Any, outgoing: Outgoing, mode: str, *, autocommit: bool) -> None:
+        self.fs = fs
+        self.path = outgoing.name
+        self.mode = mode
+        self.autocommit = autocommit
+        self._outgoing = outgoing
+        self._owner = os.getpid()
+        self._handled_at_open = id(sys.exception())
+        self._lock = threading.RLock()  # Guards the outgoing object and `_ended`.
+        self.is_opening_text = False
+        self._closed = False
+        self._ended = False
+        # A wrapper finished its output because of an exception, and left the closing to the collector.
+        self._cut_short = False
+        unclosed.track(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def full_name(self) -> str:
+        return str(self.fs.unstrip_protocol(self.path))
+
+    def writable(self) -> bool:
+        self._check_open()
+        return True
+
+    def tell(self) -> int:
+        self._check_open()
+        return self._outgoing.size
+
+    def seekable(self) -> bool:
+        # A text wrapper asks where it is only if this is true, and would otherwise append a byte-order mark.
+        return self.is_opening_text
+
+    def write(self, data: Any, /) -> int:
+        view = as_bytes(data)
+        if os.getpid() != self._owner:
+            raise os_error(
+                errno.EBADF, self._outgoing.url, "Only the process that opened a file may write it"
+            )
+        with self._lock:
+            self._check_open()
+            self._cut_short = is_leaving_with_block(self._handled_at_open)
+            self._outgoing.write(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """Does nothing: an object cannot appear in part."""
+        self._check_open()
+
+    def close(self) -> None:
+        if not self._closed and is_leaving_with_block(self._handled_at_open):
+            self.discard_for(sys.exception())
+        if os.getpid() != self._owner:
+            self._closed = True
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                if self.autocommit:
+                    self.commit()
+                else:
+                    self._outgoing.stage()
+
+    def commit(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with self._lock:
+            if not self._ended:
+                self._end()
+                self._outgoing.commit()
+
+    def discard(self, reason: str = "it was discarded") -> None:
+        if os.getpid() != self._owner:
+            self._closed = True
+            return
+        with self._lock:
+            self._end()
+            self._outgoing.discard(reason)
+
+    def discard_for(self, error: BaseException | None) -> None:
+        self.discard(f"its `with` block ended with {describe(error) if error else 'an exception'}")
+
+    def is_unfinished(self) -> bool:
+        return not self._closed and os.getpid() == self._owner
+
+    def finish_unclosed(self) -> None:
+        if not self.autocommit:
+            self.discard("it was never committed")
+        elif self._cut_short:
+            self.discard("an exception cut its content short, and it was never closed")
+        else:
+            self.commit()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A file that was closed inside the block stays written, or in its transaction.
+        if kind is not None and not self._closed:
+            self.discard_for(error)
+        self.close()
+
+    def __del__(self) -> None:
+        if not self._ended:
+            self._closed = True
+            unclosed.finalize(self.finish_unclosed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"Cannot pickle {self!r}: only files open for reading can be")
+
+    def __repr__(self) -> str:
+        return f"<warmfs writer of {self.full_name!r}>"
+
+    def _end(self) -> None:
+        self._closed = self._ended = True
+        unclosed.untrack(self)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("I/O operation on closed file")
