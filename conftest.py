@@ -1,0 +1,25 @@
+"""No test reaches past loopback, unless the user names a bucket with --cloud-path."""
+
+import pytest
+
+from tools.isolation import isolate
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cloud-path",
+        metavar="URL",
+        help="run only the conformance suite, in new directories under this URL, with your own credentials",
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("--cloud-path"):
+        isolate()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--cloud-path"):  # The other tests count on the dummy environment.
+        config.hook.pytest_deselected(items=[item for item in items if "site" not in item.fixturenames])
+        items[:] = [item for item in items if "site" in item.fixturenames]

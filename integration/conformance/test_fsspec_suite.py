@@ -1,0 +1,40 @@
+"""fsspec's own tests for filesystems."""
+
+import posixpath
+
+import pytest
+from fsspec.tests import abstract
+
+
+class Fixtures(abstract.AbstractFixtures):
+    @pytest.fixture
+    def fs(self, site):
+        return site.client()
+
+    @pytest.fixture
+    def fs_path(self, site):
+        return site.root
+
+    @pytest.fixture
+    def fs_join(self):
+        return posixpath.join
+
+
+class TestCopy(abstract.AbstractCopyTests, Fixtures):
+    pass
+
+
+class TestGet(abstract.AbstractGetTests, Fixtures):
+    pass
+
+
+class TestPut(abstract.AbstractPutTests, Fixtures):
+    pass
+
+
+class TestPipe(abstract.AbstractPipeTests, Fixtures):
+    pass
+
+
+class TestOpen(abstract.AbstractOpenTests, Fixtures):
+    pass
