@@ -1,0 +1,130 @@
+"""Runs each workload cold, in fresh processes that take turns, and prints medians as Markdown."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from tools.isolation import isolate
+
+MIB = 2**20
+SPEED_TARGET = 4
+GROWTH_TARGET = 112 * MIB
+
+SPEED = {
+    "whole_read": "`cat_file`, 512 MiB",
+    "half_read": "`cat_file`, 256 MiB, kept in the cache",
+    "streamed_read": "`read(1 MiB)` through 512 MiB",
+    "streamed_write": "`write(4 MiB)` through 512 MiB",
+    "torch_load": "`torch.load`, 384 MiB",
+}
+MEMORY = {"long_read": "`read(1 MiB)` through 4 GiB", "long_write": "`write(4 MiB)` through 4 GiB"}
+SWEEPS = {
+    "cache_block_size": (["256KiB", "1MiB", "4MiB"], ["streamed_read", "torch_load", "random_reads"]),
+    "max_concurrency": ([8, 16, 32, 64], ["whole_read", "streamed_read", "streamed_write"]),
+}
+
+
+class Bench:
+    def __init__(self, endpoint: str, folder: str, repeats: int) -> None:
+        self.endpoint = endpoint
+        self.folder = folder
+        self.repeats = repeats
+        self.misses: list[str] = []
+
+    def measure(self, workload: str, *clients: tuple[str, dict]) -> list[dict[str, float]]:
+        rounds = [[self._run(workload, *client) for client in clients] for _ in range(self.repeats)]
+        return [
+            {field: statistics.median(run[field] for run in runs) for field in runs[0]}
+            | {"most_growth": max(run["growth"] for run in runs)}
+            for runs in zip(*rounds, strict=True)
+        ]
+
+    def speed(self) -> None:
+        _table("Work", "Client", "Seconds", "Speed", "Requests", "MiB fetched", "CPU s", "Origin CPU s", "MiB grown")
+        for workload, label in SPEED.items():
+            peer, ours = self.measure(workload, ("s3", {}), ("warm+s3", {}))
+            for title, client, run in [(label, "s3fs", peer), ("", "warmfs", ours)]:
+                _row(
+                    title,
+                    client,
+                    f"{run['seconds']:.2f}",
+                    f"{peer['seconds'] / run['seconds']:.1f}x",
+                    f"{run['requests']:.0f}",
+                    f"{run['sent'] / MIB:.0f}",
+                    f"{run['cpu']:.2f}",
+                    f"{run['origin_cpu']:.2f}",
+                    f"{run['growth'] / MIB:.0f}",
+                )
+            if peer["seconds"] < SPEED_TARGET * ours["seconds"]:
+                self.misses.append(f"{label} is less than {SPEED_TARGET}x as fast as s3fs")
+
+    def memory(self) -> None:
+        _table("Work, with `cache_bytes` at 64 MiB", "Seconds", "Most MiB grown")
+        for workload, label in MEMORY.items():
+            (run,) = self.measure(workload, ("warm+s3", {"cache_bytes": "64MiB"}))
+            _row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
+            if run["most_growth"] > GROWTH_TARGET:
+                self.misses.append(f"{label} grew the process by more than {GROWTH_TARGET // MIB} MiB")
+
+    def sweep(self) -> None:
+        labels = SPEED | {"random_reads": "50 random reads of 4 KiB"}
+        for option, (values, workloads) in SWEEPS.items():
+            _table(f"Seconds by `{option}`", *map(str, values))
+            for workload in workloads:
+                runs = self.measure(workload, *(("warm+s3", {option: value}) for value in values))
+                _row(labels[workload], *(f"{run['seconds']:.2f}" for run in runs))
+
+    def _run(self, workload: str, protocol: str, options: dict) -> dict[str, float]:
+        settings = json.dumps(options | {"endpoint_url": self.endpoint})
+        command = [sys.executable, "-m", "tools.bench.workloads", workload, protocol, settings, self.folder]
+        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def _table(*titles: str) -> None:
+    print()
+    _row(*titles)
+    _row(*["---"] * len(titles))
+
+
+def _row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+@contextlib.contextmanager
+def _origin(folder: str) -> Iterator[str]:
+    with subprocess.Popen([sys.executable, "-m", "tools.bench.origin", folder], stdout=subprocess.PIPE) as process:
+        try:
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}"
+        finally:
+            process.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["speed", "memory", "sweep"], help="default: speed and memory")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    isolate()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "s3fs", "torch"))
+    print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
+    with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
+        subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)
+        os.sync()  # Or writing the new files back to disk would compete with the first runs.
+        with _origin(folder) as endpoint:
+            bench = Bench(endpoint, folder, arguments.repeats)
+            for section in [arguments.only] if arguments.only else ["speed", "memory"]:
+                getattr(bench, section)()
+    if bench.misses:
+        sys.exit("\n".join(f"Target missed: {miss}" for miss in bench.misses))
+
+
+if __name__ == "__main__":
+    main()
