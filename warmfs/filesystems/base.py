@@ -91,9 +91,9 @@ class WarmFileSystem(Browsing):
         refuse_arguments(kwargs)
         _check_choice("on_error", on_error, "raise", "omit", "return")
         given = self._names(path)
-        names = expand(self._backend.tree, given, recursive=recursive, maxdepth=maxdepth, withdirs=False)
+        names = expand(self._backend.tree, given, recursive=recursive, maxdepth=maxdepth, to_read=True)
         span = cat.to_span(start, end)
-        if not is_many(path) and names in ([], given):
+        if not is_many(path) and names == given:
             return cat.cat_file(self._lookups, given[0], span)
         found = cat.cat_many(
             self._backend, self._lookups, names, [span] * len(names), return_errors=on_error != "raise"

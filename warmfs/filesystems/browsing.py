@@ -231,7 +231,7 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
     ) -> list[str]:
         refuse_arguments(kwargs)
         names = self._names(path)
-        found = expand(self._backend.tree, names, recursive=recursive, maxdepth=maxdepth, withdirs=True)
+        found = expand(self._backend.tree, names, recursive=recursive, maxdepth=maxdepth, to_read=False)
         if not found:
             raise os_error(errno.ENOENT, ", ".join(map(self._backend.store.url, names)))
         return sorted(found)

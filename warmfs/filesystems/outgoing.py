@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from warmfs.errors import CredentialsError, logger, os_error
 from warmfs.filesystems.backend import Backend
-from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, implied_directory
+from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, check_condition, implied_directory
 
 
 class Outgoing:
@@ -94,6 +94,7 @@ class Outgoing:
             try:
                 if self._parts.count or self._base:  # Only an upload in parts keeps the base's metadata.
                     self.stage()
+                    self._check_base()
                     self._parts.complete(self._condition)
                 else:
                     data = memoryview(b"") if self._buffer is None else self._buffer[: self._filled]
@@ -131,6 +132,15 @@ class Outgoing:
                 self._filled = base.size - parts.offset
                 old.read_into(parts.offset, self._buffer[: self._filled])
             self._backend.stats.bytes_fetched += self._filled
+
+    def _check_base(self) -> None:
+        """Some stores ignore the condition on completing an upload, so look just before."""
+        if self._base:
+            try:
+                current = self._backend.store.stat(self.name)
+            except FileNotFoundError:
+                current = None
+            check_condition(self._condition, current, self.url)
 
     @contextlib.contextmanager
     def _failing_whole(self) -> Iterator[None]:

@@ -57,16 +57,19 @@ def select(
 
 
 def expand(
-    tree: Tree, names: Sequence[str], *, recursive: bool, maxdepth: int | None, withdirs: bool
+    tree: Tree, names: Sequence[str], *, recursive: bool, maxdepth: int | None, to_read: bool
 ) -> list[str]:
-    """Like `select`, but leaves out what is missing, and looks up plain names only if `recursive`."""
+    """Like `select`, but plain names are looked up only if `recursive`, and what is missing is no error.
+
+    `to_read` leaves out directories, and keeps a name that stands for nothing so that reading it fails.
+    """
 
     def expand_one(name: str) -> list[str]:
         try:
             (selection,) = select(tree, [name], recursive=recursive, maxdepth=maxdepth)
         except MISSING:
-            return []
-        return sorted(entry.name for entry in selection.entries if withdirs or not entry.is_directory)
+            return [name] if to_read else []
+        return sorted(entry.name for entry in selection.entries if not (to_read and entry.is_directory))
 
     check_depth(maxdepth)
     doubtful = [name for name in names if recursive or has_magic(name)]

@@ -24,8 +24,8 @@ def split_scheme(path: Any) -> tuple[str, str]:
         return scheme.lower(), host + rest
     if _NEARLY_A_URL.match(text) or text.startswith("://"):
         raise ValueError(
-            f"Malformed URL {text.partition('?')[0]!r}: expected scheme://bucket/key, with no spaces or quotes "
-            "around it. (pathlib drops one of the two slashes; use warmfs.paths.join.)"
+            f"Malformed URL {text.partition('?')[0]!r}: expected scheme://bucket/key, with no spaces or "
+            "quotes around it. (pathlib drops one of the two slashes; use warmfs.paths.join.)"
         )
     return "", text
 

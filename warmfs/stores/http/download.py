@@ -32,6 +32,8 @@ def locate_body(reply: Reply, url: str) -> tuple[int, int]:
     """The offset of a reply's first byte, and the object's size. A server may ignore `Range`."""
     if reply.status == 206 and (match := _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))):
         return int(match[1]), int(match[3])
+    if reply.status == 206 and reply.headers.get("Content-Range", "").endswith("/0"):
+        return 0, 0  # MinIO's answer to a suffix range of an empty object is `bytes 0--1/0`.
     if reply.status == 200 and reply.headers.get("Content-Length", "").isdecimal():
         return 0, int(reply.headers["Content-Length"])
     raise os_error(errno.EIO, url, f"The server's reply ({reply.status}) does not say which bytes it holds")
