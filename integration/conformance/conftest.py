@@ -22,6 +22,7 @@ class Site:
     root: str
     options: dict = dataclasses.field(default_factory=dict)
     pending_uploads: Callable[[], list] = list  # Empty where there is no independent way to look.
+    checks_conditions_loosely: bool = False
 
     def client(self, **options):
         """A filesystem that shares nothing with another: a clock of its own gives it a cache of its own."""
@@ -61,6 +62,7 @@ def site(request, tmp_path_factory):
         bucket = request.getfixturevalue(request.param)
         options = {"endpoint_url": bucket.endpoint}
         site = Site("s3", f"{bucket.name}/{directory}", options, lambda: bucket.pending_uploads(directory))
+        site.checks_conditions_loosely = request.param == "moto"
     owner = site.client()
     site.root = owner._strip_protocol(site.root)
     owner.makedirs(site.root)

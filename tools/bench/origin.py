@@ -59,7 +59,11 @@ class Connection(socketserver.StreamRequestHandler):
         report = self.server.report
         if key == "report":
             self.server.report = Report()
-            counts = {"requests": len(report.requests), "sent": sum(report.sent), "parts": sorted(report.parts.items())}
+            counts = {
+                "requests": len(report.requests),
+                "sent": sum(report.sent),
+                "parts": sorted(report.parts.items()),
+            }
             self.reply(200, json.dumps(counts | {"cpu": time.process_time() - report.cpu_at_start}))
             return
         report.requests.append(method)
@@ -74,7 +78,9 @@ class Connection(socketserver.StreamRequestHandler):
         elif method == "POST":
             self.reply(200, _xml("CompleteMultipartUploadResult", '<ETag>"1"</ETag>'))
         elif "list-type" in query:
-            self.reply(200, _xml("ListBucketResult", "<KeyCount>0</KeyCount><IsTruncated>false</IsTruncated>"))
+            self.reply(
+                200, _xml("ListBucketResult", "<KeyCount>0</KeyCount><IsTruncated>false</IsTruncated>")
+            )
         else:
             self.send_object(method, key)
 
@@ -115,7 +121,9 @@ class Connection(socketserver.StreamRequestHandler):
             start = int(first) if first else max(size - int(last), 0)
             end = min(int(last) + 1, size) if first and last else size
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-        self.reply(206 if "range" in self.headers else 200, "", headers | {"Content-Length": str(end - start)})
+        self.reply(
+            206 if "range" in self.headers else 200, "", headers | {"Content-Length": str(end - start)}
+        )
         started, position = time.monotonic(), start
         while method == "GET" and position < end:
             count = min(_CHUNK, end - position, period - position % period)

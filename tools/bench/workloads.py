@@ -1,6 +1,6 @@
 """One timed run in a fresh process: python -m tools.bench.workloads WORKLOAD PROTOCOL OPTIONS FOLDER
 
-Imports and making the client are not timed. Each workload returns a check, which is run after the clock stops.
+Imports and making the client are not timed. Each workload returns a check, to run after the clock stops.
 """
 
 import json
@@ -93,7 +93,9 @@ class Workloads:
 
         def check() -> bool:
             expected = torch.load(self.folder / "model")
-            return state.keys() == expected.keys() and all(state[key].equal(expected[key]) for key in expected)
+            return state.keys() == expected.keys() and all(
+                state[key].equal(expected[key]) for key in expected
+            )
 
         return check
 
@@ -139,7 +141,11 @@ def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
     report = workloads.report = requests.get(f"{options['endpoint_url']}/report").json()
     if not check():
         sys.exit(f"{workload} on {protocol} moved the wrong bytes")
-    print(json.dumps(result | {"requests": report["requests"], "sent": report["sent"], "origin_cpu": report["cpu"]}))
+    print(
+        json.dumps(
+            result | {"requests": report["requests"], "sent": report["sent"], "origin_cpu": report["cpu"]}
+        )
+    )
 
 
 if __name__ == "__main__":

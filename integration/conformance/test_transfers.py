@@ -1,0 +1,121 @@
+import io
+
+import fsspec
+import pytest
+
+import warmfs
+from tests.helpers import MIB, random_bytes
+from warmfs.filesystems import copying
+
+
+class Recording(fsspec.Callback):
+    def __init__(self):
+        super().__init__()
+        self.branches = []
+
+    def branched(self, source, target, **kwargs):
+        self.branches.append(fsspec.Callback())
+        return self.branches[-1]
+
+
+def test_put_and_get_report_files_and_bytes(fs, root, tmp_path):
+    content = {"large": random_bytes(18 * MIB), "small": b"small"}
+    for name, data in content.items():
+        (tmp_path / name).write_bytes(data)
+    up, down = Recording(), Recording()
+    fs.put(f"{tmp_path}/*", f"{root}/", callback=up)
+    fs.get(f"{root}/*", f"{tmp_path}/back/", callback=down)
+    assert {file.name: file.read_bytes() for file in (tmp_path / "back").iterdir()} == content
+    for callback in (up, down):
+        assert (callback.size, callback.value) == (2, 2)
+        assert sorted((b.size, b.value) for b in callback.branches) == [(5, 5), (18 * MIB, 18 * MIB)]
+
+
+def test_get_into_a_file_object(fs, root):
+    fs.pipe(f"{root}/a", b"data")
+    fs.get_file(f"{root}/a", target := io.BytesIO())
+    assert target.getvalue() == b"data"
+
+
+@pytest.mark.parametrize("direction", ["get", "put"])
+def test_an_interrupted_transfer_keeps_the_old_file(fs, root, tmp_path, direction):
+    new, remote, local = random_bytes(18 * MIB), f"{root}/a", tmp_path / "a"
+    fs.pipe(remote, new if direction == "get" else b"old")
+    local.write_bytes(b"old" if direction == "get" else new)
+
+    def interrupt(size, value):
+        if value > 12 * MIB:
+            raise KeyboardInterrupt
+
+    callback = fsspec.Callback(hooks={"interrupt": interrupt})
+    with pytest.raises(KeyboardInterrupt):
+        fs.get_file(remote, local, callback) if direction == "get" else fs.put_file(local, remote, callback)
+    assert {fs.cat(remote), local.read_bytes()} == {new, b"old"}
+    assert list(tmp_path.iterdir()) == [local]
+
+
+def test_copy_and_move_replace_their_target_and_fetch_nothing(fs, root):
+    fs.pipe({f"{root}/a": b"data", f"{root}/b": b"old", f"{root}/c": b"old"})
+    fs.cp(f"{root}/a", f"{root}/b")
+    fs.mv(f"{root}/a", f"{root}/c")
+    assert fs.stats().bytes_fetched == 0
+    assert fs.cat(f"{root}/*") == {f"{root}/b": b"data", f"{root}/c": b"data"}
+
+
+def test_moving_a_tree(fs, root):
+    fs.pipe({f"{root}/from/a": b"a", f"{root}/from/sub/b": b"b"})
+    fs.mkdir(f"{root}/from/empty")
+    fs.mv(f"{root}/from", f"{root}/to", recursive=True)
+    expected = ["", "/to", "/to/a", "/to/empty", "/to/sub", "/to/sub/b"]
+    assert fs.find(root, withdirs=True) == [root + name for name in expected]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("d/a", "d/a"), ("d/a", "d"), ("d/a", "d/"), ("d", "d/"), ("d/", "d"), ("d", ""), ("d/*", "d")],
+)
+def test_a_move_onto_itself_loses_nothing(fs, site, root, source, target):
+    fs.pipe(f"{root}/d/a", b"data")
+    fs.mv(f"{root}/{source}", site.url(target), recursive=True)
+    assert fs.cat(root, recursive=True) == {f"{root}/d/a": b"data"}
+
+
+def test_moves_that_would_lose_data_are_refused(fs, root):
+    content = {f"{root}/x/a": b"1", f"{root}/y/a": b"2"}
+    fs.pipe(content)
+    with pytest.raises(ValueError, match="would be written to"):
+        fs.mv(list(content), f"{root}/z/")
+    with pytest.raises(ValueError, match="both a source and a target"):
+        fs.mv(list(content), list(content)[::-1])
+    with pytest.raises(OSError, match="into itself"):
+        fs.mv(f"{root}/x", f"{root}/x/inner", recursive=True)
+    assert fs.cat(root, recursive=True) == content
+
+
+def test_a_file_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch):
+    fs.pipe(f"{root}/from/a", b"a")
+    delete = copying.delete
+    monkeypatch.setattr(
+        copying, "delete", lambda *given: (rival.pipe(f"{root}/from/late", b"late"), delete(*given))
+    )
+    fs.mv(f"{root}/from", f"{root}/to", recursive=True)
+    assert fs.cat(root, recursive=True) == {f"{root}/from/late": b"late", f"{root}/to/a": b"a"}
+
+
+def test_a_version_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch):
+    fs.pipe(f"{root}/a", b"old")
+    store = fs._backend.store
+    copy = store.copy
+    monkeypatch.setattr(store, "rename", lambda *names: False)
+    monkeypatch.setattr(store, "copy", lambda *given: (copy(*given), rival.pipe(f"{root}/a", b"new")))
+    with pytest.raises(warmfs.ObjectChangedError, match="the new one stays"):
+        fs.mv(f"{root}/a", f"{root}/b")
+    assert fs.cat(f"{root}/*") == {f"{root}/a": b"new", f"{root}/b": b"old"}
+
+
+def test_a_mapper(fs, root):
+    mapping = fs.get_mapper(root)
+    mapping.setitems({"a": b"1", "b/c": b"2"})
+    del mapping["a"]
+    assert dict(mapping) == {"b/c": b"2"}
+    assert mapping.getitems(["a", "b/c"], on_error="omit") == {"b/c": b"2"}

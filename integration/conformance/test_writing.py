@@ -1,0 +1,244 @@
+import contextlib
+import gzip
+import io
+import pickle
+
+import fsspec
+import numpy as np
+import pytest
+
+import warmfs
+from integration.conformance.conftest import PART
+from tests.helpers import in_threads, random_bytes, start_fork
+
+LARGE = random_bytes(3 * PART + 1000)
+
+
+class Boom(Exception):
+    pass
+
+
+@pytest.fixture
+def path(fs, root):
+    fs.pipe(f"{root}/a", b"old")
+    return f"{root}/a"
+
+
+@pytest.fixture(params=["fs.open", "warmfs.open", "fsspec.open"])
+def opener(request, fs, site):
+    if request.param == "fs.open":
+        return lambda mode, **how: fs.open(site.url("a"), mode, **how)
+    function = warmfs.open if request.param == "warmfs.open" else fsspec.open
+    return lambda mode, **how: function(site.url("a"), mode, **how, **site.settings())
+
+
+def test_a_write_appears_whole_at_close(fs, rival, path):
+    with fs.open(path, "wb") as file:
+        assert (file.tell(), file.write(b"abcd"), file.tell()) == (0, 4, 4)
+        assert (file.readable(), file.seekable(), file.writable()) == (False, False, True)
+        file.write(LARGE)
+        file.flush()
+        assert rival.cat(path) == b"old"
+    assert rival.cat(path) == b"abcd" + LARGE
+    file.close()
+    with pytest.raises(ValueError, match="closed"):
+        file.write(b"x")
+
+
+@pytest.mark.parametrize("size", [PART - 1, PART, PART + 1, 2 * PART])
+def test_sizes_around_a_part(fs, root, size):
+    fs.pipe(f"{root}/piped", LARGE[:size])
+    with fs.open(f"{root}/written", "wb") as file:
+        file.write(LARGE[:size])
+    assert fs.cat(f"{root}/piped") == fs.cat(f"{root}/written") == LARGE[:size]
+
+
+@pytest.mark.parametrize("size", [1, len(LARGE)])
+@pytest.mark.parametrize(("mode", "compression"), [("wb", None), ("w", None), ("wb", "gzip"), ("w", "gzip")])
+def test_an_exception_in_a_with_block_keeps_the_old_object(fs, path, opener, mode, compression, size, caplog):
+    with pytest.raises(Boom), opener(mode, compression=compression, encoding="latin-1") as file:  # noqa: PT012
+        file.write(LARGE[:size] if "b" in mode else LARGE[:size].decode("latin-1"))
+        raise Boom
+    del file
+    assert fs.cat(path) == b"old"
+    assert caplog.text.count("Nothing was written") == 1
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        contextlib.closing,
+        io.BufferedWriter,
+        lambda file: contextlib.closing(io.TextIOWrapper(file)),
+        lambda file: gzip.GzipFile(fileobj=file, mode="wb"),
+    ],
+)
+def test_nor_does_a_wrapper_publish_on_an_exception(fs, path, wrap):
+    def save():
+        with wrap(fs.open(path, "wb")):
+            raise Boom
+
+    with contextlib.suppress(Boom):
+        save()
+    assert fs.cat(path) == b"old"
+
+
+def test_a_close_by_the_user_writes_even_in_an_except_block(fs, path, opener):
+    opened = opener("wb")
+    file = opened.open() if isinstance(opened, fsspec.core.OpenFile) else opened
+    try:
+        file.write(b"so far")
+        raise Boom
+    except Boom:
+        opened.close()
+    assert fs.cat(path) == b"so far"
+
+
+@pytest.mark.parametrize(("mode", "compression"), [("wb", None), ("w", "gzip")])
+def test_an_emergency_save_is_written(fs, path, opener, mode, compression):
+    @contextlib.contextmanager
+    def saving_on_failure():
+        try:
+            yield
+        except Boom:
+            with opener(mode, compression=compression) as file:
+                file.write(b"saved" if "b" in mode else "saved")
+
+    with saving_on_failure():
+        raise Boom
+    assert fs.open(path, compression=compression).read() == b"saved"
+
+
+def test_a_writer_that_is_never_closed_is_written_when_collected(fs, path):
+    pickle.dump(LARGE, fs.open(path, "wb"))
+    assert pickle.loads(fs.cat(path)) == LARGE
+
+
+def test_only_the_process_that_opened_a_file_writes_it(fs, path):
+    holder = [fs.open(path, "wb")]
+    holder[0].write(LARGE)
+
+    def child():
+        with pytest.raises(OSError, match="Only the process that opened"):
+            holder[0].write(b"x")
+        holder.clear()
+
+    start_fork(child)()
+    assert fs.cat(path) == b"old"
+    holder.clear()
+    assert fs.cat(path) == LARGE
+
+
+def test_a_buffer_may_be_reused_once_write_returns(fs, path):
+    buffer = bytearray(PART)
+    with fs.open(path, "wb") as file:
+        for fill in b"abc":
+            buffer[:] = bytes([fill]) * PART
+            file.write(buffer)
+        buffer.clear()
+    assert fs.cat(path) == b"a" * PART + b"b" * PART + b"c" * PART
+
+
+def test_arrays_are_written_as_their_bytes_and_text_is_refused(fs, path):
+    array = np.arange(12.0).reshape(3, 4)
+    with fs.open(path, "wb") as file:
+        assert file.write(array) == 96
+        with pytest.raises(TypeError):
+            file.write("text")
+    assert fs.cat(path) == array.tobytes()
+
+
+def test_two_writers_of_one_name_do_not_mix(fs, rival, path):
+    with fs.open(path, "wb") as first, rival.open(path, "wb") as second:
+        for _ in range(2):
+            first.write(b"A" * (PART + 1))
+            second.write(b"B" * (PART + 1))
+    assert fs.cat(path) in (b"A" * 2 * (PART + 1), b"B" * 2 * (PART + 1))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2 * PART, 2 * PART + 7])
+def test_append(fs, root, size):
+    path = f"{root}/a"
+    for data in (LARGE[:size], b"y", b""):
+        with fs.open(path, "ab") as file:
+            file.write(data)
+            end = file.tell()
+        assert fs.size(path) == end
+    assert fs.stats().bytes_fetched == size % PART
+    assert fs.cat(path) == LARGE[:size] + b"y"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_appending_text(fs, root, encoding):
+    for mode in "wa":
+        with fs.open(f"{root}/a", mode, encoding=encoding) as file:
+            file.write("é\n")
+    assert fs.cat(f"{root}/a") == "é\né\n".encode(encoding)
+
+
+@pytest.mark.parametrize(("mode", "exists"), [("ab", True), ("ab", False), ("xb", False)])
+@pytest.mark.parametrize("size", [1, PART + 1])
+def test_a_rivals_write_in_between_is_an_error_and_stays(fs, rival, root, mode, exists, size):
+    path = f"{root}/a"
+    if exists:
+        fs.pipe(path, b"x")
+    file = fs.open(path, mode)
+    file.write(LARGE[:size])
+    rival.pipe(path, b"rival")
+    with pytest.raises(warmfs.ObjectChangedError if exists else FileExistsError):
+        file.close()
+    assert fs.cat(path) == b"rival"
+
+
+def test_one_of_many_creators_wins(fs, site, root):
+    if site.checks_conditions_loosely:
+        pytest.skip("moto checks a condition and writes in two steps")
+
+    def create(index):
+        with contextlib.suppress(FileExistsError):
+            fs.pipe_file(f"{root}/a", bytes([index]), mode="create")
+            return bytes([index])
+        return None
+
+    assert list(filter(None, in_threads(8, create))) == [fs.cat(f"{root}/a")]
+
+
+def test_touch(fs, root, path):
+    fs.touch(path, truncate=False)
+    fs.touch(f"{root}/b", truncate=False)
+    assert fs.cat([path, f"{root}/b"]) == {path: b"old", f"{root}/b": b""}
+    fs.touch(path)
+    assert fs.size(path) == 0
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"mode": "r+b"},
+        {"mode": "wbt"},
+        {"mode": "w", "encoding": "nope"},
+        {"mode": "wb", "compression": "nope"},
+    ],
+)
+def test_a_bad_open_changes_nothing(fs, path, how):
+    with pytest.raises((ValueError, LookupError), match=r"mode|nope"):
+        fs.open(path, **how)
+    assert fs.cat(path) == b"old"
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+def test_a_transaction_defers_every_kind_of_write(fs, rival, root, path, tmp_path, succeeds):
+    (tmp_path / "local").write_bytes(b"put")
+    with contextlib.suppress(Boom), fs.transaction:
+        with fs.open(path, "wb") as file:
+            file.write(LARGE)
+        fs.write_text(f"{root}/text", "text")
+        fs.pipe({f"{root}/piped": b"piped", f"{root}/empty": b""})
+        fs.put(tmp_path / "local", f"{root}/put")
+        assert rival.cat(f"{root}/*") == {path: b"old"}
+        if not succeeds:
+            raise Boom
+    written = {"a": LARGE, "text": b"text", "piped": b"piped", "empty": b"", "put": b"put"}
+    assert fs.cat(f"{root}/*") == {
+        f"{root}/{k}": v for k, v in (written if succeeds else {"a": b"old"}).items()
+    }

@@ -1,0 +1,37 @@
+import uuid
+
+import pytest
+
+import warmfs
+from warmfs.stores.memory import MemoryStore
+
+
+@pytest.fixture
+def root():
+    name = f"/{uuid.uuid4().hex}"
+    fs = warmfs.filesystem("memory")
+    fs.mkdir(name)
+    yield name
+    fs.rm(name, recursive=True)
+
+
+@pytest.fixture
+def make_fs():
+    """Makes filesystems over memory, each with a cold cache of its own."""
+    return lambda **options: warmfs.filesystem(
+        "memory", skip_instance_cache=True, **{"clock": warmfs.FakeClock(0)} | options
+    )
+
+
+@pytest.fixture
+def ranges(monkeypatch):
+    """Every range that is asked of the memory store, as (name, start, end)."""
+    asked, read = [], MemoryStore.read
+
+    def recording(store, name, start, end, version=None):
+        download = read(store, name, start, end, version)
+        asked.append((name, download.position, download.end))
+        return download
+
+    monkeypatch.setattr(MemoryStore, "read", recording)
+    return asked

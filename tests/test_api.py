@@ -1,0 +1,121 @@
+import ast
+import pickle
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+
+import warmfs
+from tests.helpers import in_threads, run_python
+
+
+def test_the_public_names():
+    assert warmfs.__all__ == [
+        "FakeClock",
+        "ObjectChangedError",
+        "cache",
+        "filesystem",
+        "open",
+        "paths",
+        "register",
+    ]
+    assert warmfs.cache.__all__ == ["BlockCache"]
+
+
+def test_imports_point_down():
+    layers = {"api": 3, "__init__": 3, "filesystems": 2, "stores": 1, "cache": 1}
+    package = Path(warmfs.__file__).parent
+    for source in package.rglob("*.py"):
+        own = source.relative_to(package).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "warmfs":
+                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    mine, theirs = layers.get(own, 0), layers.get(other, 0)
+                    assert other == own or theirs < mine or theirs == mine != 1, f"{source} imports {other}"
+
+
+def test_entry_points_need_no_import_and_plain_schemes_need_register():
+    script = """
+        import sys, fsspec
+        with fsspec.open("warm+memory://a", "w") as file:
+            file.write("hello")
+        print(fsspec.open("warm+memory://a", "r").open().read(), "botocore" in sys.modules)
+        print(*(fsspec.get_filesystem_class("warm+" + name).__name__ for name in ("s3", "s3a", "file")))
+        print("s3" in fsspec.registry)
+        sys.modules["warmfs"].register()
+        print(fsspec.filesystem("s3") is fsspec.filesystem("s3a") is fsspec.filesystem("warm+s3"))
+    """
+    lines = run_python(script).stdout.splitlines()
+    assert lines == ["hello False", "S3FileSystem S3FileSystem LocalFileSystem", "False", "True"]
+
+
+def test_a_missing_extra_is_named():
+    result = run_python("import sys; sys.modules['botocore'] = None; import warmfs; warmfs.open('s3://b/k')")
+    assert "ImportError: S3 needs botocore, which is not installed. Install warmfs[s3]" in result.stderr
+
+
+def test_equal_options_give_one_filesystem_until_the_environment_changes(monkeypatch):
+    fs = warmfs.filesystem("memory", cache_bytes=7, metadata_ttl=1)
+    assert in_threads(1, lambda _: fsspec.filesystem("warm+memory", metadata_ttl=1, cache_bytes=7))[0] is fs
+    assert pickle.loads(pickle.dumps(fs)) is fs
+    assert fsspec.AbstractFileSystem.from_json(fs.to_json()) is fs
+    monkeypatch.setenv("WARMFS_MAX_CONCURRENCY", "3")
+    assert warmfs.filesystem("memory", cache_bytes=7, metadata_ttl=1) is not fs
+
+
+def test_equal_cache_options_share_one_cache():
+    clock, name = warmfs.FakeClock(0), uuid.uuid4().hex
+    first = warmfs.filesystem("memory", clock=clock, cache_bytes="1MiB")
+    second = warmfs.filesystem("memory", clock=clock, cache_bytes=2**20, max_concurrency=2)
+    first.pipe(name, b"data")
+    assert first.cat(name) == second.cat(name) == b"data"
+    assert (first.stats().bytes_fetched, second.stats().bytes_fetched) == (4, 0)
+    assert second.stats().to_dict()["ram_hits"] == 1
+    assert "bytes_served" in str(second.stats())
+
+
+def test_open_takes_local_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with warmfs.open("a b#1.txt", "w", encoding="utf-8") as file:
+        file.write("é")
+    for spelling in (
+        tmp_path / "a b#1.txt",
+        "~/a b#1.txt",
+        "./x/../a b#1.txt",
+        f"FILE://{tmp_path}/a b#1.txt",
+    ):
+        with warmfs.open(spelling) as file:
+            assert file.read() == "é".encode()
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        *(
+            (url, "Malformed URL")
+            for url in ["s3:/b/k", "s3//b/k", " s3://b/k", "'s3://b/k'", "://b/k", "s3:///k"]
+        ),
+        (Path("s3://b/k"), "pathlib"),
+        ("s4://b/k", "Unknown protocol 's4'; warmfs has file"),
+        ("s3://b/../other/k", "out of the bucket"),
+        ("s3://b/a/./k", "warmfs.paths.clean"),
+        ("memory://b/../k", "leads out"),
+        ("s3://my bucket/k", "not a bucket name"),
+        ("s3://key:hush@b/k", "holds no credentials"),
+        ("", "empty"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["rb", "wb"])
+def test_a_bad_url_is_refused_and_changes_nothing(tmp_path, monkeypatch, url, message, mode):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=message) as caught:
+        warmfs.open(url, mode)
+    assert "hush" not in str(caught.value)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_filesystem_refuses_the_urls_of_another():
+    with pytest.raises(ValueError, match="cannot open a gs:// URL"):
+        warmfs.filesystem("s3").cat("gs://b/k")

@@ -1,0 +1,64 @@
+"""Amazon's own hosts and R2, which no test may contact. Requests stop at the transport."""
+
+import pytest
+
+import warmfs
+from tests.helpers import MIB
+from warmfs.stores.http.transport import Transport
+from warmfs.stores.s3.addressing import Endpoint
+
+
+@pytest.mark.parametrize(
+    ("name", "region", "address"),
+    [
+        ("bucket/a b+c//%41~", "eu-west-1", "https://bucket.s3.eu-west-1.amazonaws.com/a%20b%2Bc//%2541~"),
+        ("bucket", "us-east-1", "https://bucket.s3.us-east-1.amazonaws.com/"),
+        ("dotted.bucket/a", "us-east-1", "https://s3.us-east-1.amazonaws.com/dotted.bucket/a"),
+        ("Old_Bucket/a", "us-east-1", "https://s3.us-east-1.amazonaws.com/Old_Bucket/a"),
+        ("bucket/soap", "us-east-1", "https://s3.us-east-1.amazonaws.com/bucket/soap"),
+        ("bucket/a", "cn-north-1", "https://bucket.s3.cn-north-1.amazonaws.com.cn/a"),
+        ("", "us-east-1", "https://s3.us-east-1.amazonaws.com/"),
+    ],
+)
+def test_addresses(name, region, address):
+    assert Endpoint(None).address(name, {}, region) == address
+    assert (
+        Endpoint("https://s3.us-west-2.amazonaws.com").address(name, {"a": "b c"}, region)
+        == f"{address}?a=b%20c"
+    )
+
+
+class Stopped(Exception):
+    pass
+
+
+@pytest.fixture
+def first_request(monkeypatch):
+    def stop(transport, method, url, headers, body=None, **_):
+        raise Stopped({name.lower(): value for name, value in headers.items()} | {"body": bytes(body or b"")})
+
+    def first_request(call):
+        with pytest.raises(Stopped) as caught:
+            call()
+        return caught.value.args[0]
+
+    monkeypatch.setattr(Transport, "send", stop)
+    return first_request
+
+
+def test_amazon_gets_crc32c_and_conditional_deletes(first_request):
+    fs = warmfs.filesystem("s3", endpoint_url="https://s3.amazonaws.com")
+    # The check value of CRC-32C is E3069283.
+    assert first_request(lambda: fs.pipe("bucket/a", b"123456789"))["x-amz-checksum-crc32c"] == "4waSgw=="
+    files = [warmfs.stores.base.Entry(f"bucket/{name}", version="v") for name in "ab"]
+    assert first_request(lambda: fs._backend.store.delete(files[:1]))["if-match"] == '"v"'
+    assert first_request(lambda: fs._backend.store.delete(files))["body"].count(b'<ETag>"v"</ETag>') == 2
+
+
+def test_r2_is_recognised(first_request):
+    fs = warmfs.filesystem("s3", endpoint_url="account.r2.cloudflarestorage.com")
+    headers = first_request(lambda: fs.pipe("bucket/a", b"data"))
+    assert "/auto/s3/" in headers["authorization"]
+    assert "content-md5" in headers
+    assert "x-amz-checksum-algorithm" not in first_request(lambda: fs.pipe("bucket/a", bytes(33 * MIB)))
+    assert {fs._backend.part_sizes().size(number) for number in (1, 5000, 10_000)} == {32 * MIB}

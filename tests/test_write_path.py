@@ -1,0 +1,194 @@
+"""Parts, their memory, and writers that nobody closes."""
+
+import dataclasses
+import errno
+import gc
+import gzip
+import threading
+
+import pytest
+
+import warmfs
+from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python
+from warmfs.filesystems import parts, unclosed
+from warmfs.filesystems.parts import PartSizes
+from warmfs.stores import memory
+from warmfs.stores.base import Limits
+
+
+@pytest.fixture
+def limit_parts(monkeypatch):
+    return lambda **limits: monkeypatch.setattr(
+        memory.MemoryStore, "limits", dataclasses.replace(Limits(), **limits)
+    )
+
+
+@pytest.fixture
+def on_part(monkeypatch):
+    """Calls a hook, with the part's number and data, before the memory store takes each part."""
+    put_part = memory._Upload.put_part
+
+    def install(hook):
+        def hooked(upload, number, offset, data):
+            hook(number, data)
+            put_part(upload, number, offset, data)
+
+        monkeypatch.setattr(memory._Upload, "put_part", hooked)
+
+    return install
+
+
+def test_a_stream_of_more_than_ten_thousand_first_size_parts_completes(make_fs, root, limit_parts, on_part):
+    limit_parts(first_part_size=16)
+    numbers, data, fs = [], random_bytes(16 * 25_000), make_fs()
+    on_part(lambda number, _: numbers.append(number))
+    with fs.open(f"{root}/a", "wb") as file:
+        file.write(data)
+    assert fs.cat(f"{root}/a") == data
+    assert sorted(numbers) == list(range(1, len(numbers) + 1))
+    assert 1000 < len(numbers) <= 10_000
+
+
+def test_the_default_parts_reach_five_tebibytes():
+    sizes = PartSizes(Limits(), None, None)
+    assert sum(sizes.size(number) for number in range(1, 10_001)) > 5 * 2**40
+    assert sizes.size(10_000) <= Limits().max_part_size
+
+
+def test_fixed_parts_are_equal_and_running_out_keeps_the_old_object(make_fs, root, limit_parts, on_part):
+    limit_parts(max_parts=20)
+    fs, sizes = make_fs(part_size=10), []
+    on_part(lambda _, data: sizes.append(len(data)))
+    fs.pipe(f"{root}/a", bytes(195))
+    assert sorted(sizes) == [5] + [10] * 19
+    with pytest.raises(OSError, match="raise part_size"), fs.open(f"{root}/a", "wb") as file:
+        file.write(bytes(201))
+    assert fs.size(f"{root}/a") == 195
+
+
+def test_parts_go_in_parallel_before_close(make_fs, root, on_part):
+    together = threading.Barrier(5, timeout=WAIT)
+    on_part(lambda number, _: number > 4 or together.wait())
+    with make_fs(part_size=KIB).open(f"{root}/a", "wb") as file:
+        file.write(bytes(4 * KIB + 1))
+        together.wait()
+    assert make_fs().size(f"{root}/a") == 4 * KIB + 1
+
+
+def test_upload_buffers_are_bounded_and_reused(make_fs, root, monkeypatch):
+    allocated, allocate = [], parts.allocate
+    monkeypatch.setattr(
+        parts, "allocate", lambda size, **how: allocated.append(size) or allocate(size, **how)
+    )
+    monkeypatch.setattr(memory._Upload, "put_part", lambda *_: None)
+    fs = make_fs(cache_bytes=0)
+    fs._backend.workers.limit = 0  # Nothing is sent until the writer has to make room.
+    with fs.open(f"{root}/a", "wb") as file:
+        for _ in range(256):
+            file.write(bytes(MIB))
+    assert sum(allocated) == (64 + 8) * MIB
+
+
+def test_a_failed_part_fails_every_later_call_and_is_logged(make_fs, root, on_part, caplog):
+    def fail(number, _):
+        if number == 2:
+            raise OSError(errno.ENOSPC, "full")
+
+    on_part(fail)
+    fs = make_fs(part_size=10)
+    file = fs.open(f"{root}/a", "wb")
+    with pytest.raises(OSError, match="full"):  # noqa: PT012
+        while True:
+            file.write(bytes(10))
+    for call in (lambda: file.write(b"x"), file.close):
+        with pytest.raises(OSError, match=r"Nothing was written.*full"):
+            call()
+    assert not fs.exists(f"{root}/a")
+    assert caplog.text.count("Nothing was written") == 1
+
+
+def test_a_large_copy_goes_in_parts(make_fs, root, limit_parts, monkeypatch):
+    limit_parts(max_whole_copy=100)
+    monkeypatch.delattr(memory.MemoryStore, "copy")
+    fs, data = make_fs(), random_bytes(1010)
+    fs.pipe(f"{root}/a", data)
+    fs.cp(f"{root}/a", f"{root}/b")
+    assert fs.cat(f"{root}/b") == data
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_text_writer_in_a_reference_cycle_is_written_whole(make_fs, root, compression):
+    fs = make_fs()
+    cycle = [fs.open(f"{root}/a", "w", compression=compression)]
+    cycle.append(cycle)
+    cycle[0].write("text")
+    del cycle
+    gc.collect()
+    assert (gzip.decompress if compression else bytes)(fs.cat(f"{root}/a")) == b"text"
+
+
+def test_collection_in_the_middle_of_an_operation_hands_the_write_to_another_thread(
+    make_fs, root, monkeypatch
+):
+    fs, written = make_fs(), threading.Event()
+    holder = [fs.open(f"{root}/a", "wb")]
+    holder[0].write(b"data")
+    put, stat, writers = memory.MemoryStore.put, memory.MemoryStore.stat, []
+
+    def noting_put(*arguments):
+        put(*arguments)
+        writers.append(threading.get_ident())
+        written.set()
+
+    monkeypatch.setattr(memory.MemoryStore, "put", noting_put)
+    monkeypatch.setattr(memory.MemoryStore, "stat", lambda *arguments: (holder.clear(), stat(*arguments))[1])
+    fs.exists(f"{root}/other")
+    assert written.wait(WAIT)
+    assert writers != [threading.get_ident()]
+    assert fs.cat(f"{root}/a") == b"data"
+
+
+@pytest.mark.parametrize(
+    "opener",
+    [
+        "warmfs.open(url, 'w')",
+        "warmfs.open(url, 'w', compression='gzip')",
+        "fsspec.open(url, 'w').open()",
+        "fsspec.open(url, 'w', compression='gzip').open()",
+    ],
+)
+def test_a_writer_left_open_is_written_at_exit(tmp_path, opener):
+    script = f"import sys, fsspec, warmfs; url = sys.argv[1]; file = {opener}; file.write('text')"
+    result = run_python(script, f"warm+file://{tmp_path}/a")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (gzip.decompress if "gzip" in opener else bytes)((tmp_path / "a").read_bytes()) == b"text"
+
+
+def test_a_crash_does_not_publish_what_was_left_open(tmp_path):
+    (tmp_path / "a").write_text("old")
+    script = (
+        "import sys, warmfs; file = warmfs.open(sys.argv[1], 'wb', part_size=1); file.write(b'half'); 1 / 0"
+    )
+    assert "Nothing was written" in run_python(script, tmp_path / "a").stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_child_that_exits_normally_leaves_its_parents_writer_alone(tmp_path):
+    script = """
+        import os, sys, warmfs
+        with warmfs.open(sys.argv[1], "wb", part_size=2) as file:
+            file.write(b"first")
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            print(os.path.exists(sys.argv[1]))
+            file.write(b" second")
+    """
+    assert run_python(script, tmp_path / "a").stdout == "False\n"
+    assert (tmp_path / "a").read_bytes() == b"first second"
+
+
+def test_closed_writers_are_not_kept(root):
+    with warmfs.open(f"memory://{root}/a", "wb") as file:
+        assert file in unclosed._open_writers
+    assert file not in unclosed._open_writers
