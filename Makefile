@@ -19,10 +19,10 @@ run: $(DEV)/test.installed
 	$(DEV)/bin/python -m examples.train $${URL:+"$$URL"}
 
 test: $(DEV)/test.installed
-	$(DEV)/bin/python -m pytest -q -m "not full" $${URL:+--cloud-path="$$URL"} $(ARGS)
+	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m "not full" $${URL:+--cloud-path="$$URL"} $(ARGS)
 
 integration: $(DEV)/integration.installed .venv/minio/bin/minio
-	$(DEV)/bin/python -m pytest -q -m full $(ARGS)
+	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m full $(ARGS)
 
 lint: $(DEV)/lint.installed
 	$(DEV)/bin/ruff check .

@@ -24,7 +24,8 @@ def test_installing(request, minio, tmp_path, source):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     checkout = request.config.rootpath
-    requirement = f"warmfs[s3] @ git+{checkout.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a requirement whose URL has no host.
+    requirement = f"warmfs[s3] @ git+{checkout.as_uri().replace('file://', 'file://localhost')}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", checkout)
         (wheel,) = tmp_path.glob("warmfs-*-py3-none-any.whl")

@@ -242,3 +242,13 @@ def test_a_transaction_defers_every_kind_of_write(fs, rival, root, path, tmp_pat
     assert fs.cat(f"{root}/*") == {
         f"{root}/{k}": v for k, v in (written if succeeds else {"a": b"old"}).items()
     }
+
+
+def test_a_file_opened_in_an_except_block_is_still_discarded_by_a_later_exception(fs, path):
+    try:
+        raise Boom
+    except Boom:
+        file = fs.open(path, "w")
+    with contextlib.suppress(Boom), contextlib.closing(file):
+        raise Boom
+    assert fs.cat(path) == b"old"

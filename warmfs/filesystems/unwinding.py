@@ -16,15 +16,15 @@ _WRAPPERS = {
 _FILE_MODULES = {f"warmfs.filesystems.{name}" for name in ("layers", "unclosed", "unwinding", "writer")}
 
 
-def is_leaving_with_block(handled_at_open: int) -> bool:
+def is_leaving_with_block(handled_at_open: BaseException | None) -> bool:
     """Whether this call comes from a `with` block that an exception is leaving, and not from the user's code.
 
     `fsspec.open` and `io.TextIOWrapper` call a bare `close()` from `__exit__`, just as a user's `except`
-    block may. `handled_at_open` is the id of the exception that was being handled when the file was opened:
+    block may. `handled_at_open` is the exception that was being handled when the file was opened:
     a file written during that one is an emergency save.
     """
     exception = sys.exception()
-    if exception is None or id(exception) == handled_at_open:
+    if exception is None or exception is handled_at_open:
         return False
     frame: FrameType | None = sys._getframe(1)
     while frame:

@@ -24,7 +24,7 @@ class Writer(io.BufferedIOBase):
         self.autocommit = autocommit
         self._outgoing = outgoing
         self._owner = os.getpid()
-        self._handled_at_open = id(sys.exception())
+        self._handled_at_open = sys.exception()
         self._lock = threading.RLock()  # Guards the outgoing object and `_ended`.
         self.is_opening_text = False
         self._closed = False
@@ -132,6 +132,7 @@ class Writer(io.BufferedIOBase):
 
     def _end(self) -> None:
         self._closed = self._ended = True
+        self._handled_at_open = None  # Its traceback may hold a whole model.
         unclosed.untrack(self)
 
     def _check_open(self) -> None:
