@@ -88,7 +88,7 @@ class _TextReader(io.TextIOWrapper):
             return line
         raise StopIteration
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:  # Python 3.12's own outranks __reduce__.
         return _reopen_text, (self.buffer, self._text, self.tell())
 
 
