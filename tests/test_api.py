@@ -104,6 +104,8 @@ def test_open_takes_local_paths(tmp_path, monkeypatch):
         ("memory://b/../k", "leads out"),
         ("s3://my bucket/k", "not a bucket name"),
         ("s3://key:hush@b/k", "holds no credentials"),
+        ("s3://key:hush/hush/hush/hush/hush@b/k", "holds no credentials"),
+        ("s3://127.0.0.1:9000/b/k", "endpoint_url"),
         ("", "empty"),
     ],
 )

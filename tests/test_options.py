@@ -63,6 +63,8 @@ def test_a_bad_value_is_named(name, typed):
 def test_a_misspelt_option_gets_a_suggestion():
     with pytest.raises(ValueError, match=r"Unknown option 'cache_byte'. Did you mean 'cache_bytes'"):
         warmfs.filesystem("memory", cache_byte=1)
+    with pytest.raises(ValueError, match="Did you mean 'cache_bytes'"):
+        warmfs.filesystem("memory", cache_size=1)
     with pytest.raises(ValueError, match="Unknown option 'anon'"):
         warmfs.filesystem("memory", anon=True)
     with pytest.raises(ValueError, match="Unknown argument 'recursve'"):

@@ -118,10 +118,17 @@ def parse_all(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[s
     }
 
 
+def _closest(name: str, known: Collection[str], cutoff: float) -> list[str]:
+    # By spelling alone, the commonest guess would be taken for cache_block_size.
+    return difflib.get_close_matches(
+        re.sub("^(max_)?cache_?size$", "cache_bytes", name), known, n=1, cutoff=cutoff
+    )
+
+
 def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "option") -> None:
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.7)
+            close = _closest(str(name).lower(), known, cutoff=0.7)
             advice = (
                 f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(sorted(known)) or 'none'}."
             )
@@ -177,7 +184,7 @@ def _from_environment(overridden: Collection[str]) -> dict[str, Any]:
             if name not in overridden:
                 found[name] = parse_one(variable, _VARIABLE_PARSERS[name], value)
         # Users' own scripts may share the prefix, so only a near miss counts as a mistake.
-        elif close := difflib.get_close_matches(name, _VARIABLE_PARSERS, n=1, cutoff=0.65):
+        elif close := _closest(name, _VARIABLE_PARSERS, cutoff=0.65):
             raise ValueError(
                 f"Unknown variable {variable}. Did you mean {_ENVIRONMENT_PREFIX}{close[0].upper()}?"
             )

@@ -44,6 +44,7 @@ def test_what_is_missing_is_not_found(fs, root, call):
         lambda fs, path: fs.mv(path, path + "2"),
         lambda fs, path: fs.cp_file(path, path + "2"),
         lambda fs, path: fs.cp_file(path + "/a", path),
+        lambda fs, path: fs.put_file(__file__, path),
     ],
 )
 def test_a_directory_is_not_a_file(fs, root, call):
@@ -102,6 +103,13 @@ def test_rm_of_a_pattern_or_to_a_depth(fs, root, tree):
     assert fs.find(root) == tree("dir/c", "dir/sub/d", "dir2/c")
     fs.rm(f"{root}/dir", recursive=True, maxdepth=1)
     assert fs.find(root) == tree("dir/sub/d", "dir2/c")
+
+
+def test_a_pattern_that_ends_in_a_slash_takes_only_directories(fs, root, tree):
+    fs.mv(f"{root}/[ad]*/", f"{root}/empty", recursive=True)
+    assert fs.ls(f"{root}/empty") == tree("empty/dir", "empty/dir2")
+    fs.rm(f"{root}/*/", recursive=True)
+    assert fs.ls(root) == tree("a1", "a2", "b")
 
 
 def test_info(fs, root, tree):

@@ -89,7 +89,26 @@ def test_moves_that_would_lose_data_are_refused(fs, root):
         fs.mv(list(content), list(content)[::-1])
     with pytest.raises(OSError, match="into itself"):
         fs.mv(f"{root}/x", f"{root}/x/inner", recursive=True)
+    for source in ("x", "x/*"):
+        with pytest.raises(NotADirectoryError):
+            fs.mv(f"{root}/{source}", f"{root}/y/a", recursive=True)
     assert fs.cat(root, recursive=True) == content
+
+
+def test_a_slash_or_a_dot_means_a_directory(fs, root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_bytes(b"a")
+    fs.put(".", f"{root}/d/", recursive=True)
+    fs.mv([f"{root}/d/a"], [f"{root}/e/"], callback=(callback := fsspec.Callback()))
+    assert (fs.find(root), callback.value) == ([f"{root}/e/a"], 1)
+
+
+def test_copy_can_be_told_to_skip_missing_sources(fs, root):
+    fs.pipe(f"{root}/a", b"a")
+    sources = [f"{root}/missing", f"{root}/a"]
+    fs.cp(sources, f"{root}/d", on_error="ignore")
+    fs.cp(sources, [f"{root}/x", f"{root}/y"], on_error="ignore")
+    assert fs.find(root) == [f"{root}/a", f"{root}/d/a", f"{root}/y"]
 
 
 def test_a_file_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch):

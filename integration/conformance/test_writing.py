@@ -252,3 +252,34 @@ def test_a_file_opened_in_an_except_block_is_still_discarded_by_a_later_exceptio
     with contextlib.suppress(Boom), contextlib.closing(file):
         raise Boom
     assert fs.cat(path) == b"old"
+
+
+def test_an_abandoned_writer_that_wrote_nothing_empties_nothing(fs, root, path):
+    fs.open(path, "wb")
+    fs.open(f"{root}/new", "wb")
+    assert fs.cat(f"{root}/*") == {path: b"old", f"{root}/new": b""}
+
+
+def test_transactions_nest(fs, root):
+    with fs.transaction:
+        fs.pipe(f"{root}/outer", b"1")
+        with fs.transaction:
+            fs.pipe(f"{root}/inner", b"2")
+        with contextlib.suppress(Boom), fs.transaction:
+            fs.pipe(f"{root}/failed", b"3")
+            raise Boom
+        assert fs.ls(root) == []
+    assert fs.ls(root) == [f"{root}/inner", f"{root}/outer"]
+
+
+def test_a_thread_joins_a_transaction_unless_it_has_its_own(fs, root):
+    def own(_):
+        fs.start_transaction()
+        fs.pipe(f"{root}/own", b"1")
+        fs.end_transaction()
+
+    with contextlib.suppress(Boom), fs.transaction:
+        in_threads(1, lambda _: fs.pipe(f"{root}/joined", b"2"))
+        in_threads(1, own)
+        raise Boom
+    assert fs.ls(root) == [f"{root}/own"]

@@ -90,7 +90,7 @@ def test_a_tree_is_copied_by_the_server_and_deleted_in_one_batch(proxy, fs, root
         *[(True, False)] * 30,
         (False, True),
     ]
-    assert proxy.methods().count("HEAD") == 1
+    assert proxy.methods().count("HEAD") == 2
 
 
 def test_large_copies_and_appends_keep_the_metadata(fs, bucket, root):

@@ -5,24 +5,24 @@ import errno
 import io
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fsspec.core import get_compression
-from fsspec.transaction import Transaction
 from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
 from warmfs.filesystems import cat, copying, directories, transfers
-from warmfs.filesystems.browsing import Browsing, is_many, refuse_arguments
+from warmfs.filesystems.browsing import Browsing, is_many, refuse_arguments, to_places
 from warmfs.filesystems.layers import add_layers
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.outgoing import Outgoing, is_directory
-from warmfs.filesystems.plans import Place, Route, Step, plan
+from warmfs.filesystems.plans import Route, Step, plan
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.reader import Reader
 from warmfs.filesystems.selection import expand
+from warmfs.filesystems.transactions import Transaction, Transactions
 from warmfs.filesystems.urls import local_name
 from warmfs.filesystems.writer import Writer
 from warmfs.stores.base import Condition, IfAbsent
@@ -35,6 +35,7 @@ class WarmFileSystem(Browsing):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self._transactions = Transactions()
         self._lookups = Lookups(self._backend)
         self._local_tree = self._backend.tree_over(transfers.LOCAL_FILES)
 
@@ -57,7 +58,7 @@ class WarmFileSystem(Browsing):
             raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
         compression = get_compression(stringify_path(path), compression)
         text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
-        transaction = self._current_transaction() if autocommit is not True else None
+        transaction = self._transactions.current() if autocommit is not True else None
         autocommit = transaction is None if autocommit is None else autocommit
         file = self._open(path, mode.strip("bt") + "b", autocommit=autocommit, **kwargs)
         layered = add_layers(file, compression, text)
@@ -90,11 +91,11 @@ class WarmFileSystem(Browsing):
     ) -> Any:
         refuse_arguments(kwargs)
         _check_choice("on_error", on_error, "raise", "omit", "return")
-        given = self._names(path)
+        given = self._places(path)
         names = expand(self._backend.tree, given, recursive=recursive, maxdepth=maxdepth, to_read=True)
         span = cat.to_span(start, end)
-        if not is_many(path) and names == given:
-            return cat.cat_file(self._lookups, given[0], span)
+        if not is_many(path) and names == [given[0].name]:
+            return cat.cat_file(self._lookups, names[0], span)
         found = cat.cat_many(
             self._backend, self._lookups, names, [span] * len(names), return_errors=on_error != "raise"
         )
@@ -114,7 +115,7 @@ class WarmFileSystem(Browsing):
         _check_choice("on_error", on_error, "raise", "return")
         if not is_many(paths):
             raise TypeError("cat_ranges takes a list of paths, one for each range")
-        names = self._names(paths)
+        names = [self._strip_protocol(path) for path in paths]
         starts, ends = (
             [*edges] if hasattr(edges, "__len__") else [edges] * len(names) for edges in (starts, ends)
         )
@@ -143,7 +144,7 @@ class WarmFileSystem(Browsing):
         refuse_arguments(kwargs)
         values = path if isinstance(path, Mapping) else {path: value}
         items = [(self._file_name(each), as_bytes(data)) for each, data in values.items()]
-        condition, transaction = _condition(mode), self._current_transaction()
+        condition, transaction = _condition(mode), self._transactions.current()
         self._backend.workers.map(
             lambda item: transfers.pipe(self._backend, *item, condition, transaction), items
         )
@@ -181,9 +182,9 @@ class WarmFileSystem(Browsing):
         refuse_arguments(kwargs)
         route = Route(
             self._backend.tree,
-            _places(rpath, self._strip_protocol),
+            to_places(rpath, self._strip_protocol),
             self._local_tree,
-            _places(lpath, local_name),
+            to_places(lpath, local_name),
         )
         steps = plan(route, recursive=recursive, maxdepth=maxdepth)
         transfers.download_all(self._backend, self._lookups, steps, Progress(callback))
@@ -194,8 +195,10 @@ class WarmFileSystem(Browsing):
         refuse_arguments(kwargs)
         path = local_name(lpath)
         name = self._strip_protocol(rpath) if os.path.isdir(path) else self._file_name(rpath)
+        if not os.path.isdir(path) and is_directory(self._backend, name):
+            raise os_error(errno.EISDIR, self._backend.store.url(name))
         transfers.upload(
-            self._backend, path, name, _condition(mode), self._current_transaction(), Progress(callback)
+            self._backend, path, name, _condition(mode), self._transactions.current(), Progress(callback)
         )
 
     def put(
@@ -210,12 +213,12 @@ class WarmFileSystem(Browsing):
         **kwargs: Any,
     ) -> None:
         refuse_arguments(kwargs)
-        backend, condition, transaction = self._backend, _condition(mode), self._current_transaction()
+        backend, condition, transaction = self._backend, _condition(mode), self._transactions.current()
         route = Route(
             self._local_tree,
-            _places(lpath, local_name),
+            to_places(lpath, local_name),
             backend.fresh_tree,
-            _places(rpath, self._strip_protocol),
+            to_places(rpath, self._strip_protocol),
         )
 
         def upload(step: Step, progress: Progress) -> None:
@@ -241,19 +244,23 @@ class WarmFileSystem(Browsing):
         callback: Any = None,
         **kwargs: Any,
     ) -> None:
-        """`on_error="ignore"`, the default when recursive, skips files that vanish once listed."""
+        """`on_error="ignore"` skips missing sources. A recursive copy skips what vanishes anyway."""
         refuse_arguments(kwargs)
         _check_choice("on_error", on_error, None, "raise", "ignore")
-        steps = plan(self._route(path1, path2), recursive=recursive, maxdepth=maxdepth)
+        route = self._route(path1, path2)
+        steps = plan(route, recursive=recursive, maxdepth=maxdepth, missing_ok=on_error == "ignore")
         ignore_missing = recursive if on_error is None else on_error == "ignore"
         copying.copy(self._backend, steps, Progress(callback), ignore_missing=ignore_missing)
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> None:
+        progress = Progress(kwargs.pop("callback", None))
         refuse_arguments(kwargs)
         route = self._route(path1, path2)
-        copying.move(self._backend, plan(route, recursive=recursive, maxdepth=maxdepth, moving=True))
+        copying.move(
+            self._backend, plan(route, recursive=recursive, maxdepth=maxdepth, moving=True), progress
+        )
 
     def rm_file(self, path: Any, **kwargs: Any) -> None:
         refuse_arguments(kwargs)
@@ -261,7 +268,7 @@ class WarmFileSystem(Browsing):
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> None:
         refuse_arguments(kwargs)
-        directories.remove(self._backend, self._names(path), recursive=recursive, maxdepth=maxdepth)
+        directories.remove(self._backend, self._places(path), recursive=recursive, maxdepth=maxdepth)
 
     def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
         """The one call that creates a bucket, and only when given the bucket itself."""
@@ -279,8 +286,15 @@ class WarmFileSystem(Browsing):
     def rmdir(self, path: Any) -> None:
         directories.remove_directory(self._backend, self._strip_protocol(path))
 
-    def _current_transaction(self) -> Transaction | None:
-        return self.transaction if self._intrans else None
+    @property
+    def transaction(self) -> Transaction:
+        return self._transactions.own() or Transaction(self, self._transactions)
+
+    def start_transaction(self) -> Transaction:
+        return self.transaction.__enter__()
+
+    def end_transaction(self) -> None:
+        self.transaction.complete()
 
     def _file_name(self, path: Any) -> str:
         name: str = self._strip_protocol(path)
@@ -291,15 +305,8 @@ class WarmFileSystem(Browsing):
     def _route(self, sources: Any, targets: Any) -> Route:
         tree = self._backend.fresh_tree
         return Route(
-            tree, _places(sources, self._strip_protocol), tree, _places(targets, self._strip_protocol)
+            tree, to_places(sources, self._strip_protocol), tree, to_places(targets, self._strip_protocol)
         )
-
-
-def _places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
-    def place(path: Any) -> Place:
-        return Place(to_name(path), stringify_path(path).endswith(("/", os.sep)))
-
-    return [place(path) for path in paths] if is_many(paths) else place(paths)
 
 
 def _condition(mode: str) -> Condition:

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import errno
+import os
 from collections.abc import Callable, Iterator, KeysView, Mapping
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from warmfs.filesystems import patterns
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.details import to_details
 from warmfs.filesystems.instances import SharedInstances, forget_instances
-from warmfs.filesystems.selection import expand
+from warmfs.filesystems.selection import Place, expand
 from warmfs.filesystems.tree import MISSING, Tree, check_depth
 from warmfs.filesystems.urls import split_scheme
 from warmfs.options import OPTION_PARSERS, Options, Parser, refuse_unknown
@@ -27,12 +28,24 @@ Details = dict[str, Any]
 _FILESYSTEM_HINTS = {
     "asynchronous",
     "auto_mkdir",
+    "default_block_size",
+    "default_cache_type",
+    "default_fill_cache",
     "listings_expiry_time",
     "loop",
     "max_paths",
     "use_listings_cache",
 }
-_CALL_HINTS = {"batch_size", "block_size", "cache_options", "cache_type", "chunksize", "fill_cache", "size"}
+_CALL_HINTS = {
+    "batch_size",
+    "block_size",
+    "buffering",
+    "cache_options",
+    "cache_type",
+    "chunksize",
+    "fill_cache",
+    "size",
+}
 
 
 def refuse_arguments(arguments: Mapping[str, Any]) -> None:
@@ -230,14 +243,15 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         self, path: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> list[str]:
         refuse_arguments(kwargs)
-        names = self._names(path)
-        found = expand(self._backend.tree, names, recursive=recursive, maxdepth=maxdepth, to_read=False)
+        places = self._places(path)
+        found = expand(self._backend.tree, places, recursive=recursive, maxdepth=maxdepth, to_read=False)
         if not found:
-            raise os_error(errno.ENOENT, ", ".join(map(self._backend.store.url, names)))
+            raise os_error(errno.ENOENT, ", ".join(self._backend.store.url(place.name) for place in places))
         return sorted(found)
 
-    def _names(self, paths: Any) -> list[str]:
-        return [self._strip_protocol(path) for path in (paths if is_many(paths) else [paths])]
+    def _places(self, paths: Any) -> list[Place]:
+        places = to_places(paths, self._strip_protocol)
+        return [places] if isinstance(places, Place) else places
 
     def _entry(self, path: Any, refresh: bool = False, arguments: Mapping[str, Any] = {}) -> Entry:
         name = self._strip_protocol(path)
@@ -252,6 +266,14 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
 
 def is_many(paths: Any) -> bool:
     return isinstance(paths, list | tuple | set | frozenset | Iterator | KeysView)
+
+
+def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
+    def place(path: Any) -> Place:
+        last_segment = stringify_path(path).replace(os.sep, "/").rpartition("/")[2]
+        return Place(to_name(path), last_segment in ("", ".", ".."))
+
+    return [place(path) for path in paths] if is_many(paths) else place(paths)
 
 
 def _report(entries: list[Entry], detail: bool) -> Any:

@@ -42,7 +42,7 @@ def copy(backend: Backend, steps: Sequence[Step], progress: Progress, *, ignore_
     progress.run(backend.workers, _real_steps(backend, steps), copy_one)
 
 
-def move(backend: Backend, steps: Sequence[Step]) -> None:
+def move(backend: Backend, steps: Sequence[Step], progress: Progress) -> None:
     """Copy everything, then delete the versions that were copied, and nothing else."""
     steps = _real_steps(backend, steps)
     for source, target in steps:
@@ -51,7 +51,7 @@ def move(backend: Backend, steps: Sequence[Step]) -> None:
                 errno.EINVAL, backend.store.url(source.name), "Cannot move a directory into itself"
             )
 
-    def move_one(step: Step) -> Entry | None:
+    def move_one(step: Step, _: Progress) -> Entry | None:
         source, target = step
         if source.is_directory and not source.is_link:
             _copy_directory(backend, step)
@@ -66,7 +66,7 @@ def move(backend: Backend, steps: Sequence[Step]) -> None:
             )
         return copy_file(backend, source, target)
 
-    copied = [entry for entry in backend.workers.map(move_one, steps) if entry]
+    copied = [entry for entry in progress.run(backend.workers, steps, move_one) if entry]
     files = [entry for entry in copied if not entry.is_directory]
     # Not every store honours a condition on a delete, so look again just before.
     current = backend.fresh_tree.info_many([file.name for file in files])

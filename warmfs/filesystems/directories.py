@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.selection import select
+from warmfs.filesystems.selection import Place, select
 from warmfs.filesystems.tree import ancestors_of, is_root, parent_of
 from warmfs.stores.base import Entry
 
@@ -56,19 +56,19 @@ def remove_file(backend: Backend, name: str) -> None:
     delete(backend, [entry._replace(version="")])
 
 
-def remove(backend: Backend, names: Sequence[str], *, recursive: bool, maxdepth: int | None) -> None:
+def remove(backend: Backend, places: Sequence[Place], *, recursive: bool, maxdepth: int | None) -> None:
     """Nothing is deleted unless every name stands for something that may be."""
     tree = backend.fresh_tree
-    for name in names:
-        _refuse_root(backend, name)
+    for place in places:
+        _refuse_root(backend, place.name)
     doomed: list[Entry] = []
-    for selection in select(tree, names, recursive=recursive, maxdepth=maxdepth, enter_links=False):
+    for selection in select(tree, places, recursive=recursive, maxdepth=maxdepth, enter_links=False):
         if selection.named and not recursive:
             _refuse_directory(backend, selection.named)
         doomed += (
             entry for entry in selection.entries if recursive or entry.is_link or not entry.is_directory
         )
-        if recursive and len(names) == 1 and selection.named and not selection.named.is_directory:
+        if recursive and len(places) == 1 and selection.named and not selection.named.is_directory:
             doomed += tree.find(selection.name, maxdepth)  # A directory may share the file's name.
     if maxdepth is not None:  # What lies deeper stays, and so must its bucket.
         doomed = [entry for entry in doomed if not backend.store.is_bucket(entry.name)]

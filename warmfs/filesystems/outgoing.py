@@ -104,6 +104,10 @@ class Outgoing:
             self._has_ended, self._buffer = True, None
             self._backend.stats.bytes_uploaded += self.size - (self._base.size if self._base else 0)
 
+    def replace_nothing_if_empty(self) -> None:
+        if not self.size and self._condition is None:
+            self._condition = IfAbsent()
+
     def discard(self, reason: str = "its transaction was rolled back") -> None:
         if not self._has_ended:
             self._has_ended, self._failure, self._buffer = True, reason, None

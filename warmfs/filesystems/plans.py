@@ -1,5 +1,6 @@
 """Where each source of a `copy`, `mv`, `get` or `put` goes, by fsspec's rules."""
 
+import contextlib
 import errno
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,16 +8,9 @@ from typing import NamedTuple
 from fsspec.utils import other_paths
 
 from warmfs.errors import os_error
-from warmfs.filesystems.selection import Selection, select
+from warmfs.filesystems.selection import Place, Selection, select
 from warmfs.filesystems.tree import Tree, prefix_of
 from warmfs.stores.base import Entry
-
-
-class Place(NamedTuple):
-    """A path as the user gave it: its name in the store, and whether it ended in a slash."""
-
-    name: str
-    has_slash: bool
 
 
 class Step(NamedTuple):
@@ -31,12 +25,18 @@ class Route(NamedTuple):
     targets: Place | Sequence[Place]
 
 
-def plan(route: Route, *, recursive: bool, maxdepth: int | None, moving: bool = False) -> list[Step]:
+def plan(
+    route: Route, *, recursive: bool, maxdepth: int | None, moving: bool = False, missing_ok: bool = False
+) -> list[Step]:
     """Directories are among the steps only if the call is recursive without limit."""
     sources = [route.sources] if isinstance(route.sources, Place) else route.sources
-    names = [source.name for source in sources]
     selections = select(
-        route.source_tree, names, recursive=recursive, maxdepth=maxdepth, enter_links=not moving
+        route.source_tree,
+        sources,
+        recursive=recursive,
+        maxdepth=maxdepth,
+        enter_links=not moving,
+        missing_ok=missing_ok,
     )
     for selection in selections:
         if moving and not recursive and selection.named and selection.named.is_directory:
@@ -48,7 +48,9 @@ def plan(route: Route, *, recursive: bool, maxdepth: int | None, moving: bool = 
         steps = _into_one(route, sources, selections, route.targets, moving)
     else:
         steps = _into_each(selections, route.targets)
-    return _without_collisions(route.target_tree, steps)
+    steps = _without_collisions(route.target_tree, steps)
+    _refuse_file_as_directory(route, steps)
+    return steps
 
 
 def _into_one(
@@ -69,20 +71,29 @@ def _into_one(
         ):
             steps += _rebase(selection, target.name)
         else:
-            steps += _rebase(selection, prefix_of(target.name) + source.name.rpartition("/")[2])
+            steps += _rebase(selection, _inside(target, source.name))
     return steps
 
 
 def _into_each(selections: list[Selection], targets: Sequence[Place]) -> list[Step]:
-    if len(selections) == len(targets) and all(selection.named for selection in selections):
+    if len(selections) == len(targets) and all(s.named or not s.entries for s in selections):
         pairs = zip(selections, targets, strict=True)
-        return [step for selection, target in pairs for step in _rebase(selection, target.name)]
+        return [step for selection, target in pairs for step in _rebase(selection, _spot(selection, target))]
     entries = [entry for selection in selections for entry in sorted(selection.entries)]
     if len(entries) != len(targets):
         raise ValueError(
             f"There are {len(entries)} sources for {len(targets)} targets; the counts must match"
         )
     return [Step(entry, target.name) for entry, target in zip(entries, targets, strict=True)]
+
+
+def _spot(selection: Selection, target: Place) -> str:
+    is_file_into_directory = target.has_slash and selection.named and not selection.named.is_directory
+    return _inside(target, selection.name) if is_file_into_directory else target.name
+
+
+def _inside(directory: Place, name: str) -> str:
+    return prefix_of(directory.name) + name.rpartition("/")[2]
 
 
 def _rebase(selection: Selection, target: str) -> list[Step]:
@@ -110,3 +121,15 @@ def _without_collisions(target_tree: Tree, steps: list[Step]) -> list[Step]:
                 f"Both {other.source.name!r} and {step.source.name!r} would be written to {url!r}"
             )
     return list(unique.values())
+
+
+def _refuse_file_as_directory(route: Route, steps: list[Step]) -> None:
+    """Some stores would accept this, and then hide what lies under the file's name."""
+    if not isinstance(route.targets, Place) or all(
+        step.target == route.targets.name and not step.source.is_directory for step in steps
+    ):
+        return
+    store, name = route.target_tree.store, route.targets.name
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if not store.stat(name).is_directory:
+            raise os_error(errno.ENOTDIR, store.url(name))

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.workers import Workers
+
+R = TypeVar("R")
 
 
 class Progress:
@@ -24,16 +26,17 @@ class Progress:
         with self._lock:
             self._callback.relative_update(amount)
 
-    def run(self, workers: Workers, steps: Sequence[Step], work: "Callable[[Step, Progress], None]") -> None:
+    def run(self, workers: Workers, steps: Sequence[Step], work: "Callable[[Step, Progress], R]") -> list[R]:
         """Count the steps as they finish. Each gets a branch to count its bytes on."""
 
-        def run_one(step: Step) -> None:
+        def run_one(step: Step) -> R:
             with self._branch(step) as branch:
-                work(step, branch)
+                result = work(step, branch)
             self.advance(1)
+            return result
 
         self.set_size(len(steps))
-        workers.map(run_one, steps)
+        return workers.map(run_one, steps)
 
     @contextlib.contextmanager
     def _branch(self, step: Step) -> Iterator["Progress"]:

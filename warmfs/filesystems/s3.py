@@ -1,3 +1,4 @@
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,9 @@ from warmfs.stats import Stats
 from warmfs.stores.base import Store
 from warmfs.stores.s3.addressing import refuse_dot_segments
 from warmfs.stores.s3.options import S3_OPTION_PARSERS, S3Options
+
+_CREDENTIALS = re.compile(r"[^/]*@|[^/:]+:[A-Za-z0-9/+=%]{20,}@")  # A secret may hold slashes.
+_HOST_AND_PORT = re.compile(r"[^/]+:\d+(/|$)")
 
 
 class S3FileSystem(WarmFileSystem):
@@ -30,7 +34,11 @@ class S3FileSystem(WarmFileSystem):
             raise ValueError(
                 f"Malformed URL {'s3://' + path!r}: the bucket is missing; expected s3://bucket/key"
             )
-        if "@" in name.partition("/")[0]:
+        if _CREDENTIALS.match(name):
             raise ValueError("An S3 URL holds no credentials; pass key= and secret= instead")
+        if _HOST_AND_PORT.match(name):
+            raise ValueError(
+                f"{name.partition('/')[0]!r} is a server, not a bucket; pass it as endpoint_url="
+            )
         refuse_dot_segments(name)
         return name

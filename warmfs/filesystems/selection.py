@@ -1,5 +1,6 @@
 """What the paths given to a bulk call stand for. A name that exists means itself, whatever it looks like."""
 
+import contextlib
 import errno
 from collections.abc import Sequence
 from glob import has_magic
@@ -11,6 +12,13 @@ from warmfs.filesystems.tree import MISSING, Tree, ancestors_of, check_depth
 from warmfs.stores.base import Entry
 
 
+class Place(NamedTuple):
+    """A path as the user gave it: its name in the store, and whether it ended in a slash or a dot."""
+
+    name: str
+    has_slash: bool
+
+
 class Selection(NamedTuple):
     name: str
     named: Entry | None  # None for a pattern.
@@ -19,13 +27,14 @@ class Selection(NamedTuple):
 
 def select(
     tree: Tree,
-    names: Sequence[str],
+    places: Sequence[Place],
     *,
     recursive: bool = False,
     maxdepth: int | None = None,
     enter_links: bool = True,
+    missing_ok: bool = False,
 ) -> list[Selection]:
-    """Raises `FileNotFoundError` if any name stands for nothing."""
+    """Raises `FileNotFoundError` if any name stands for nothing, unless `missing_ok`."""
     check_depth(maxdepth)
 
     def with_contents(entry: Entry, depth: int | None) -> list[Entry]:
@@ -33,10 +42,11 @@ def select(
             return [entry]
         return tree.find(entry.name, depth) or [entry]
 
-    def select_matches(name: str, error: OSError) -> Selection:
+    def select_matches(place: Place, error: OSError) -> Selection:
+        name = place.name
         if not has_magic(name):
             raise error
-        matches = glob(tree, name, maxdepth)
+        matches = [entry for entry in glob(tree, name, maxdepth) if entry.is_directory or not place.has_slash]
         if not matches:
             raise os_error(
                 errno.ENOENT, tree.store.url(name), "Nothing has this name or matches it as a pattern"
@@ -47,31 +57,33 @@ def select(
         groups = tree.workers.map(lambda entry: with_contents(entry, maxdepth and maxdepth - 1), matches)
         return Selection(name, None, list({(e.name, e.is_directory): e for g in groups for e in g}.values()))
 
-    def select_one(item: tuple[str, Entry | OSError]) -> Selection:
-        name, found = item
+    def select_one(item: tuple[Place, Entry | OSError]) -> Selection:
+        place, found = item
         if isinstance(found, OSError):
-            return select_matches(name, found)
-        return Selection(name, found, with_contents(found, maxdepth))
+            with contextlib.suppress(*(MISSING if missing_ok else ())):
+                return select_matches(place, found)
+            return Selection(place.name, None, [])
+        return Selection(place.name, found, with_contents(found, maxdepth))
 
-    return tree.workers.map(select_one, list(zip(names, tree.info_many(names), strict=True)))
+    entries = tree.info_many([place.name for place in places])
+    return tree.workers.map(select_one, list(zip(places, entries, strict=True)))
 
 
 def expand(
-    tree: Tree, names: Sequence[str], *, recursive: bool, maxdepth: int | None, to_read: bool
+    tree: Tree, places: Sequence[Place], *, recursive: bool, maxdepth: int | None, to_read: bool
 ) -> list[str]:
     """Like `select`, but plain names are looked up only if `recursive`, and what is missing is no error.
 
     `to_read` leaves out directories, and keeps a name that stands for nothing so that reading it fails.
     """
 
-    def expand_one(name: str) -> list[str]:
-        try:
-            (selection,) = select(tree, [name], recursive=recursive, maxdepth=maxdepth)
-        except MISSING:
-            return [name] if to_read else []
+    def expand_one(place: Place) -> list[str]:
+        (selection,) = select(tree, [place], recursive=recursive, maxdepth=maxdepth, missing_ok=True)
+        if to_read and not selection.entries:
+            return [place.name]
         return sorted(entry.name for entry in selection.entries if not (to_read and entry.is_directory))
 
     check_depth(maxdepth)
-    doubtful = [name for name in names if recursive or has_magic(name)]
+    doubtful = [place for place in places if recursive or has_magic(place.name)]
     expanded = dict(zip(doubtful, tree.workers.map(expand_one, doubtful), strict=True))
-    return list(dict.fromkeys(found for name in names for found in expanded.get(name, [name])))
+    return list(dict.fromkeys(name for place in places for name in expanded.get(place, [place.name])))

@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from typing import IO
 
-from fsspec.transaction import Transaction
-
 from warmfs.cancellation import raise_if_cancelled
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
@@ -15,6 +13,7 @@ from warmfs.filesystems.outgoing import Outgoing, describe
 from warmfs.filesystems.parts import PartSizes, PartUpload
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.transactions import Transaction
 from warmfs.options import MIB
 from warmfs.stats import Stats
 from warmfs.stores.base import Condition

@@ -10,7 +10,8 @@ _LEAVING_WITH_ON_ERROR = dis.opmap["WITH_EXCEPT_START"]
 # Libraries that wrap a file, and close or finish it for the user when a `with` block ends.
 _WRAPPERS = {
     *("_compression", "bz2", "codecs", "compression", "contextlib", "gzip", "lzma", "tarfile", "zipfile"),
-    *("backports", "fsspec", "isal", "lz4", "pandas", "torch", "warmfs"),
+    *("backports", "fastparquet", "fsspec", "h5netcdf", "h5py", "isal", "lz4", "numpy", "pandas", "pyarrow"),
+    *("scipy", "torch", "warmfs", "webdataset", "xarray", "zstandard"),
 }
 # These only pass a call along, and hold no lock of the cache's or a store's.
 _FILE_MODULES = {f"warmfs.filesystems.{name}" for name in ("layers", "unclosed", "unwinding", "writer")}

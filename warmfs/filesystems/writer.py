@@ -54,6 +54,8 @@ class Writer(io.BufferedIOBase):
         return self.is_opening_text
 
     def write(self, data: Any, /) -> int:
+        if isinstance(data, str):
+            raise TypeError("This file takes bytes, not str; open it in mode 'w' to write text")
         view = as_bytes(data)
         if os.getpid() != self._owner:
             raise os_error(
@@ -111,6 +113,8 @@ class Writer(io.BufferedIOBase):
         elif self._cut_short:
             self.discard("an exception cut its content short, and it was never closed")
         else:
+            # A library that opens the file and then fails must not empty the old one.
+            self._outgoing.replace_nothing_if_empty()
             self.commit()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -37,6 +37,7 @@ _ERRNO_BY_STATUS = {
 }
 _ADVICE = {
     "AccessDenied": "check the credentials and the bucket's policy, and whether it needs requester_pays=True",
+    "InvalidBucketName": "expected s3://bucket/key, with the bucket in lower case",
     "InvalidObjectState": "restore the object from its archive first",
     "RequestTimeTooSkewed": "set this machine's clock",
 }
