@@ -97,6 +97,18 @@ def test_read_ahead_grows_and_fetches_each_byte_once(make_fs, store, ranges):
     assert max(sizes) >= 4 * MIB
 
 
+def test_read_ahead_replaces_blocks_that_were_lost(make_fs, store, ranges):
+    clock = warmfs.FakeClock(0)
+    fs, (path, data) = make_fs(cache_block_size=BLOCK, clock=clock), store("a", 512 * BLOCK)
+    with fs.open(path) as file:
+        head = b"".join(file.read(BLOCK) for _ in range(128))
+        fs.cat(path)
+        clock.set_now_seconds(10**6)
+        ranges.clear()
+        assert head + b"".join(iter(lambda: file.read(BLOCK), b"")) == data
+    assert len(ranges) < 10
+
+
 @pytest.mark.parametrize("pattern", ["random", "strided", "backwards", "header and body"])
 def test_read_ahead_stays_out_of_other_patterns(make_fs, store, ranges, pattern):
     fs, (path, data) = make_fs(cache_block_size=BLOCK), store("a", 256 * BLOCK)

@@ -15,6 +15,7 @@ from warmfs.stores.s3.addressing import Endpoint
         ("bucket", "us-east-1", "https://bucket.s3.us-east-1.amazonaws.com/"),
         ("dotted.bucket/a", "us-east-1", "https://s3.us-east-1.amazonaws.com/dotted.bucket/a"),
         ("Old_Bucket/a", "us-east-1", "https://s3.us-east-1.amazonaws.com/Old_Bucket/a"),
+        ("bucket//a", "us-east-1", "https://s3.us-east-1.amazonaws.com/bucket//a"),
         ("bucket/soap", "us-east-1", "https://s3.us-east-1.amazonaws.com/bucket/soap"),
         ("bucket/a", "cn-north-1", "https://bucket.s3.cn-north-1.amazonaws.com.cn/a"),
         ("", "us-east-1", "https://s3.us-east-1.amazonaws.com/"),

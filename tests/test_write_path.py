@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import warmfs
-from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python
+from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python, start_fork
 from warmfs.filesystems import parts, unclosed
 from warmfs.filesystems.parts import PartSizes
 from warmfs.stores import memory
@@ -192,3 +192,10 @@ def test_closed_writers_are_not_kept(root):
     with warmfs.open(f"memory://{root}/a", "wb") as file:
         assert file in unclosed._open_writers
     assert file not in unclosed._open_writers
+
+
+def test_a_child_forked_inside_a_transaction_writes_for_itself(tmp_path):
+    fs = warmfs.filesystem("file")
+    with fs.transaction:
+        start_fork(lambda: fs.pipe(tmp_path / "a", b"child"))()
+        assert (tmp_path / "a").read_bytes() == b"child"

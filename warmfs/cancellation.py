@@ -1,7 +1,7 @@
 """Lets one thread ask the work that it gave to others to stop at their next convenient point."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -26,11 +26,10 @@ class Scope:
         self._cancelled = True
 
     def run(self, work: Callable[[], T]) -> T:
-        token = _current.set(self)
-        try:
-            return work()
-        finally:
-            _current.reset(token)
+        # In a copy of the context there is nothing to undo, which an interrupt could skip.
+        context = copy_context()
+        context.run(_current.set, self)
+        return context.run(work)
 
 
 _current: ContextVar[Scope | None] = ContextVar("warmfs_scope", default=None)

@@ -260,6 +260,14 @@ def test_an_abandoned_writer_that_wrote_nothing_empties_nothing(fs, root, path):
     assert fs.cat(f"{root}/*") == {path: b"old", f"{root}/new": b""}
 
 
+def test_writes_go_on_after_a_failed_commit(fs, root, path):
+    with pytest.raises(FileExistsError), fs.transaction:  # noqa: PT012
+        fs.pipe(path, b"new", mode="create")
+        fs.pipe(f"{root}/dropped", b"new")
+    fs.pipe(f"{root}/later", b"later")
+    assert fs.cat(f"{root}/*") == {path: b"old", f"{root}/later": b"later"}
+
+
 def test_transactions_nest(fs, root):
     with fs.transaction:
         fs.pipe(f"{root}/outer", b"1")

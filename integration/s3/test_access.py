@@ -147,6 +147,13 @@ def test_an_expired_token_is_looked_up_again(proxy, connect, path, aws_files):
     assert fs.size(path) == 4
 
 
+@only_moto
+def test_earlier_throttling_does_not_use_up_the_tries_to_renew(proxy, fs, path):
+    proxy.spoil(faults.error(503, "SlowDown"), times=5)
+    proxy.spoil(faults.error(400, "ExpiredToken"), times=1)
+    assert fs.cat(path) == b"data"
+
+
 def wrong_region_in_the_body(request, forward):
     return Response(
         400, b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"

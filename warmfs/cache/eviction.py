@@ -75,9 +75,9 @@ class EvictionOrder:
             self._once.add(block)
 
     def refresh(self, block: Block) -> None:
-        """Plain LRU: the block is now the last to go."""
-        if block in self._once:
-            self._once.move_to_end(block)
+        """Plain LRU: of the blocks that are not hot, this is now the last to go."""
+        if self._once.discard(block) or self._spent.discard(block):
+            self._once.add(block)
 
     def use(self, block: Block) -> None:
         if block in self._hot:

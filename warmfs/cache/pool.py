@@ -5,10 +5,12 @@ the block meanwhile get the same pending `Block` to wait for. Nobody ever waits 
 not fit is refused, and the caller reads past the cache.
 """
 
+import functools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from warmfs import forks
 from warmfs.cache.blocks import Block, CachedFile, FileKey
@@ -19,6 +21,24 @@ from warmfs.clock import Clock
 # A short block is also charged for its records, or a million tiny files would outgrow the limit.
 _RECORD_BYTES = 2048
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _atomic(method: Callable[Concatenate["BlockPool", P], R]) -> Callable[Concatenate["BlockPool", P], R]:
+    """Run under the lock. Ctrl-C can stop a change half-way, after which only an empty pool is right."""
+
+    @functools.wraps(method)
+    def guarded(pool: "BlockPool", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with pool._lock:
+            try:
+                return method(pool, *args, **kwargs)
+            except BaseException:
+                pool._start_over()
+                raise
+
+    return guarded
+
 
 class BlockPool:
     def __init__(self, block_size: int, max_bytes: float, max_age: float, clock: Clock) -> None:
@@ -27,7 +47,7 @@ class BlockPool:
         self._max_age = max_age
         self._clock = clock
         self.evictions = 0
-        # Guards what _reset sets. Re-entrant, since a signal handler may save a file at any moment.
+        # Guards what _reset sets. Re-entrant, since a reader may be collected at any moment.
         self._lock = threading.RLock()
         self._reset()
         forks.reset_in_children(self)
@@ -37,6 +57,7 @@ class BlockPool:
         self._files: dict[FileKey, CachedFile] = {}
         self._newest: dict[Hashable, FileKey] = {}
         self._by_age: OrderedDict[Block, None] = OrderedDict()
+        self._pending: set[Block] = set()  # Those of dropped files too.
         self._order = EvictionOrder(self.max_bytes)
         self._streams: OrderedDict[int, int] = OrderedDict()  # Reader: the traffic when it last read ahead.
         self._charged = 0  # The cost of ready and pending blocks.
@@ -51,6 +72,7 @@ class BlockPool:
         """The last version of a file of which blocks were claimed, if any remain."""
         return self._newest.get(name)
 
+    @_atomic
     def claim(
         self, key: FileKey, index: int, length: int, claims: list[Block], *, ahead: bool = False
     ) -> Block | None:
@@ -59,130 +81,136 @@ class BlockPool:
         Room for `length` bytes is set aside, and the answer is None if there is none. With a `length` of 0
         the block is charged when it is published instead.
         """
-        with self._lock:
-            if existing := self.find(key, index):
-                return existing
-            order = self._order
-            cost = length and min(length + _RECORD_BYTES, self.block_size)
-            order.traffic += cost
-            order.release_forgotten()
-            returning = order.recall(hash((key, index)))
-            if self._charged + cost - order.evictable_cost(hot_too=returning) > self.max_bytes:
-                order.remember(hash((key, index)), cost)
-                return None
-            memory = self._make_room(cost)
-            file = self._files.get(key) or self._add_file(key)
-            block = Block(file, index, cost)
-            block.used = returning
-            block.memory = memory if length == self.block_size else None
-            claims.append(block)
-            file.pending[index] = block
-            self._charged += cost
-            if ahead:
-                order.reserve_ahead(block)
-            return block
+        if existing := self.find(key, index):
+            if ahead:  # Or the claims that follow might evict it.
+                self._order.refresh(existing)
+            return existing
+        order = self._order
+        cost = length and min(length + _RECORD_BYTES, self.block_size)
+        order.traffic += cost
+        order.release_forgotten()
+        returning = order.recall(hash((key, index)))
+        if self._charged + cost - order.evictable_cost(hot_too=returning) > self.max_bytes:
+            order.remember(hash((key, index)), cost)
+            return None
+        memory = self._make_room(cost)
+        file = self._files.get(key) or self._add_file(key)
+        block = Block(file, index, cost)
+        block.used = returning
+        block.memory = memory if length == self.block_size else None
+        claims.append(block)
+        self._pending.add(block)
+        file.pending[index] = block
+        self._charged += cost
+        if ahead:
+            order.reserve_ahead(block)
+        return block
 
     def publish(self, block: Block, data: memoryview) -> None:
         """Keep a claimed block's data, unless its file was dropped meanwhile."""
-        now = self._clock.now_seconds()
-        with self._lock:
-            file = block.file
-            if file.pending.get(block.index) is not block:
-                self.abandon([block])
-                return
-            block.data, block.fetched_at = data, now
-            file.ready[block.index] = block
-            del file.pending[block.index]
-            file.furthest = max(file.furthest, block.index)
-            self._by_age[block] = None
-            self.size += len(data)
-            if not block.cost:
-                block.cost = len(data)
-                self._charged += block.cost
-            self._order.admit(block)
-            self._make_room(0)
-            self._open_gate(block)
+        self._publish(block, data, self._clock.now_seconds())
         if self._max_age < math.inf:
             self._pruner.start()
 
+    @_atomic
+    def _publish(self, block: Block, data: memoryview, now: float) -> None:
+        file = block.file
+        if block not in self._pending or file.pending.get(block.index) is not block:
+            self.abandon([block])
+            return
+        block.data, block.fetched_at = data, now
+        file.ready[block.index] = block
+        del file.pending[block.index]
+        file.furthest = max(file.furthest, block.index)
+        self._by_age[block] = None
+        self.size += len(data)
+        if not block.cost:
+            block.cost = len(data)
+            self._charged += block.cost
+        self._order.admit(block)
+        self._make_room(0)
+        self._settle(block)
+
+    @_atomic
     def abandon(self, claims: Iterable[Block]) -> None:
         """Give up those of `claims` that were not published. Whoever waits for them fetches for itself."""
-        with self._lock:
-            for block in claims:
-                if block.gate is None:
-                    continue
-                if block.data is None:
-                    self._charged -= block.cost
-                    self._order.remove(block)
-                    if block.file.pending.get(block.index) is block:
-                        del block.file.pending[block.index]
-                        self._forget_if_empty(block.file)
-                self._open_gate(block)
+        for block in claims:
+            if block in self._pending:
+                self._charged -= block.cost
+                self._order.remove(block)
+                if block.file.pending.get(block.index) is block:
+                    del block.file.pending[block.index]
+                    self._forget_if_empty(block.file)
+            self._settle(block)
 
+    @_atomic
     def refresh(self, block: Block) -> None:
-        with self._lock:
-            self._order.refresh(block)
+        self._order.refresh(block)
 
+    @_atomic
     def use(self, block: Block) -> None:
-        with self._lock:
-            if block.data is not None:
-                self._order.use(block)
+        if block in self._by_age:
+            self._order.use(block)
 
+    @_atomic
     def use_in_scan(self, block: Block, *, finished: bool) -> None:
-        with self._lock:
-            if block.data is not None:
-                self._order.use_in_scan(block, finished=finished)
+        if block in self._by_age:
+            self._order.use_in_scan(block, finished=finished)
 
+    @_atomic
     def share_of_read_ahead(self, stream: int) -> float:
         """Count `stream` among the readers that are reading ahead, and say how many bytes each may hold."""
-        with self._lock:
-            now = self._streams[stream] = self._order.traffic
-            self._streams.move_to_end(stream)
-            while now - next(iter(self._streams.values())) > self.max_bytes:
-                self._streams.popitem(last=False)
-            return self._order.ahead_limit / len(self._streams)
+        now = self._streams[stream] = self._order.traffic
+        self._streams.move_to_end(stream)
+        while now - next(iter(self._streams.values())) > self.max_bytes:
+            self._streams.popitem(last=False)
+        return self._order.ahead_limit / len(self._streams)
 
+    @_atomic
     def has_room_ahead(self, size: int) -> bool:
-        with self._lock:
-            self._order.release_forgotten()
-            return self._order.ahead_cost + size <= self._order.ahead_limit
+        self._order.release_forgotten()
+        return self._order.ahead_cost + size <= self._order.ahead_limit
 
+    @_atomic
     def end_read_ahead(self, stream: int) -> None:
-        with self._lock:
-            self._streams.pop(stream, None)
+        self._streams.pop(stream, None)
 
+    @_atomic
     def release(self, block: Block) -> None:
         """Stop protecting a block that was read ahead: its reader has gone elsewhere."""
-        with self._lock:
-            self._order.release_ahead(block)
+        self._order.release_ahead(block)
 
+    @_atomic
     def drop(self, name: Hashable) -> None:
         """Drop a file's newest version, blocks in flight included."""
-        with self._lock:
-            if key := self._newest.get(name):
-                self._drop_file(self._files[key])
+        if key := self._newest.get(name):
+            self._drop_file(self._files[key])
 
+    @_atomic
     def drop_if_expired(self, key: FileKey) -> None:
         now = self._clock.now_seconds()
-        with self._lock:
-            file = self._files.get(key)
-            if file and file.ready and now - next(iter(file.ready.values())).fetched_at > self._max_age:
-                self._drop_ready(file)
+        file = self._files.get(key)
+        if file and file.ready and now - next(iter(file.ready.values())).fetched_at > self._max_age:
+            self._drop_ready(file)
 
+    @_atomic
     def drop_all(self) -> None:
-        with self._lock:
-            for file in list(self._files.values()):
-                self._drop_file(file)
+        for file in list(self._files.values()):
+            self._drop_file(file)
 
     def prune(self) -> None:
         """Drop every file whose oldest block is past the age limit."""
         now = self._clock.now_seconds()
-        while True:
-            with self._lock:
-                oldest = next(iter(self._by_age), None)
-                if oldest is None or now - oldest.fetched_at <= self._max_age:
-                    return
-                self._drop_ready(oldest.file)
+        while self._drop_oldest_if_expired(now):
+            pass  # Readers get the lock between files.
+
+    @_atomic
+    def _drop_oldest_if_expired(self, now: float) -> bool:
+        oldest = next(iter(self._by_age), None)
+        if oldest is None or now - oldest.fetched_at <= self._max_age:
+            return False
+        self._drop_ready(oldest.file)
+        return True
 
     def close(self) -> None:
         self._pruner.stop()
@@ -195,9 +223,12 @@ class BlockPool:
             self._reset()
             return
         self._streams.clear()
-        self.abandon([block for file in self._files.values() for block in file.pending.values()])
-        # Fetches of dropped files are in no table, and their threads are gone.
-        self._charged = sum(block.cost for block in self._by_age)
+        self.abandon(list(self._pending))
+
+    def _start_over(self) -> None:
+        for block in list(self._pending):
+            self._settle(block)
+        self._reset()
 
     def _add_file(self, key: FileKey) -> CachedFile:
         file = self._files[key] = CachedFile(key)
@@ -241,8 +272,8 @@ class BlockPool:
             if self._newest.get(file.key.name) == file.key:
                 del self._newest[file.key.name]
 
-    @staticmethod
-    def _open_gate(block: Block) -> None:
+    def _settle(self, block: Block) -> None:
         gate, block.gate, block.hasten, block.memory = block.gate, None, None, None
         if gate:
             gate.release()
+        self._pending.discard(block)

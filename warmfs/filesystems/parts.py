@@ -169,7 +169,8 @@ class PartUpload:
         self._scope.cancel()
         # A part in flight could outlive the abort, and be billed.
         while self._tasks:
-            self._wait_for_oldest()
+            self._tasks[0].run()  # If it has not started, it now only gives its buffer back.
+            self._tasks.popleft().withdraw()
         self._buffers.drop_spares()
         upload, self._upload = self._upload, None
         try:
@@ -205,7 +206,7 @@ class PartUpload:
     def _queue(self, send: Callable[[], None]) -> None:
         while self._tasks and self._tasks[0].done:
             self._tasks.popleft()
-        self._tasks.append(self._workers.submit(send))
+        self._workers.submit(send, self._tasks)
 
     def _wait_for_oldest(self) -> None:
         self._tasks[0].wait()

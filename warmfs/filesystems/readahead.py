@@ -61,10 +61,12 @@ class ReadAhead:
         self._scope = scope = self._scope or Scope()
         self._release(before=self._start // block_size)
         following = -(-self._end // block_size)
-        self._frontier = max(self._frontier, following)
+        # Blocks that were asked for can be lost: to the pruner, a failed request or a fork.
+        is_lost = not self._pool.find(self._source.key, following)
+        self._frontier = following if is_lost else max(self._frontier, following)
         if self._frontier >= self._block_count:
             self._pool.end_read_ahead(id(self))
-            self._next_check = self._source.entry.size + 1
+            self._next_check = following * block_size + 1
             return
         window = min(
             self.streak * (_CONFIDENT_FACTOR if self.streak >= _CONFIDENT_BYTES else _CAUTIOUS_FACTOR),

@@ -42,6 +42,10 @@ def is_leaving_with_block(handled_at_open: BaseException | None) -> bool:
 def is_interrupting_warmfs() -> bool:
     """In a finalizer: whether the collector stopped this thread inside our code, which may hold any lock."""
     frame: FrameType | None = sys._getframe(1)
+    while frame and _module_of(frame) in _FILE_MODULES:
+        frame = frame.f_back
+    if frame and _module_of(frame) == "threading":  # A thread that is starting, for which our code may wait.
+        return True
     while frame:
         if _module_of(frame).startswith("warmfs.") and _module_of(frame) not in _FILE_MODULES:
             return True

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Generic, TypeVar
 
 from warmfs import forks
@@ -19,8 +19,9 @@ class Task:
     """Work that runs at most once. It must deal with its own errors."""
 
     def __init__(self, work: Callable[[], None], workers: "Workers") -> None:
-        self._unstarted = [work]  # list.pop is atomic, so one thread gets it.
+        self._work: Callable[[], None] | None = work
         self._workers = workers
+        self._running = threading.Lock()  # Guards `_work`, and is held while it runs.
         self._done = threading.Event()
 
     @property
@@ -28,14 +29,14 @@ class Task:
         return self._done.is_set()
 
     def run(self) -> None:
-        try:
-            work = self._unstarted.pop()
-        except IndexError:
-            return
-        try:
-            work()
-        finally:
-            self._done.set()
+        if not self._running.locked():
+            with self._running:
+                try:
+                    if self._work is not None:
+                        self._work()
+                finally:
+                    self._work = None
+                    self._done.set()
 
     def hasten(self) -> None:
         """Run here and now, if the task is queued and the threads are all busy."""
@@ -48,12 +49,8 @@ class Task:
 
     def withdraw(self) -> None:
         """Keep the task from starting, or wait for it if it has."""
-        try:
-            self._unstarted.pop()
-        except IndexError:
-            self._done.wait()
-        else:
-            self._done.set()
+        with self._running:
+            self._work = None
 
 
 class Workers:
@@ -74,8 +71,11 @@ class Workers:
     def has_backlog(self) -> bool:
         return self._spare < 0
 
-    def submit(self, work: Callable[[], None]) -> Task:
+    def submit(self, work: Callable[[], None], record: MutableSequence[Task] | None = None) -> Task:
+        """The task joins `record` before it can start, so that an interrupt here leaves none untracked."""
         task = Task(work, self)
+        if record is not None:
+            record.append(task)
         with self._lock:
             self._spare -= 1
             self._queue.put(task)
@@ -96,7 +96,8 @@ class Workers:
         batch = _Batch(function, items)
         helpers: list[Task] = []
         try:
-            helpers.extend(self.submit(batch.drain) for _ in range(min(len(items), self.limit) - 1))
+            for _ in range(min(len(items), self.limit) - 1):
+                self.submit(batch.drain, helpers)
             batch.drain(first=0)
             for helper in helpers:
                 helper.withdraw()

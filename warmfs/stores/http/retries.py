@@ -51,6 +51,7 @@ class Retries:
         self._url = url
         self._started = 0.0  # When the first failure came.
         self._slept = 0.0
+        self._doubtful = 0  # The failures that came with a cap.
         self.failures = 0
 
     def run(self, attempt: Callable[[], T]) -> T:
@@ -63,15 +64,16 @@ class Retries:
 
     def note_progress(self) -> None:
         """Bytes arrived, so the trouble so far no longer counts."""
-        self._slept, self.failures = 0.0, 0
+        self._slept, self._doubtful, self.failures = 0.0, 0, 0
 
     def back_off(self, failure: Transient) -> None:
         if not self.failures:
             self._started = self._clock.now_seconds()
         self.failures += 1
+        self._doubtful += failure.attempts is not None
         # The sum of sleeps ends the loop even when the clock is frozen.
         spent = max(self._clock.now_seconds() - self._started, self._slept)
-        if spent >= PATIENCE_SECONDS or (failure.attempts and self.failures >= failure.attempts):
+        if spent >= PATIENCE_SECONDS or (failure.attempts and self._doubtful >= failure.attempts):
             message = f"{self._action} failed {self.failures} times in {spent:.1f} s; last: {failure}"
             raise failure.kind(failure.code, message, self._url) from None
         ceiling = min(_FIRST_DELAY_SECONDS * 2 ** (self.failures - 1), _LONGEST_DELAY_SECONDS)

@@ -40,11 +40,12 @@ class Reply:
     """Holds a connection and a request slot until it is closed."""
 
     def __init__(self, response: requests.Response, release: Callable[[], None]) -> None:
+        self._release = release
+        self._is_closed = False
         self.status = response.status_code
         self.headers = response.headers
         self._raw = response.raw
         self._body = _socket_reader(response)
-        self._release: Callable[[], None] | None = release
 
     def read_some(self, target: memoryview) -> int:
         """Receive straight into `target`. Short or 0 means that the body has ended, whole or not."""
@@ -70,17 +71,17 @@ class Reply:
             return body
 
     def close(self) -> None:
-        release, self._release = self._release, None
-        if release is None:
-            return
         try:
+            if self._is_closed:
+                return
+            self._is_closed = True
             if self._body.length == 0:
                 self._body.close()
             elif self._body.length or not self._body.isclosed():
                 self._raw.close()  # Unread bytes would be taken for the next reply.
             self._raw.release_conn()
         finally:
-            release()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -161,16 +162,16 @@ class Transport:
         # urllib3 sends the body under the time-out for connecting.
         is_large = body is not None and len(body) > _SMALL_BODY_BYTES
         timeout = (SILENCE_SECONDS if is_large else CONNECT_SECONDS, silence or SILENCE_SECONDS)
-        slots = self._slots
-        slots.acquire()
+        slots, ticket = self._slots, Slots.ticket()
         try:
+            slots.acquire(ticket)
             raise_if_cancelled()
             self._stats.requests += 1
             response = self._adapter.send(request, stream=True, timeout=timeout, proxies=self._proxies[host])
             self._has_answered = True
-            return Reply(response, slots.release)
+            return Reply(response, lambda: slots.release(ticket))
         except BaseException as error:
-            slots.release()
+            slots.release(ticket)
             if isinstance(error, _NETWORK_ERRORS):
                 raise _transient(error, host, self._has_answered) from None
             raise

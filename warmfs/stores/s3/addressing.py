@@ -51,7 +51,8 @@ class Endpoint:
             address = f"{self.custom_url}/{encode_name(name)}"
         else:
             host = f"s3.{region}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}"
-            if _HOST_SAFE_BUCKET.fullmatch(bucket) and key != "soap":
+            # Amazon reserves /soap, and some releases of requests trim a second leading slash.
+            if _HOST_SAFE_BUCKET.fullmatch(bucket) and key != "soap" and not key.startswith("/"):
                 address = f"https://{bucket}.{host}/{encode_name(name).partition('/')[2]}"
             else:
                 address = f"https://{host}/{encode_name(name)}"

@@ -1,0 +1,72 @@
+"""Ctrl-C can come between any two calls. Here it comes at each in turn, and nothing may stay broken."""
+
+import contextlib
+import itertools
+import sys
+
+import warmfs
+from tests.helpers import random_bytes
+from warmfs.stores.http.slots import Slots
+
+
+def interrupted_everywhere(work, *modules):
+    """Runs `work` again and again, interrupting it at the next call or return within `modules`."""
+    for point in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, argument, point=point, events=events):
+            # Python delivers signals on entering a function, and after a call to a built-in one.
+            is_ours = frame.f_globals["__name__"].startswith(modules)
+            if event in ("call", "c_return") and is_ours and next(events) == point:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            try:
+                work()
+            finally:
+                sys.setprofile(None)
+            assert point > 5
+            return
+        yield
+
+
+def test_the_cache_stays_usable_and_its_books_right(make_fs, root):
+    fs, data = make_fs(cache_bytes=64, cache_block_size=16, cache_max_age="inf"), random_bytes(48)
+    fs.pipe({f"{root}/a": data, f"{root}/b": data[::-1]})
+    pool = fs._backend.pool
+
+    def work():
+        assert (fs.cat(f"{root}/a"), fs.cat(f"{root}/b")) == (data, data[::-1])
+
+    for _ in interrupted_everywhere(work, "warmfs.cache"):
+        work()
+        pool.drop_all()
+        assert (pool.size, pool._charged) == (0, 0)
+
+
+def test_a_write_is_whole_or_absent_and_leaves_no_part(tmp_path):
+    fs = warmfs.filesystem("file", part_size=4, skip_instance_cache=True)
+    modules = "warmfs.cancellation", "warmfs.filesystems.workers"
+    for _ in interrupted_everywhere(lambda: fs.pipe(tmp_path / "a", b"three parts"), *modules):
+        assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] in (
+            [],
+            [("a", b"three parts")],
+        )
+    assert fs.cat(tmp_path / "a") == b"three parts"
+
+
+def test_no_request_slot_is_lost():
+    slots = Slots(1)
+
+    def request():
+        ticket = Slots.ticket()
+        try:
+            slots.acquire(ticket)
+            slots.release(ticket)
+        except BaseException:
+            slots.release(ticket)
+            raise
+
+    for _ in interrupted_everywhere(request, "warmfs"):
+        assert slots._line == []
