@@ -47,13 +47,27 @@ def test_the_cache_stays_usable_and_its_books_right(make_fs, root):
 
 def test_a_write_is_whole_or_absent_and_leaves_no_part(tmp_path):
     fs = warmfs.filesystem("file", part_size=4, skip_instance_cache=True)
-    modules = "warmfs.cancellation", "warmfs.filesystems.workers"
+    modules = "warmfs.cancellation", "warmfs.filesystems"
     for _ in interrupted_everywhere(lambda: fs.pipe(tmp_path / "a", b"three parts"), *modules):
         assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] in (
             [],
             [("a", b"three parts")],
         )
     assert fs.cat(tmp_path / "a") == b"three parts"
+
+
+def test_no_block_that_was_being_read_ahead_stays_pending(make_fs, root):
+    fs, data = make_fs(cache_bytes=256, cache_block_size=16, cache_max_age="inf"), random_bytes(64)
+    fs.pipe(f"{root}/a", data)
+    fs._backend.workers.limit = 0  # The reader has to run its own read-ahead.
+
+    def work():
+        with fs.open(f"{root}/a") as file:
+            assert b"".join(file.read(16) for _ in range(4)) == data
+
+    for _ in interrupted_everywhere(work, "warmfs.filesystems.readahead"):
+        assert fs.cat(f"{root}/a") == data
+        fs._backend.pool.drop_all()
 
 
 def test_no_request_slot_is_lost():

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from typing import Self
 
 from warmfs.errors import CredentialsError, logger, os_error
 from warmfs.filesystems.backend import Backend
@@ -10,7 +10,10 @@ from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, check_cond
 
 
 class Outgoing:
-    """For one thread at a time. Any failure aborts the upload, is logged, and fails every later call."""
+    """For one thread at a time. Any failure aborts the upload, is logged, and fails every later call.
+
+    As a context, it treats the caller's failures the same way.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Outgoing:
             self._filled = end
             self.size += len(data)
             return
-        with self._failing_whole():
+        with self:
             self._parts.raise_if_failed()
             while data:
                 room = self._room()
@@ -68,7 +71,7 @@ class Outgoing:
 
     def send_all(self, data: memoryview) -> None:
         """The whole content at once, sent from the caller's memory, which must not change before `stage`."""
-        with self._failing_whole():
+        with self:
             self.size = len(data)
             if len(data) <= self._parts.next_size:
                 self._buffer, self._filled = data, len(data)
@@ -78,7 +81,7 @@ class Outgoing:
 
     def stage(self) -> None:
         """Send everything without making it visible, so that no memory is held until `commit`."""
-        with self._failing_whole():
+        with self:
             if self._buffer is not None and self._filled:
                 self._parts.send_view(self._buffer[: self._filled])
             self._buffer, self._filled = None, 0
@@ -87,7 +90,7 @@ class Outgoing:
     def commit(self) -> None:
         if self._has_ended and not self._failure:
             return
-        with self._failing_whole():
+        with self:
             if self._base and self.size == self._base.size:
                 self._has_ended = True
                 return
@@ -146,15 +149,14 @@ class Outgoing:
                 current = None
             check_condition(self._condition, current, self.url)
 
-    @contextlib.contextmanager
-    def _failing_whole(self) -> Iterator[None]:
+    def __enter__(self) -> Self:
         if self._failure:
             raise os_error(errno.EIO, self.url, f"Nothing was written: {self._failure}")
-        try:
-            yield
-        except BaseException as error:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
             self.discard(describe(error))
-            raise
 
 
 def describe(error: BaseException) -> str:

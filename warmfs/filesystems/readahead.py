@@ -114,8 +114,16 @@ class ReadAhead:
                 pool.abandon(blocks)
 
         task = source.backend.workers.submit(fetch)
+
+        def hasten() -> None:
+            try:
+                task.hasten()
+            except BaseException:
+                pool.abandon(blocks)  # On the reader's thread, Ctrl-C can come before `fetch` has begun.
+                raise
+
         for block in blocks:
-            block.hasten = task.hasten
+            block.hasten = hasten
 
     def _release(self, before: int) -> None:
         while self._held and self._held[0].index < before:

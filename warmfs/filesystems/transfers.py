@@ -9,7 +9,7 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.directories import mark_directory
 from warmfs.filesystems.lookups import Lookups
-from warmfs.filesystems.outgoing import Outgoing, describe
+from warmfs.filesystems.outgoing import Outgoing
 from warmfs.filesystems.parts import PartSizes, PartUpload
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
@@ -83,9 +83,9 @@ def stream_out(file: IO[bytes], size: int, target: IO[bytes], progress: Progress
 def pipe(
     backend: Backend, name: str, data: memoryview, condition: Condition, transaction: Transaction | None
 ) -> None:
-    outgoing = Outgoing(backend, name, condition, total=len(data))
-    outgoing.send_all(data)
-    _finish(outgoing, transaction)
+    with Outgoing(backend, name, condition, total=len(data)) as outgoing:
+        outgoing.send_all(data)
+        _finish(outgoing, transaction)
 
 
 def upload(
@@ -103,16 +103,12 @@ def upload(
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         progress.set_size(size)
-        outgoing = Outgoing(backend, name, condition, total=size)
-        try:
+        with Outgoing(backend, name, condition, total=size) as outgoing:
             while chunk := file.read(_CHUNK_BYTES):
                 raise_if_cancelled()
                 outgoing.write(memoryview(chunk))
                 progress.advance(len(chunk))
-        except BaseException as error:
-            outgoing.discard(describe(error))
-            raise
-    _finish(outgoing, transaction)
+            _finish(outgoing, transaction)
 
 
 def _finish(outgoing: Outgoing, transaction: Transaction | None) -> None:

@@ -90,8 +90,12 @@ class Writer(io.BufferedIOBase):
             return
         with self._lock:
             if not self._ended:
-                self._end()
-                self._outgoing.commit()
+                try:
+                    self._end()
+                    self._outgoing.commit()
+                except BaseException as error:
+                    self._outgoing.discard(describe(error))
+                    raise
 
     def discard(self, reason: str = "it was discarded") -> None:
         if os.getpid() != self._owner:
