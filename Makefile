@@ -3,13 +3,12 @@ PYTHON ?= python3
 DEV := .venv/dev
 BENCH := .venv/bench
 
-export AWS_EC2_METADATA_DISABLED := true
-export NO_GCE_CHECK := true
-export AZURE_TOKEN_CREDENTIALS := EnvironmentCredential
-
 # Only a URL on the command line leads past loopback, never one that happens to be in the environment.
 ifneq ($(origin URL),command line)
 override URL :=
+export AWS_EC2_METADATA_DISABLED := true
+export NO_GCE_CHECK := true
+export AZURE_TOKEN_CREDENTIALS := EnvironmentCredential
 endif
 export URL
 

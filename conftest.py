@@ -2,6 +2,7 @@
 
 import pytest
 
+from tools import allow_cloud
 from tools.isolation import isolate
 
 
@@ -14,7 +15,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("--cloud-path"):
+    if config.getoption("--cloud-path"):
+        allow_cloud()
+    else:
         isolate()
 
 

@@ -13,7 +13,7 @@ import uuid
 import numpy as np
 
 import warmfs
-from tools import servers
+from tools import allow_cloud, servers
 from tools.isolation import isolate
 
 SHARDS, ROWS, FEATURES, CLASSES = 8, 8192, 128, 10
@@ -70,6 +70,7 @@ def train(fs, root, interrupt_at=None):
 def main(url=None):
     with contextlib.ExitStack() as stack:
         if url:
+            allow_cloud()
             fs = warmfs.filesystem(warmfs.paths.parse_url(url).scheme or "file")
         else:
             isolate()
