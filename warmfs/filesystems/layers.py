@@ -142,8 +142,7 @@ class _CompressingWriter(io.BufferedIOBase):
         self.close()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if kind is not None and not self.closed:
-            self._file.discard_for(error)
+        self._file.leave_with_block(kind, error)
         self.close()
 
     def __del__(self) -> None:
@@ -174,8 +173,7 @@ class _TextWriter(io.TextIOWrapper):
         self._file.discard()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if kind is not None and not self.closed:
-            self._file.discard_for(error)
+        self._file.leave_with_block(kind, error)
         self.buffer.close()
 
     def __del__(self) -> None:

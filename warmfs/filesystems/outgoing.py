@@ -4,7 +4,7 @@ import contextlib
 import errno
 from typing import Self
 
-from warmfs.errors import CredentialsError, logger, os_error
+from warmfs.errors import logger, os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, check_condition, implied_directory
 
@@ -88,8 +88,6 @@ class Outgoing:
             self._parts.drain()
 
     def commit(self) -> None:
-        if self._has_ended and not self._failure:
-            return
         with self:
             if self._base and self.size == self._base.size:
                 self._has_ended = True
@@ -166,9 +164,4 @@ def describe(error: BaseException) -> str:
 def is_directory(backend: Backend, name: str) -> bool:
     """Asking also finds a missing bucket or bad credentials before the work of writing, not after it."""
     tree = backend.fresh_tree
-    try:
-        return tree.directory(name) is not None and tree.info(name).is_directory
-    except CredentialsError:
-        raise
-    except PermissionError:
-        return False  # One may be allowed to write and not to list.
+    return tree.shows_directory(name) and tree.info(name).is_directory

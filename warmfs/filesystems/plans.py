@@ -67,7 +67,7 @@ def _into_one(
         elif moving and route.source_tree.store.is_same_place(source.name, target.name):
             continue
         elif (selection.named.is_directory and source.has_slash) or not (
-            is_list or target.has_slash or _is_directory(route.target_tree, target.name)
+            is_list or target.has_slash or route.target_tree.shows_directory(target.name)
         ):
             steps += _rebase(selection, target.name)
         else:
@@ -102,13 +102,6 @@ def _rebase(selection: Selection, target: str) -> list[Step]:
         Step(entry, target if entry.name == selection.name else prefix_of(target) + entry.name[inside:])
         for entry in selection.entries
     ]
-
-
-def _is_directory(tree: Tree, name: str) -> bool:
-    try:
-        return tree.directory(name) is not None
-    except PermissionError:
-        return False  # One may be allowed to write and not to list.
 
 
 def _without_collisions(target_tree: Tree, steps: list[Step]) -> list[Step]:

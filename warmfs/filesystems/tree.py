@@ -12,7 +12,7 @@ from itertools import islice
 
 from warmfs.cache.metadata import MetadataCache, Ticket
 from warmfs.clock import Clock
-from warmfs.errors import os_error
+from warmfs.errors import CredentialsError, os_error
 from warmfs.filesystems.workers import Workers
 from warmfs.stores.base import Entry, Page, Store, implied_directory
 
@@ -110,6 +110,15 @@ class Tree:
                 self._listed.put(ticket, [(name, (directory,))])
                 return directory
         return None
+
+    def shows_directory(self, name: str) -> bool:
+        """For writers, who may be allowed to write and not to list. Bad credentials still raise."""
+        try:
+            return self.directory(name) is not None
+        except CredentialsError:
+            raise
+        except PermissionError:
+            return False
 
     def directory_instead(self, name: str, error: OSError) -> Entry:
         """After a stat or read failed with `error`: the directory of that name, or else the error."""

@@ -57,7 +57,7 @@ class Writer(io.BufferedIOBase):
         if isinstance(data, str):
             raise TypeError("This file takes bytes, not str; open it in mode 'w' to write text")
         view = as_bytes(data)
-        if os.getpid() != self._owner:
+        if self._is_inherited:
             raise os_error(
                 errno.EBADF, self._outgoing.url, "Only the process that opened a file may write it"
             )
@@ -73,8 +73,8 @@ class Writer(io.BufferedIOBase):
 
     def close(self) -> None:
         if not self._closed and is_leaving_with_block(self._handled_at_open):
-            self.discard_for(sys.exception())
-        if os.getpid() != self._owner:
+            self.leave_with_block(*sys.exc_info()[:2])
+        if self._is_inherited:
             self._closed = True
             return
         with self._lock:
@@ -86,7 +86,7 @@ class Writer(io.BufferedIOBase):
                     self._outgoing.stage()
 
     def commit(self) -> None:
-        if os.getpid() != self._owner:
+        if self._is_inherited:
             return
         with self._lock:
             if not self._ended:
@@ -98,18 +98,20 @@ class Writer(io.BufferedIOBase):
                     raise
 
     def discard(self, reason: str = "it was discarded") -> None:
-        if os.getpid() != self._owner:
+        if self._is_inherited:
             self._closed = True
             return
         with self._lock:
             self._end()
             self._outgoing.discard(reason)
 
-    def discard_for(self, error: BaseException | None) -> None:
-        self.discard(f"its `with` block ended with {describe(error) if error else 'an exception'}")
+    def leave_with_block(self, kind: object, error: BaseException | None) -> None:
+        """Discard after an error. A file that was closed inside the block stays written, or staged."""
+        if kind is not None and not self._closed:
+            self.discard(f"its `with` block ended with {describe(error) if error else 'an exception'}")
 
     def is_unfinished(self) -> bool:
-        return not self._closed and os.getpid() == self._owner
+        return not self._closed and not self._is_inherited
 
     def finish_unclosed(self) -> None:
         if not self.autocommit:
@@ -122,9 +124,7 @@ class Writer(io.BufferedIOBase):
             self.commit()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A file that was closed inside the block stays written, or in its transaction.
-        if kind is not None and not self._closed:
-            self.discard_for(error)
+        self.leave_with_block(kind, error)
         self.close()
 
     def __del__(self) -> None:
@@ -137,6 +137,10 @@ class Writer(io.BufferedIOBase):
 
     def __repr__(self) -> str:
         return f"<warmfs writer of {self.full_name!r}>"
+
+    @property
+    def _is_inherited(self) -> bool:
+        return os.getpid() != self._owner
 
     def _end(self) -> None:
         self._closed = self._ended = True

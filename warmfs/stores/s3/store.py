@@ -45,7 +45,7 @@ class S3Store(Store):
                 # A refused HEAD has no body to say why. A GET says, or cures it by renewing credentials.
                 with contextlib.closing(self.read(name, 0, 1)) as download:
                     return download.entry
-        return self._entry(name, int(headers.get("Content-Length", "0")), headers)
+        return self._head_entry(name, headers)
 
     def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         self._require_key(name, errno.ENOENT)
@@ -133,13 +133,16 @@ class S3Store(Store):
                     raise
                 # The range is past the end, and this reply names no version.
                 answer = self._client.call_once(Request("HEAD", name))
-                return Body(self._entry(name, int(answer.headers.get("Content-Length", "0")), answer.headers))
+                return Body(self._head_entry(name, answer.headers))
         try:
             offset, size = locate_body(reply, self.url(name))
             return Body(self._entry(name, size, reply.headers), reply, offset)
         except BaseException:
             reply.close()
             raise
+
+    def _head_entry(self, name: str, headers: Mapping[str, str]) -> Entry:
+        return self._entry(name, int(headers.get("Content-Length", "0")), headers)
 
     def _entry(self, name: str, size: int, headers: Mapping[str, str]) -> Entry:
         version = documents.to_version(headers.get("ETag"))
