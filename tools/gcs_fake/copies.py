@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 from tools.gcs_fake import access, continuation
 from tools.gcs_fake.conditions import Conditions
 from tools.gcs_fake.messages import Json, Request, Response, invalid
+from tools.gcs_fake.names import parent_folders
 from tools.gcs_fake.resources import object_resource
 from tools.gcs_fake.service import Service
 from tools.gcs_fake.storage import Bucket, StoredObject
@@ -59,6 +60,8 @@ def move(service: Service, request: Request, bucket_name: str, source_name: str,
         bucket = access.open_bucket(service, request, bucket_name, "storage.objects.create")
         if "storage.objects.move" in service.denied:  # Either that permission or these two will do.
             access.require(service, "storage.objects.get", "storage.objects.delete")
+        if bucket.hierarchical and not bucket.folders.keys() >= set(parent_folders(name)):
+            access.require(service, "storage.folders.create")
         if source_name == name:
             raise invalid("The source and the destination must differ.")
         source = _source(bucket, request, source_name, generation=None)
