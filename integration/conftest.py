@@ -1,41 +1,89 @@
 """Servers start on first use. One that is missing fails its tests."""
 
-import uuid
-
-import botocore.session
 import pytest
 
+from integration.buckets import AzureContainer, GcsBucket, S3Bucket
+from integration.websites import Website
 from tools import servers
+from tools.gcs_fake import FakeGcs
+
+_NEEDS_INSTALLING = ("minio", "azurite", "nginx", "nginx_tls")
 
 
-def vendor_client(endpoint):
-    """Amazon's own client, to see the bucket without warmfs."""
-    return botocore.session.Session().create_client("s3", endpoint_url=endpoint)
-
-
-class Bucket:
-    def __init__(self, endpoint):
-        self.endpoint = endpoint
-        self.name = f"warmfs-{uuid.uuid4().hex[:12]}"
-        self.client = vendor_client(endpoint)
-        self.client.create_bucket(Bucket=self.name)
-
-    def pending_uploads(self, prefix=""):
-        uploads = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-        return [upload["Key"] for upload in uploads if upload["Key"].startswith(prefix)]
-
-    def keys(self, prefix=""):
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-        return [item["Key"] for page in pages for item in page.get("Contents", [])]
+def on_server(name, *marks):
+    return pytest.param(name, marks=[*marks, *[pytest.mark.full] * (name in _NEEDS_INSTALLING)])
 
 
 @pytest.fixture(scope="session")
 def moto():
     with servers.moto() as endpoint:
-        yield Bucket(endpoint)
+        yield S3Bucket(endpoint)
 
 
 @pytest.fixture(scope="session")
 def minio():
     with servers.minio() as endpoint:
-        yield Bucket(endpoint)
+        yield S3Bucket(endpoint)
+
+
+@pytest.fixture(scope="session")
+def shared_fake():
+    with FakeGcs() as fake:
+        yield fake
+
+
+@pytest.fixture(scope="session")
+def gcs(shared_fake):
+    return GcsBucket(shared_fake.url, shared_fake)
+
+
+@pytest.fixture(scope="session")
+def gcs_folders(shared_fake):
+    return GcsBucket(shared_fake.url, shared_fake, hierarchical=True)
+
+
+@pytest.fixture(scope="session")
+def gcs_resumable(shared_fake):
+    """Temporary objects would be billed for a month here, so uploads go through a session."""
+    return GcsBucket(shared_fake.url, shared_fake, storage_class="NEARLINE")
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator():
+    with servers.gcs_emulator() as endpoint:
+        yield GcsBucket(endpoint)
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    with servers.azurite() as endpoint:
+        yield AzureContainer(endpoint)
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """The authority's file, and one with a certificate for loopback and its key."""
+    import trustme
+
+    folder, authority = tmp_path_factory.mktemp("certificates"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(folder / "own.pem")
+    return folder / "authority.pem", folder / "own.pem"
+
+
+@pytest.fixture(scope="session")
+def nginx_pair(tmp_path_factory, certificates):
+    folder = tmp_path_factory.mktemp("website")
+    locations = "location /no-ranges/ { max_ranges 0; } location /no-etag/ { etag off; }"
+    with servers.nginx(folder, certificates[1], locations) as endpoints:
+        yield [Website(folder, endpoint, verify=str(certificates[0])) for endpoint in endpoints]
+
+
+@pytest.fixture
+def nginx(nginx_pair):
+    return nginx_pair[0]
+
+
+@pytest.fixture
+def nginx_tls(nginx_pair):
+    return nginx_pair[1]

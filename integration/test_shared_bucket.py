@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
-from integration.conftest import Bucket
+from integration.buckets import S3Bucket
 
 
 @pytest.mark.full
 @pytest.mark.timeout(600)
 def test_two_conformance_runs_share_one_bucket_and_leave_it_empty(request, minio, monkeypatch, tmp_path):
-    bucket = Bucket(minio.endpoint)
+    bucket = S3Bucket(minio.endpoint)
     monkeypatch.setenv("AWS_ENDPOINT_URL", bucket.endpoint)
     command = [
         sys.executable,

@@ -15,7 +15,9 @@ def test_the_public_names():
         "FakeClock",
         "ObjectChangedError",
         "cache",
+        "copy",
         "filesystem",
+        "gfile",
         "open",
         "paths",
         "register",
@@ -24,7 +26,7 @@ def test_the_public_names():
 
 
 def test_imports_point_down():
-    layers = {"api": 3, "__init__": 3, "filesystems": 2, "stores": 1, "cache": 1}
+    layers = {"api": 3, "__init__": 3, "gfile": 3, "filesystems": 2, "stores": 1, "cache": 1}
     package = Path(warmfs.__file__).parent
     for source in package.rglob("*.py"):
         own = source.relative_to(package).parts[0].removesuffix(".py")
@@ -98,7 +100,7 @@ def test_open_takes_local_paths(tmp_path, monkeypatch):
             for url in ["s3:/b/k", "s3//b/k", " s3://b/k", "'s3://b/k'", "://b/k", "s3:///k"]
         ),
         (Path("s3://b/k"), "pathlib"),
-        ("s4://b/k", "Unknown protocol 's4'; warmfs has file"),
+        ("s4://b/k", "Unknown protocol 's4'; warmfs has abfs"),
         ("s3://b/../other/k", "out of the bucket"),
         ("s3://b/a/./k", "warmfs.paths.clean"),
         ("memory://b/../k", "leads out"),

@@ -1,4 +1,4 @@
-"""S3 servers on loopback. Each is a context that yields its endpoint and ends the process that it started."""
+"""Servers on loopback. Each is a context that yields its endpoint and ends the process that it started."""
 
 import contextlib
 import http.client
@@ -12,9 +12,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tools.isolation import KEY, SECRET
+from tools.isolation import ACCOUNT, ACCOUNT_KEY, KEY, SECRET
 
-MINIO_PREFIX = Path(__file__).resolve().parent.parent / ".venv" / "minio"
+_INSTALLED = Path(__file__).resolve().parent.parent / ".venv"
+MINIO_PREFIX = _INSTALLED / "minio"
 _START_SECONDS = 60
 
 
@@ -29,9 +30,7 @@ def moto() -> Iterator[str]:
 
 @contextlib.contextmanager
 def minio() -> Iterator[str]:
-    program = shutil.which("minio", path=os.pathsep.join([str(MINIO_PREFIX / "bin"), os.environ["PATH"]]))
-    if program is None:
-        raise FileNotFoundError("MinIO is not installed; `make integration` installs it")
+    program = _find("minio", MINIO_PREFIX / "bin")
     settings = {
         "MINIO_ROOT_USER": KEY,
         "MINIO_ROOT_PASSWORD": SECRET,
@@ -48,6 +47,53 @@ def minio() -> Iterator[str]:
             yield url
 
 
+@contextlib.contextmanager
+def gcs_emulator() -> Iterator[str]:
+    port = free_port()
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "-H", "127.0.0.1", "--port", str(port)]
+    with _serving([*command, "--in-memory", "-q"], port) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def azurite(certificate: Path | None = None) -> Iterator[str]:
+    """With a file that holds a certificate and its key, it speaks TLS and takes bearer tokens too."""
+    port = free_port()
+    command = [_find("azurite-blob", _INSTALLED / "azurite/node_modules/.bin"), "--blobHost", "127.0.0.1"]
+    command += ["--blobPort", str(port), "--inMemoryPersistence", "--disableTelemetry", "--silent"]
+    command += ["--skipApiVersionCheck"]
+    command += ["--oauth", "basic", "--cert", str(certificate), "--key", str(certificate)] if certificate else []
+    with _serving(command, port, settings={"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"}) as url:
+        yield url.replace("http", "https") if certificate else url
+
+
+@contextlib.contextmanager
+def nginx(root: Path, certificate: Path, locations: str = "") -> Iterator[tuple[str, str]]:
+    """Yields an HTTP and an HTTPS endpoint that serve the files under `root`."""
+    program = _find("nginx", _INSTALLED / "nginx/usr/sbin", Path("/usr/sbin"))
+    plain, secure = free_port(), free_port()
+    with tempfile.TemporaryDirectory(prefix="warmfs-nginx-") as folder:
+        scratch = "".join(f"{use}_temp_path {folder};" for use in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi"))
+        Path(folder, "nginx.conf").write_text(f"""
+            daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}
+            http {{
+                access_log off; {scratch}
+                server {{
+                    listen 127.0.0.1:{plain}; listen 127.0.0.1:{secure} ssl; root {root};
+                    ssl_certificate {certificate}; ssl_certificate_key {certificate};
+                    {locations}
+                }}
+            }}""")
+        with _serving([program, "-e", "stderr", "-p", folder, "-c", "nginx.conf"], plain) as url:
+            yield url, f"https://127.0.0.1:{secure}"
+
+
+def _find(program: str, *folders: Path) -> str:
+    if found := shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
+        return found
+    raise FileNotFoundError(f"{program} is not installed; `make integration` installs it")
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -55,7 +101,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def _serving(
-    command: Sequence[str], port: int, health_path: str, settings: Mapping[str, str] = {}
+    command: Sequence[str], port: int, health_path: str | None = None, settings: Mapping[str, str] = {}
 ) -> Iterator[str]:
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env={**os.environ, **settings}, stdout=log, stderr=log)
@@ -72,9 +118,13 @@ def _serving(
             process.wait()
 
 
-def _is_healthy(port: int, path: str) -> bool:
+def _is_healthy(port: int, path: str | None) -> bool:
+    """Without a `path`, it is enough that the port is open."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
         try:
+            if path is None:
+                connection.connect()
+                return True
             connection.request("GET", path)
             return connection.getresponse().status == 200
         except OSError:

@@ -1,8 +1,18 @@
 """A fast fsspec filesystem for object storage, with a bounded block cache."""
 
-from warmfs import cache, paths
-from warmfs.api import filesystem, open, register
+from warmfs import cache, gfile, paths
+from warmfs.api import copy, filesystem, open, register
 from warmfs.clock import FakeClock
 from warmfs.errors import ObjectChangedError
 
-__all__ = ["FakeClock", "ObjectChangedError", "cache", "filesystem", "open", "paths", "register"]
+__all__ = [
+    "FakeClock",
+    "ObjectChangedError",
+    "cache",
+    "copy",
+    "filesystem",
+    "gfile",
+    "open",
+    "paths",
+    "register",
+]

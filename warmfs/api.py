@@ -1,29 +1,35 @@
 """The ways in that need no `warm+` in the URL."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 
+from warmfs.filesystems.azure import AzureFileSystem
 from warmfs.filesystems.base import WarmFileSystem
+from warmfs.filesystems.gcs import GcsFileSystem
 from warmfs.filesystems.local import LocalFileSystem
 from warmfs.filesystems.memory import MemoryFileSystem
+from warmfs.filesystems.plans import plan
+from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.s3 import S3FileSystem
 from warmfs.filesystems.urls import split_scheme
+from warmfs.filesystems.web import WebFileSystem
+from warmfs.filesystems.wrapped import WrappedFileSystem
 from warmfs.options import unquote
 
+_CLOUDS = (S3FileSystem, GcsFileSystem, AzureFileSystem)
 _BY_SCHEME: dict[str, type[WarmFileSystem]] = {
-    scheme: cls for cls in (S3FileSystem, LocalFileSystem, MemoryFileSystem) for scheme in cls.protocol
+    scheme: cls
+    for cls in (*_CLOUDS, WebFileSystem, LocalFileSystem, MemoryFileSystem, WrappedFileSystem)
+    for scheme in cls.protocol
 }
-_TAKEN_OVER = ("s3", "s3a")
+_OF_ONE_FILE = ("content_type", "metadata", "version_id")
 
 
 def filesystem(protocol: str, **options: Any) -> WarmFileSystem:
-    """The filesystem for "s3", "file" or "memory". Equal options give the same object."""
-    scheme = unquote(protocol).lower().removesuffix("://")
-    if scheme not in _BY_SCHEME:
-        known = ", ".join(sorted(name for name in _BY_SCHEME if not name.startswith("warm+")))
-        raise ValueError(f"Unknown protocol {protocol!r}; warmfs has {known}")
-    return _BY_SCHEME[scheme](**options)
+    """The filesystem for "s3", "gs", "az", "https", "file" and so on. Equal options give the same object."""
+    return _class_of(protocol)(**options)
 
 
 def open(
@@ -37,11 +43,53 @@ def open(
     **options: Any,
 ) -> Any:
     """Open a URL or a local path, as the built-in `open` does. `options` are those of `filesystem`."""
-    fs = filesystem(split_scheme(url)[0] or "file", **options)
-    return fs.open(url, mode, compression=compression, encoding=encoding, errors=errors, newline=newline)
+    own = {name: options.pop(name) for name in _OF_ONE_FILE if name in options}
+    fs = locate(url, options)
+    return fs.open(
+        url, mode, compression=compression, encoding=encoding, errors=errors, newline=newline, **own
+    )
+
+
+def copy(
+    source: Any,
+    target: Any,
+    *,
+    recursive: bool = False,
+    overwrite: bool = True,
+    source_options: Mapping[str, Any] | None = None,
+    target_options: Mapping[str, Any] | None = None,
+    callback: Any = None,
+) -> None:
+    """Copy a file, a pattern or a tree between any two stores, by the rules of `fs.copy`."""
+    origin, destination = locate(source, source_options or {}), locate(target, target_options or {})
+    steps = plan(origin._route(source, destination, target), recursive=recursive, maxdepth=None)
+    origin._copier(destination, overwrite=overwrite).copy(steps, Progress(callback), ignore_missing=recursive)
 
 
 def register() -> None:
-    """Serve plain `s3://` and `s3a://` URLs to everything in this process that uses fsspec."""
-    for scheme in _TAKEN_OVER:
-        fsspec.register_implementation(scheme, _BY_SCHEME[scheme], clobber=True)
+    """Serve the plain URLs of S3, GCS and Azure to everything in this process that uses fsspec."""
+    for scheme, cls in _BY_SCHEME.items():
+        if cls in _CLOUDS and not scheme.startswith("warm+"):
+            fsspec.register_implementation(scheme, cls, clobber=True)
+
+
+def locate(url: Any, options: Mapping[str, Any]) -> WarmFileSystem:
+    """The filesystem of a URL or a local path."""
+    if isinstance(url, str) and url.startswith("warm::"):
+        fs: WarmFileSystem = fsspec.url_to_fs(url, **options)[0]
+        return fs
+    cls = _class_of(split_scheme(url)[0] or "file")
+    return cls(**{**cls._get_kwargs_from_urls(url), **options})
+
+
+def schemes() -> list[str]:
+    return list(_BY_SCHEME)
+
+
+def _class_of(protocol: str) -> type[WarmFileSystem]:
+    scheme = unquote(protocol).lower().removesuffix("://")
+    if scheme not in _BY_SCHEME:
+        known = ", ".join(sorted(name for name in _BY_SCHEME if not name.startswith("warm")))
+        advice = f"for any other of fsspec's, write warm::{scheme}://..."
+        raise ValueError(f"Unknown protocol {protocol!r}; warmfs has {known}; {advice}")
+    return _BY_SCHEME[scheme]

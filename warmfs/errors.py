@@ -6,9 +6,11 @@ OSError
      +- CredentialsError   who is asking was refused, rather than what was asked
 """
 
+import contextlib
 import errno
 import logging
 import os
+from collections.abc import Iterator
 
 logger = logging.getLogger("warmfs")
 
@@ -33,3 +35,15 @@ def object_changed(url: str, cause: str = "") -> ObjectChangedError:
 
 def bad_credentials(url: str, cause: str) -> CredentialsError:
     return CredentialsError(errno.EACCES, cause, url)
+
+
+@contextlib.contextmanager
+def needing_extra(service: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        package = {"google": "google-auth", "azure": "azure-identity"}.get(package, package)
+        raise ImportError(
+            f"{service} needs {package}, which is not installed. Install warmfs[{extra}], which brings it."
+        ) from error

@@ -64,7 +64,7 @@ def _size(value: object) -> int:
     return round(size)
 
 
-def _seconds(value: object) -> float:
+def parse_seconds(value: object) -> float:
     return _quantity(value, _TIME_UNITS, "seconds, or a time such as 0, 30s, 5m, 2h or inf")
 
 
@@ -98,6 +98,38 @@ def parse_text(value: object) -> str:
     return unquote(value)
 
 
+def parse_mapping(value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"expected a dict, not {type(value).__name__}")
+    return value
+
+
+def one_of(*choices: str) -> Parser:
+    """Whatever the letter case, the answer is spelt as in `choices`."""
+
+    def parse(value: object) -> str:
+        for choice in choices:
+            if unquote(str(value)).lower() == choice.lower():
+                return choice
+        raise ValueError(f"expected {' or '.join(map(repr, choices))}, not {value!r}")
+
+    return parse
+
+
+def hint(value: object) -> None:
+    """The parser of a setting that tunes another library, and cannot change a result."""
+
+
+def unsupported(advice: str) -> Parser:
+    """The parser of another library's setting that can only be left off."""
+
+    def parse(value: object) -> None:
+        if value is not False:
+            raise ValueError(f"warmfs cannot honour it; {advice}")
+
+    return parse
+
+
 def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and not unquote(value))
 
@@ -110,12 +142,28 @@ def parse_one(label: str, parser: Parser, value: object) -> Any:
 
 
 def parse_all(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
-    """The values of `given` that `parsers` names. `None` and empty text count as not given."""
-    return {
+    """The values of `given` that `parsers` names. `None` and empty text count as not given, as hints do."""
+    parsed = {
         name: parse_one(name, parser, given[name])
         for name, parser in parsers.items()
         if not is_unset(given.get(name))
     }
+    return {name: value for name, value in parsed.items() if value is not None}
+
+
+def parse_nested(value: object, parsers: Mapping[str, Parser]) -> dict[str, Any]:
+    """An option that is itself a dict of options."""
+    given = parse_mapping(value)
+    refuse_unknown(given, parsers, "key")
+    return parse_all(given, parsers)
+
+
+def parse_variable(parser: Parser, *names: str) -> Any:
+    """The first of these environment variables that is set, or None."""
+    for name in names:
+        if not is_unset(os.environ.get(name)):
+            return parse_one(name, parser, os.environ[name])
+    return None
 
 
 def _closest(name: str, known: Collection[str], cutoff: float) -> list[str]:
@@ -138,8 +186,8 @@ def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "
 _VARIABLE_PARSERS: dict[str, Parser] = {
     "cache_bytes": _size_limit,
     "cache_block_size": _size,
-    "cache_max_age": _seconds,
-    "metadata_ttl": _seconds,
+    "cache_max_age": parse_seconds,
+    "metadata_ttl": parse_seconds,
     "max_concurrency": _concurrency,
     "part_size": _size,
 }

@@ -1,4 +1,7 @@
-"""Every test here runs on every store, in a new directory that it removes."""
+"""Every test here runs on every store, in a new directory that it removes.
+
+A test that is marked `needs("x")` is skipped where `LACKS` says that the store or its server has no x.
+"""
 
 import dataclasses
 import os
@@ -8,10 +11,27 @@ from collections.abc import Callable
 import pytest
 
 import warmfs
-from tests.helpers import MIB
+from integration.conftest import on_server
+from tests.helpers import KIB, MIB, random_bytes
 from warmfs.clock import SystemClock
 
-PART = 5 * MIB
+_WEB = {"writing": "HTTP is read-only", "listing": "HTTP has no listings"}
+_WRAPPED = {"server copies": "a wrapped filesystem's copy cannot be pinned to a version"}
+LACKS = {
+    "memory": {},
+    "file": {},
+    "moto": {"atomic conditions": "moto checks a condition and writes in two steps"},
+    "minio": {},
+    "gcs": {},
+    "gcs_folders": {},
+    "gcs_resumable": {},
+    "gcs_emulator": dict.fromkeys(["conditions", "atomic conditions"], "the emulator ignores conditions"),
+    "azurite": {},
+    "nginx": _WEB,
+    "nginx_tls": _WEB,
+    "wrapped_memory": _WRAPPED,
+    "wrapped_file": _WRAPPED,
+}
 
 
 @dataclasses.dataclass
@@ -22,47 +42,49 @@ class Site:
     root: str
     options: dict = dataclasses.field(default_factory=dict)
     pending_uploads: Callable[[], list] = list  # Empty where there is no independent way to look.
-    checks_conditions_loosely: bool = False
+    part_size: int = 64 * KIB
+    publisher: object = None  # What changes a store that its clients cannot.
 
     def client(self, **options):
         """A filesystem that shares nothing with another: a clock of its own gives it a cache of its own."""
         options = {"clock": SystemClock()} | options
-        return warmfs.filesystem(self.protocol, skip_instance_cache=True, **self.settings(**options))
+        if self.protocol.startswith("warm::"):
+            protocol, options = "warm", options | {"target_protocol": self.protocol.removeprefix("warm::")}
+        else:
+            protocol = self.protocol
+        return warmfs.filesystem(protocol, skip_instance_cache=True, **self.settings(**options))
 
     def settings(self, **options):
-        return {"part_size": PART} | self.options | options
+        return {"part_size": self.part_size} | self.options | options
 
     def url(self, name):
-        return f"warm+{self.protocol}://{self.root}/{name}"
+        scheme = self.protocol if self.protocol.startswith("warm::") else f"warm+{self.protocol}"
+        return f"{scheme}://{self.root.rpartition('://')[2]}/{name}"
 
 
 def pytest_generate_tests(metafunc):
-    if "site" in metafunc.fixturenames:
-        stores = ["memory", "file", "moto", pytest.param("minio", marks=pytest.mark.full)]
-        metafunc.parametrize(
-            "site", ["cloud"] if metafunc.config.getoption("--cloud-path") else stores, indirect=True
-        )
+    if "site" not in metafunc.fixturenames:
+        return
+    needs = {need for mark in metafunc.definition.iter_markers("needs") for need in mark.args}
+    spared = {name for mark in metafunc.definition.iter_markers("not_on") for name in mark.args}
+    stores = [
+        on_server(name, *(pytest.mark.skip(lacks[need]) for need in sorted(needs & lacks.keys())))
+        for name, lacks in LACKS.items()
+        if name not in spared
+    ]
+    metafunc.parametrize("site", ["cloud"] if metafunc.config.getoption("--cloud-path") else stores, indirect=True)
 
 
 @pytest.fixture
 def site(request, tmp_path_factory):
     directory = f"warmfs-test-{uuid.uuid4().hex}"
-    if request.param == "cloud":
-        scheme, host, path = warmfs.paths.parse_url(request.config.getoption("--cloud-path").strip())
-        protocol = scheme.lower().removeprefix("warm+") or "file"
-        site = Site(protocol, warmfs.paths.join(host + path, directory))
-    elif request.param == "memory":
-        site = Site("memory", f"/{directory}")
-    elif request.param == "file":
-        root = tmp_path_factory.getbasetemp() / directory
-        site = Site(
-            "file", str(root), pending_uploads=lambda: [os.fspath(p) for p in root.rglob(".warmfs-*")]
-        )
-    else:
-        bucket = request.getfixturevalue(request.param)
-        options = {"endpoint_url": bucket.endpoint}
-        site = Site("s3", f"{bucket.name}/{directory}", options, lambda: bucket.pending_uploads(directory))
-        site.checks_conditions_loosely = request.param == "moto"
+    if request.param.startswith("nginx"):
+        website = request.getfixturevalue(request.param)
+        root = f"{website.endpoint}/{directory}"
+        yield Site(root.partition(":")[0], root, website.options, publisher=website)
+        website.rm(root, recursive=True)
+        return
+    site = _writable_site(request, directory, tmp_path_factory.getbasetemp())
     owner = site.client()
     site.root = owner._strip_protocol(site.root)
     owner.makedirs(site.root)
@@ -73,6 +95,22 @@ def site(request, tmp_path_factory):
         if owner.exists(site.root):
             owner.rm(site.root, recursive=True)
     assert not owner.exists(site.root)
+
+
+def _writable_site(request, directory, scratch):
+    if request.param == "cloud":
+        url = warmfs.paths.join(request.config.getoption("--cloud-path").strip(), directory)
+        protocol = warmfs.paths.parse_url(url).scheme.lower().removeprefix("warm+") or "file"
+        return Site(protocol, url, warmfs.api.locate(url, {}).storage_options, part_size=5 * MIB)
+    protocol = request.param.replace("wrapped_", "warm::")
+    if protocol.endswith("memory"):
+        return Site(protocol, f"/{directory}")
+    if protocol.endswith("file"):
+        root = scratch / directory
+        return Site(protocol, str(root), {}, lambda: [os.fspath(path) for path in root.rglob(".warmfs-*")])
+    bucket = request.getfixturevalue(request.param)
+    root = f"{bucket.name}/{directory}"
+    return Site(bucket.protocol, root, bucket.options(), lambda: bucket.pending_uploads(directory), bucket.part_size)
 
 
 @pytest.fixture
@@ -88,4 +126,14 @@ def fs(site):
 @pytest.fixture
 def rival(site):
     """Another client, whose writes `fs` can learn of only from the store."""
-    return site.client(cache_bytes=0)
+    return site.publisher or site.client(cache_bytes=0)
+
+
+@pytest.fixture
+def part(site):
+    return site.part_size
+
+
+@pytest.fixture
+def large(part):
+    return random_bytes(3 * part + 1000)

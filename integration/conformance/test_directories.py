@@ -5,6 +5,8 @@ import errno
 
 import pytest
 
+pytestmark = pytest.mark.needs("writing")
+
 
 @pytest.fixture
 def tree(fs, root):

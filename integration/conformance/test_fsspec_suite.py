@@ -5,6 +5,8 @@ import posixpath
 import pytest
 from fsspec.tests import abstract
 
+pytestmark = pytest.mark.needs("writing")
+
 
 class Fixtures(abstract.AbstractFixtures):
     @pytest.fixture

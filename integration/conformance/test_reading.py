@@ -20,8 +20,8 @@ def fs(site):
 
 
 @pytest.fixture
-def path(fs, root):
-    fs.pipe(f"{root}/a", DATA)
+def path(rival, root):
+    rival.pipe(f"{root}/a", DATA)
     return f"{root}/a"
 
 
@@ -56,9 +56,9 @@ def test_readinto_an_array(fs, path):
 
 
 @pytest.mark.parametrize("cache_bytes", [0, MIB])
-def test_lines(site, root, cache_bytes):
+def test_lines(site, rival, root, cache_bytes):
     fs, data = site.client(cache_bytes=cache_bytes), b"a\r\n\n" + b"x" * 40_000 + b"\nshort\nlast"
-    fs.pipe(f"{root}/a", data)
+    rival.pipe(f"{root}/a", data)
     with fs.open(f"{root}/a") as file:
         assert list(file) == list(io.BytesIO(data))
         file.seek(0)
@@ -73,10 +73,10 @@ def test_lines(site, root, cache_bytes):
 
 
 @pytest.mark.parametrize("state", ["cold", "warm", "no cache"])
-def test_ranges_are_python_slices(site, root, state):
+def test_ranges_are_python_slices(site, rival, root, state):
     data, path = DATA[:50], f"{root}/a"
     fs = site.client(cache_block_size=16, cache_bytes=0 if state == "no cache" else MIB)
-    fs.pipe(path, data)
+    rival.pipe(path, data)
     spans = list(itertools.product([None, 0, 5, 17, 50, 99, -4, -99], [None, 0, 5, 33, 99, -4]))
     for start, end in spans:
         if state == "cold":
@@ -86,18 +86,24 @@ def test_ranges_are_python_slices(site, root, state):
     assert (fs.head(path, 3), fs.tail(path, 3), fs.tail(path, 0)) == (data[:3], data[-3:], b"")
 
 
-def test_an_empty_object(fs, root, tmp_path):
+def test_an_empty_object_is_read(fs, rival, root, tmp_path):
+    rival.pipe(path := f"{root}/a", b"")
+    fs.get(path, tmp_path / "a")
+    assert fs.cat(path) == fs.open(path).read() == fs.tail(path) == (tmp_path / "a").read_bytes() == b""
+    assert (fs.info(path)["type"], fs.size(path)) == ("file", 0)
+
+
+@pytest.mark.needs("writing")
+def test_an_empty_object_is_written_and_copied(fs, root):
     fs.touch(f"{root}/a")
     fs.cp(f"{root}/a", f"{root}/b")
-    fs.get(f"{root}/b", tmp_path / "b")
-    assert fs.cat(f"{root}/a") == fs.open(f"{root}/b").read() == fs.tail(f"{root}/a") == b""
-    assert (tmp_path / "b").read_bytes() == b""
+    assert fs.cat(f"{root}/b") == b""
     assert [(info["type"], info["size"]) for info in fs.ls(root, detail=True)] == [("file", 0)] * 2
 
 
 def test_cat_of_many(fs, root, path):
     missing = f"{root}/missing"
-    assert fs.cat([path]) == fs.cat(f"{root}/*") == fs.cat([path, missing], on_error="omit") == {path: DATA}
+    assert fs.cat([path]) == fs.cat([path, missing], on_error="omit") == {path: DATA}
     assert isinstance(fs.cat([path, missing], on_error="return")[missing], FileNotFoundError)
     found, error = fs.cat_ranges([path, missing], 1, 3)
     assert (found, type(error)) == (DATA[1:3], FileNotFoundError)
@@ -110,6 +116,24 @@ def test_cat_of_many(fs, root, path):
             call()
 
 
+def test_every_read_sees_a_rivals_change(fs, rival, root):
+    path = f"{root}/a"
+    for look in (fs.cat, lambda p: fs.open(p).read(), lambda p: fs.cat_ranges([p, p], 0, 9)[1]):
+        for content in (b"one", b"two", b"longer"):
+            rival.pipe(path, content)
+            assert (look(path), fs.size(path)) == (content, len(content))
+    rival.rm(path)
+    assert not fs.exists(path)
+
+
+def test_a_second_read_fetches_nothing(fs, path):
+    assert fs.cat(path) == DATA
+    before = fs.stats()
+    assert fs.open(path).read() == DATA
+    assert (fs.stats().requests - before.requests, fs.stats().bytes_fetched) == (1, len(DATA))
+
+
+@pytest.mark.needs("listing")
 def test_every_call_sees_a_rivals_change(fs, rival, root):
     path = f"{root}/a"
     looks = [fs.cat, lambda p: fs.open(p).read(), lambda p: bytes(fs.size(p)), lambda p: bytes(fs.du(root))]
@@ -127,6 +151,7 @@ def test_every_call_sees_a_rivals_change(fs, rival, root):
         fs.open(path)
 
 
+@pytest.mark.needs("listing")
 def test_metadata_ttl_trusts_what_was_seen_but_never_an_absence(site, rival, root):
     clock = warmfs.FakeClock(0)
     fs = site.client(metadata_ttl=60, clock=clock)
@@ -145,6 +170,7 @@ def test_metadata_ttl_trusts_what_was_seen_but_never_an_absence(site, rival, roo
     assert (fs.ls(root), fs.exists(b)) == ([a], False)
 
 
+@pytest.mark.needs("writing")
 def test_own_changes_show_at_once_whatever_the_ttl(site, rival, root):
     fs, path = site.client(metadata_ttl="inf"), f"{root}/dir/sub/a"
 
@@ -195,9 +221,9 @@ def test_get_never_mixes_versions(fs, rival, root, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "compression"), [("rb", None), ("r", None), ("rb", "gzip"), ("r", "gzip")])
-def test_both_copies_of_a_pickled_file_read_on(fs, root, mode, compression):
+def test_both_copies_of_a_pickled_file_read_on(fs, rival, root, mode, compression):
     lines = [f"líne {index}\n" for index in range(5000)]
-    fs.pipe(f"{root}/a", (gzip.compress if compression else bytes)("".join(lines).encode()))
+    rival.pipe(f"{root}/a", (gzip.compress if compression else bytes)("".join(lines).encode()))
     with fs.open(f"{root}/a", mode, compression=compression, encoding="utf-8") as file:
         next(file)
         copy = pickle.loads(pickle.dumps(file))
@@ -224,6 +250,7 @@ def test_forked_workers_use_the_filesystem_and_its_open_file(fs, path):
         work()
 
 
+@pytest.mark.needs("writing")
 def test_archives_and_arrays(fs, site, root):
     with fs.open(f"{root}/a.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("inner", DATA)

@@ -7,6 +7,8 @@ import warmfs
 from tests.helpers import MIB, random_bytes
 from warmfs.filesystems import copying
 
+pytestmark = pytest.mark.needs("writing")
+
 
 class Recording(fsspec.Callback):
     def __init__(self):
@@ -121,12 +123,13 @@ def test_a_file_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch):
     assert fs.cat(root, recursive=True) == {f"{root}/from/late": b"late", f"{root}/to/a": b"a"}
 
 
+@pytest.mark.needs("server copies")
 def test_a_version_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch):
     fs.pipe(f"{root}/a", b"old")
     store = fs._backend.store
     copy = store.copy
     monkeypatch.setattr(store, "rename", lambda *names: False)
-    monkeypatch.setattr(store, "copy", lambda *given: (copy(*given), rival.pipe(f"{root}/a", b"new")))
+    monkeypatch.setattr(store, "copy", lambda *given: (copy(*given), rival.pipe(f"{root}/a", b"new"))[0])
     with pytest.raises(warmfs.ObjectChangedError, match="the new one stays"):
         fs.mv(f"{root}/a", f"{root}/b")
     assert fs.cat(f"{root}/*") == {f"{root}/a": b"new", f"{root}/b": b"old"}

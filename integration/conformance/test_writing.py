@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import warmfs
-from integration.conformance.conftest import PART
-from tests.helpers import in_threads, random_bytes, start_fork
+from tests.helpers import in_threads, start_fork
 
-LARGE = random_bytes(3 * PART + 1000)
+pytestmark = pytest.mark.needs("writing")
 
 
 class Boom(Exception):
@@ -32,32 +31,33 @@ def opener(request, fs, site):
     return lambda mode, **how: function(site.url("a"), mode, **how, **site.settings())
 
 
-def test_a_write_appears_whole_at_close(fs, rival, path):
+def test_a_write_appears_whole_at_close(fs, rival, path, large):
     with fs.open(path, "wb") as file:
         assert (file.tell(), file.write(b"abcd"), file.tell()) == (0, 4, 4)
         assert (file.readable(), file.seekable(), file.writable()) == (False, False, True)
-        file.write(LARGE)
+        file.write(large)
         file.flush()
         assert rival.cat(path) == b"old"
-    assert rival.cat(path) == b"abcd" + LARGE
+    assert rival.cat(path) == b"abcd" + large
     file.close()
     with pytest.raises(ValueError, match="closed"):
         file.write(b"x")
 
 
-@pytest.mark.parametrize("size", [PART - 1, PART, PART + 1, 2 * PART])
-def test_sizes_around_a_part(fs, root, size):
-    fs.pipe(f"{root}/piped", LARGE[:size])
+@pytest.mark.parametrize(("parts", "more"), [(1, -1), (1, 0), (1, 1), (2, 0)])
+def test_sizes_around_a_part(fs, root, parts, more, part, large):
+    size = parts * part + more
+    fs.pipe(f"{root}/piped", large[:size])
     with fs.open(f"{root}/written", "wb") as file:
-        file.write(LARGE[:size])
-    assert fs.cat(f"{root}/piped") == fs.cat(f"{root}/written") == LARGE[:size]
+        file.write(large[:size])
+    assert fs.cat(f"{root}/piped") == fs.cat(f"{root}/written") == large[:size]
 
 
-@pytest.mark.parametrize("size", [1, len(LARGE)])
+@pytest.mark.parametrize("size", [1, None])
 @pytest.mark.parametrize(("mode", "compression"), [("wb", None), ("w", None), ("wb", "gzip"), ("w", "gzip")])
-def test_an_exception_in_a_with_block_keeps_the_old_object(fs, path, opener, mode, compression, size, caplog):
+def test_an_exception_in_a_with_block_keeps_the_old_object(fs, path, opener, mode, compression, size, caplog, large):
     with pytest.raises(Boom), opener(mode, compression=compression, encoding="latin-1") as file:  # noqa: PT012
-        file.write(LARGE[:size] if "b" in mode else LARGE[:size].decode("latin-1"))
+        file.write(large[:size] if "b" in mode else large[:size].decode("latin-1"))
         raise Boom
     del file
     assert fs.cat(path) == b"old"
@@ -109,14 +109,14 @@ def test_an_emergency_save_is_written(fs, path, opener, mode, compression):
     assert fs.open(path, compression=compression).read() == b"saved"
 
 
-def test_a_writer_that_is_never_closed_is_written_when_collected(fs, path):
-    pickle.dump(LARGE, fs.open(path, "wb"))
-    assert pickle.loads(fs.cat(path)) == LARGE
+def test_a_writer_that_is_never_closed_is_written_when_collected(fs, path, large):
+    pickle.dump(large, fs.open(path, "wb"))
+    assert pickle.loads(fs.cat(path)) == large
 
 
-def test_only_the_process_that_opened_a_file_writes_it(fs, path):
+def test_only_the_process_that_opened_a_file_writes_it(fs, path, large):
     holder = [fs.open(path, "wb")]
-    holder[0].write(LARGE)
+    holder[0].write(large)
 
     def child():
         with pytest.raises(OSError, match="Only the process that opened"):
@@ -126,17 +126,17 @@ def test_only_the_process_that_opened_a_file_writes_it(fs, path):
     start_fork(child)()
     assert fs.cat(path) == b"old"
     holder.clear()
-    assert fs.cat(path) == LARGE
+    assert fs.cat(path) == large
 
 
-def test_a_buffer_may_be_reused_once_write_returns(fs, path):
-    buffer = bytearray(PART)
+def test_a_buffer_may_be_reused_once_write_returns(fs, path, part):
+    buffer = bytearray(part)
     with fs.open(path, "wb") as file:
         for fill in b"abc":
-            buffer[:] = bytes([fill]) * PART
+            buffer[:] = bytes([fill]) * part
             file.write(buffer)
         buffer.clear()
-    assert fs.cat(path) == b"a" * PART + b"b" * PART + b"c" * PART
+    assert fs.cat(path) == b"a" * part + b"b" * part + b"c" * part
 
 
 def test_arrays_are_written_as_their_bytes_and_text_is_refused(fs, path):
@@ -148,24 +148,32 @@ def test_arrays_are_written_as_their_bytes_and_text_is_refused(fs, path):
     assert fs.cat(path) == array.tobytes()
 
 
-def test_two_writers_of_one_name_do_not_mix(fs, rival, path):
-    with fs.open(path, "wb") as first, rival.open(path, "wb") as second:
-        for _ in range(2):
-            first.write(b"A" * (PART + 1))
-            second.write(b"B" * (PART + 1))
-    assert fs.cat(path) in (b"A" * 2 * (PART + 1), b"B" * 2 * (PART + 1))
+def test_two_writers_of_one_name_do_not_mix(fs, rival, path, part):
+    """On Azure the first to finish discards the blocks of the other, who is told."""
+    winner = b"A"
+    with fs.open(path, "wb") as first:
+        with rival.open(path, "wb") as second:
+            for _ in range(2):
+                first.write(b"A" * (part + 1))
+                second.write(b"B" * (part + 1))
+        try:
+            first.close()
+        except warmfs.ObjectChangedError:
+            winner = b"B"
+    assert fs.cat(path) == winner * 2 * (part + 1)
+    assert winner == b"A" or "az" in fs.protocol
 
 
-@pytest.mark.parametrize("size", [0, 1, 2 * PART, 2 * PART + 7])
-def test_append(fs, root, size):
-    path = f"{root}/a"
-    for data in (LARGE[:size], b"y", b""):
+@pytest.mark.parametrize(("parts", "more"), [(0, 0), (0, 1), (2, 0), (2, 7)])
+def test_append(fs, root, parts, more, part, large):
+    path, size = f"{root}/a", parts * part + more
+    for data in (large[:size], b"y", b""):
         with fs.open(path, "ab") as file:
             file.write(data)
             end = file.tell()
         assert fs.size(path) == end
-    assert fs.stats().bytes_fetched == size % PART
-    assert fs.cat(path) == LARGE[:size] + b"y"
+    assert fs.stats().bytes_fetched == (0 if fs._backend.store.limits.max_copied_part else more)
+    assert fs.cat(path) == large[:size] + b"y"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -177,23 +185,22 @@ def test_appending_text(fs, root, encoding):
 
 
 @pytest.mark.parametrize(("mode", "exists"), [("ab", True), ("ab", False), ("xb", False)])
-@pytest.mark.parametrize("size", [1, PART + 1])
-def test_a_rivals_write_in_between_is_an_error_and_stays(fs, rival, root, mode, exists, size):
+@pytest.mark.parametrize("parts", [0, 1])
+@pytest.mark.needs("conditions")
+def test_a_rivals_write_in_between_is_an_error_and_stays(fs, rival, root, mode, exists, parts, part, large):
     path = f"{root}/a"
     if exists:
         fs.pipe(path, b"x")
     file = fs.open(path, mode)
-    file.write(LARGE[:size])
+    file.write(large[: parts * part + 1])
     rival.pipe(path, b"rival")
     with pytest.raises(warmfs.ObjectChangedError if exists else FileExistsError):
         file.close()
     assert fs.cat(path) == b"rival"
 
 
-def test_one_of_many_creators_wins(fs, site, root):
-    if site.checks_conditions_loosely:
-        pytest.skip("moto checks a condition and writes in two steps")
-
+@pytest.mark.needs("atomic conditions")
+def test_one_of_many_creators_wins(fs, root):
     def create(index):
         with contextlib.suppress(FileExistsError):
             fs.pipe_file(f"{root}/a", bytes([index]), mode="create")
@@ -227,18 +234,18 @@ def test_a_bad_open_changes_nothing(fs, path, how):
 
 
 @pytest.mark.parametrize("succeeds", [True, False])
-def test_a_transaction_defers_every_kind_of_write(fs, rival, root, path, tmp_path, succeeds):
+def test_a_transaction_defers_every_kind_of_write(fs, rival, root, path, tmp_path, succeeds, large):
     (tmp_path / "local").write_bytes(b"put")
     with contextlib.suppress(Boom), fs.transaction:
         with fs.open(path, "wb") as file:
-            file.write(LARGE)
+            file.write(large)
         fs.write_text(f"{root}/text", "text")
         fs.pipe({f"{root}/piped": b"piped", f"{root}/empty": b""})
         fs.put(tmp_path / "local", f"{root}/put")
         assert rival.cat(f"{root}/*") == {path: b"old"}
         if not succeeds:
             raise Boom
-    written = {"a": LARGE, "text": b"text", "piped": b"piped", "empty": b"", "put": b"put"}
+    written = {"a": large, "text": b"text", "piped": b"piped", "empty": b"", "put": b"put"}
     assert fs.cat(f"{root}/*") == {
         f"{root}/{k}": v for k, v in (written if succeeds else {"a": b"old"}).items()
     }
@@ -254,12 +261,14 @@ def test_a_file_opened_in_an_except_block_is_still_discarded_by_a_later_exceptio
     assert fs.cat(path) == b"old"
 
 
+@pytest.mark.needs("conditions")
 def test_an_abandoned_writer_that_wrote_nothing_empties_nothing(fs, root, path):
     fs.open(path, "wb")
     fs.open(f"{root}/new", "wb")
     assert fs.cat(f"{root}/*") == {path: b"old", f"{root}/new": b""}
 
 
+@pytest.mark.needs("conditions")
 def test_writes_go_on_after_a_failed_commit(fs, root, path):
     with pytest.raises(FileExistsError), fs.transaction:  # noqa: PT012
         fs.pipe(path, b"new", mode="create")

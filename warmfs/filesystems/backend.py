@@ -10,7 +10,7 @@ from warmfs.filesystems.tree import Tree
 from warmfs.filesystems.workers import Workers
 from warmfs.options import Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Entry, Store
+from warmfs.stores.base import Draft, Entry, Store
 
 _pools: weakref.WeakValueDictionary[Hashable, BlockPool] = weakref.WeakValueDictionary()
 _pools_lock = forks.Lock()
@@ -42,11 +42,15 @@ class Backend:
     def cache_name(self, name: str) -> Hashable:
         return self.store.endpoint, name
 
+    def pinned_name(self, entry: Entry) -> str:
+        """A name under which `entry` can be read for as long as the store allows."""
+        return self.store.name_of_version(entry.name, entry.version_id) if entry.version_id else entry.name
+
     def part_sizes(self, total: int | None = None) -> PartSizes:
         return PartSizes(self.store.limits, self.options.part_size, total)
 
-    def part_upload(self, name: str, sizes: PartSizes, like: Entry | None = None) -> PartUpload:
-        return PartUpload(self.store, self.workers, self.part_buffers, name, sizes, like)
+    def part_upload(self, draft: Draft, sizes: PartSizes, like: Entry | None = None) -> PartUpload:
+        return PartUpload(self.store, self.workers, self.part_buffers, draft, sizes, like)
 
     def forget(self, name: str) -> None:
         """Call after changing `name`, and after failing to, since a failed request may have landed."""

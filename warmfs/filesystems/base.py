@@ -13,25 +13,32 @@ from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
-from warmfs.filesystems import cat, copying, directories, transfers
-from warmfs.filesystems.browsing import Browsing, is_many, refuse_arguments, to_places
-from warmfs.filesystems.layers import add_layers
+from warmfs.filesystems import cat, directories, transfers
+from warmfs.filesystems.browsing import Browsing, asks_for_version, is_many, refuse_arguments, to_places
+from warmfs.filesystems.copying import Copier
+from warmfs.filesystems.layers import Readable, add_layers
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.outgoing import Outgoing, is_directory
 from warmfs.filesystems.plans import Route, Step, plan
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.reader import Reader
 from warmfs.filesystems.selection import expand
+from warmfs.filesystems.stream_reader import StreamReader
+from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.transactions import Transaction, Transactions
 from warmfs.filesystems.urls import local_name
 from warmfs.filesystems.writer import Writer
-from warmfs.stores.base import Condition, IfAbsent
+from warmfs.options import Parser
+from warmfs.stores.base import Attributes, Condition, Draft, IfAbsent
+from warmfs.stores.buckets import parse_attributes
 
 _MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
 
 
 class WarmFileSystem(Browsing):
     """An fsspec filesystem over one store, with a block cache. Safe to share between threads."""
+
+    _write_arguments: Mapping[str, Parser] = {}
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -66,17 +73,19 @@ class WarmFileSystem(Browsing):
             transaction.files.append(layered)
         return layered
 
-    def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Reader | Writer:
-        refuse_arguments(kwargs)
+    def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Readable | Writer:
         if mode == "rb":
-            return Reader(self, self._lookups.open(self._strip_protocol(path)))
-        return Writer(
-            self, Outgoing.open(self._backend, self._file_name(path), mode[0]), mode, autocommit=autocommit
-        )
+            name = self._name_to_read(path, kwargs)
+            self._attributes(kwargs)  # Callers pass the same arguments whatever the mode.
+            source = self._lookups.open(name)
+            return StreamReader(self, source) if isinstance(source, Stream) else Reader(self, source)
+        outgoing = Outgoing.open(self._backend, self._file_name(path), mode[0], self._attributes(kwargs))
+        return Writer(self, outgoing, mode, autocommit=autocommit)
 
     def cat_file(self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
+        name = self._name_to_read(path, kwargs)
         refuse_arguments(kwargs)
-        return cat.cat_file(self._lookups, self._strip_protocol(path), cat.to_span(start, end))
+        return cat.cat_file(self._lookups, name, cat.to_span(start, end))
 
     def cat(
         self,
@@ -89,6 +98,7 @@ class WarmFileSystem(Browsing):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> Any:
+        path = self._name_to_read(path, kwargs) if asks_for_version(kwargs) else path
         refuse_arguments(kwargs)
         _check_choice("on_error", on_error, "raise", "omit", "return")
         given = self._places(path)
@@ -141,13 +151,13 @@ class WarmFileSystem(Browsing):
         self.pipe({path: value}, mode=mode, **kwargs)
 
     def pipe(self, path: Any, value: Any = None, *, mode: str = "overwrite", **kwargs: Any) -> None:
-        refuse_arguments(kwargs)
+        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
         values = path if isinstance(path, Mapping) else {path: value}
-        items = [(self._file_name(each), as_bytes(data)) for each, data in values.items()]
-        condition, transaction = _condition(mode), self._transactions.current()
-        self._backend.workers.map(
-            lambda item: transfers.pipe(self._backend, *item, condition, transaction), items
-        )
+        items = [
+            (Draft(self._file_name(p), condition, attributes), as_bytes(data)) for p, data in values.items()
+        ]
+        transaction = self._transactions.current()
+        self._backend.workers.map(lambda item: transfers.pipe(self._backend, *item, transaction), items)
 
     def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> None:
         """Without `truncate`, an existing file is left as it is: objects have no time to set."""
@@ -157,8 +167,8 @@ class WarmFileSystem(Browsing):
     def get_file(
         self, rpath: Any, lpath: Any = None, callback: Any = None, outfile: Any = None, **kwargs: Any
     ) -> None:
+        name, progress = self._name_to_read(rpath, kwargs), Progress(callback)
         refuse_arguments(kwargs)
-        name, progress = self._strip_protocol(rpath), Progress(callback)
         if outfile is not None or isfilelike(lpath):
             with self.open(name) as file:
                 transfers.stream_out(file, file.size, lpath if outfile is None else outfile, progress)
@@ -179,6 +189,7 @@ class WarmFileSystem(Browsing):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> None:
+        rpath = self._name_to_read(rpath, kwargs) if asks_for_version(kwargs) else rpath
         refuse_arguments(kwargs)
         route = Route(
             self._backend.tree,
@@ -192,14 +203,13 @@ class WarmFileSystem(Browsing):
     def put_file(
         self, lpath: Any, rpath: Any, callback: Any = None, mode: str = "overwrite", **kwargs: Any
     ) -> None:
-        refuse_arguments(kwargs)
+        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
         path = local_name(lpath)
         name = self._strip_protocol(rpath) if os.path.isdir(path) else self._file_name(rpath)
         if not os.path.isdir(path) and is_directory(self._backend, name):
             raise os_error(errno.EISDIR, self._backend.store.url(name))
-        transfers.upload(
-            self._backend, path, name, _condition(mode), self._transactions.current(), Progress(callback)
-        )
+        draft = Draft(name, condition, attributes)
+        transfers.upload(self._backend, path, draft, self._transactions.current(), Progress(callback))
 
     def put(
         self,
@@ -212,8 +222,8 @@ class WarmFileSystem(Browsing):
         mode: str = "overwrite",
         **kwargs: Any,
     ) -> None:
-        refuse_arguments(kwargs)
-        backend, condition, transaction = self._backend, _condition(mode), self._transactions.current()
+        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
+        backend, transaction = self._backend, self._transactions.current()
         route = Route(
             self._local_tree,
             to_places(lpath, local_name),
@@ -222,17 +232,14 @@ class WarmFileSystem(Browsing):
         )
 
         def upload(step: Step, progress: Progress) -> None:
-            transfers.upload(backend, step.source.name, step.target, condition, transaction, progress)
+            draft = Draft(step.target, condition, attributes)
+            transfers.upload(backend, step.source.name, draft, transaction, progress)
 
         Progress(callback).run(backend.workers, plan(route, recursive=recursive, maxdepth=maxdepth), upload)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
         refuse_arguments(kwargs)
-        backend = self._backend
-        source, target = backend.fresh_tree.info(self._strip_protocol(path1)), self._file_name(path2)
-        if source.is_directory or is_directory(backend, target):
-            raise os_error(errno.EISDIR, backend.store.url(source.name if source.is_directory else target))
-        copying.copy(backend, [Step(source, target)], Progress(None), ignore_missing=False)
+        self._copier(self).copy([self._file_step(path1, self, path2)], Progress(None), ignore_missing=False)
 
     def copy(
         self,
@@ -247,20 +254,18 @@ class WarmFileSystem(Browsing):
         """`on_error="ignore"` skips missing sources. A recursive copy skips what vanishes anyway."""
         refuse_arguments(kwargs)
         _check_choice("on_error", on_error, None, "raise", "ignore")
-        route = self._route(path1, path2)
+        route = self._route(path1, self, path2)
         steps = plan(route, recursive=recursive, maxdepth=maxdepth, missing_ok=on_error == "ignore")
         ignore_missing = recursive if on_error is None else on_error == "ignore"
-        copying.copy(self._backend, steps, Progress(callback), ignore_missing=ignore_missing)
+        self._copier(self).copy(steps, Progress(callback), ignore_missing=ignore_missing)
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any
     ) -> None:
         progress = Progress(kwargs.pop("callback", None))
         refuse_arguments(kwargs)
-        route = self._route(path1, path2)
-        copying.move(
-            self._backend, plan(route, recursive=recursive, maxdepth=maxdepth, moving=True), progress
-        )
+        route = self._route(path1, self, path2)
+        self._copier(self).move(plan(route, recursive=recursive, maxdepth=maxdepth, moving=True), progress)
 
     def rm_file(self, path: Any, **kwargs: Any) -> None:
         refuse_arguments(kwargs)
@@ -302,16 +307,35 @@ class WarmFileSystem(Browsing):
             raise os_error(errno.EISDIR, self._backend.store.url(name), "A file's name cannot end in a slash")
         return name
 
-    def _route(self, sources: Any, targets: Any) -> Route:
-        tree = self._backend.fresh_tree
+    def _attributes(self, arguments: Mapping[str, Any]) -> Attributes:
+        """Refuses whatever else is among the `arguments`."""
+        refuse_arguments(arguments, self._write_arguments)
+        return parse_attributes(arguments, self._write_arguments) if arguments else {}
+
+    def _copier(self, other: "WarmFileSystem", *, overwrite: bool = True) -> Copier:
+        return Copier(self._backend, self._lookups, other._backend, None if overwrite else IfAbsent())
+
+    def _route(self, sources: Any, other: "WarmFileSystem", targets: Any) -> Route:
         return Route(
-            tree, to_places(sources, self._strip_protocol), tree, to_places(targets, self._strip_protocol)
+            self._backend.fresh_tree,
+            to_places(sources, self._strip_protocol),
+            other._backend.fresh_tree,
+            to_places(targets, other._strip_protocol),
         )
 
+    def _file_step(self, source: Any, other: "WarmFileSystem", target: Any) -> Step:
+        step = Step(self._backend.fresh_tree.info(self._strip_protocol(source)), other._file_name(target))
+        if step.source.is_directory:
+            raise os_error(errno.EISDIR, self._backend.store.url(step.source.name))
+        if is_directory(other._backend, step.target):
+            raise os_error(errno.EISDIR, other._backend.store.url(step.target))
+        return step
 
-def _condition(mode: str) -> Condition:
+
+def _condition(mode: str, arguments: dict[str, Any]) -> Condition:
+    """Takes adlfs's `overwrite` out of `arguments`."""
     _check_choice("mode", mode, "overwrite", "create")
-    return IfAbsent() if mode == "create" else None
+    return IfAbsent() if arguments.pop("overwrite", True) is False or mode == "create" else None
 
 
 def _check_choice(name: str, value: str | None, *choices: str | None) -> None:

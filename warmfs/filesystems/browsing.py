@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import errno
 import os
-from collections.abc import Callable, Iterator, KeysView, Mapping
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
 from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
@@ -13,14 +13,13 @@ from fsspec.utils import stringify_path, tokenize
 from warmfs.errors import os_error
 from warmfs.filesystems import patterns
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.details import to_details
 from warmfs.filesystems.instances import SharedInstances, forget_instances
 from warmfs.filesystems.selection import Place, expand
-from warmfs.filesystems.tree import MISSING, Tree, check_depth
+from warmfs.filesystems.tree import MISSING, Tree, check_depth, prefix_of
 from warmfs.filesystems.urls import split_scheme
-from warmfs.options import OPTION_PARSERS, Options, Parser, refuse_unknown
+from warmfs.options import OPTION_PARSERS, Options, Parser, is_unset, refuse_unknown
 from warmfs.stats import Stats
-from warmfs.stores.base import Entry, Store
+from warmfs.stores.base import Entry, Store, is_private
 
 Details = dict[str, Any]
 
@@ -28,6 +27,10 @@ Details = dict[str, Any]
 _FILESYSTEM_HINTS = {
     "asynchronous",
     "auto_mkdir",
+    "batch_size",
+    "block_size",
+    "cache_options",
+    "cache_type",
     "default_block_size",
     "default_cache_type",
     "default_fill_cache",
@@ -38,19 +41,31 @@ _FILESYSTEM_HINTS = {
 }
 _CALL_HINTS = {
     "batch_size",
+    "batchsize",
     "block_size",
     "buffering",
     "cache_options",
     "cache_type",
     "chunksize",
+    "concurrency",
+    "consistency",
     "fill_cache",
+    "max_concurrency",
     "size",
+    "timeout",
 }
+_VERSION_ARGUMENTS = ("version_id", "generation")
 
 
-def refuse_arguments(arguments: Mapping[str, Any]) -> None:
+def refuse_arguments(arguments: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """One that is None, as wrappers pass for what they were not given, asks for nothing."""
     if arguments:
-        refuse_unknown(arguments, _CALL_HINTS, "argument")
+        asked = [name for name, value in arguments.items() if value is not None]
+        refuse_unknown(asked, {*_CALL_HINTS, *known}, "argument")
+
+
+def asks_for_version(arguments: Mapping[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in _VERSION_ARGUMENTS)
 
 
 class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[misc]
@@ -62,12 +77,14 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         super().__init__()
         parsed, stats = Options.parse(options), Stats()
         self._backend = Backend(self._make_store(options, parsed, stats), parsed, stats)
+        if type(self)._own_name is not Browsing._own_name:  # fsspec calls this on classes too.
+            self._strip_protocol = self._strip_own  # type: ignore[method-assign]
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
         raise NotImplementedError
 
     @classmethod
-    def _to_name(cls, path: str, *, had_scheme: bool) -> str:
+    def _to_name(cls, path: str, *, scheme: str) -> str:
         """The store's name for a path whose scheme, if it had one, is gone."""
         raise NotImplementedError
 
@@ -77,8 +94,25 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
             return [cls._strip_protocol(each) for each in path]
         scheme, rest = split_scheme(path)
         if scheme and scheme not in cls.protocol:
-            raise ValueError(f"A {cls.protocol[0]} filesystem cannot open a {scheme}:// URL; use warmfs.open")
-        return cls._to_name(rest, had_scheme=bool(scheme))
+            advice = "use warmfs.open, or warmfs.copy between stores"
+            raise ValueError(f"A {cls.protocol[0]} filesystem cannot open a {scheme}:// URL; {advice}")
+        return cls._to_name(rest, scheme=scheme)
+
+    def _own_name(self, path: Any) -> str:
+        """For a filesystem whose names depend on its options."""
+        return str(type(self)._strip_protocol(path))
+
+    def _strip_own(self, path: Any) -> Any:
+        return list(map(self._own_name, path)) if isinstance(path, list) else self._own_name(path)
+
+    @classmethod
+    def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that make one filesystem differ from another."""
+        return dict(options)
+
+    def _vendor_details(self, entry: Entry) -> Details:
+        """A file's facts again, under the keys that users of the store's usual library know."""
+        return {}
 
     @classmethod
     def clear_instance_cache(cls) -> None:
@@ -94,7 +128,7 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         self._backend.tree.forget_under(self.root_marker if path is None else self._strip_protocol(path))
 
     def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Details:
-        return to_details(self._entry(path, refresh, kwargs))
+        return self._details(self._entry(path, refresh, kwargs))
 
     def exists(self, path: Any, refresh: bool = False, **kwargs: Any) -> bool:
         try:
@@ -122,7 +156,8 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
     def modified(self, path: Any) -> datetime.datetime:
         entry = self._entry(path)
         if entry.mtime is None:
-            raise os_error(errno.EISDIR, self._backend.store.url(entry.name), "This directory has no time")
+            code = errno.EISDIR if entry.is_directory else errno.ENOTSUP
+            raise os_error(code, self._backend.store.url(entry.name), "The store keeps no time for this")
         return datetime.datetime.fromtimestamp(entry.mtime, datetime.UTC)
 
     def ukey(self, path: Any) -> str:
@@ -133,19 +168,20 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         return int(self.ukey(path), 16)
 
     def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
+        name = self._name_to_read(path, kwargs)
         refuse_arguments(kwargs)
-        signed = self._backend.store.sign(self._strip_protocol(path), int(expiration))
+        signed = self._backend.store.sign(name, int(expiration))
         if signed is None:
             raise NotImplementedError(f"A {self.protocol[0]} filesystem has no signed URLs")
         return signed
 
     def ls(self, path: Any, detail: bool = False, refresh: bool = False, **kwargs: Any) -> list[Any]:
         name = self._strip_protocol(path)
-        tree = self._tree(name, refresh, kwargs)
+        tree = self._listing_tree(name, refresh or kwargs.pop("invalidate_cache", False), kwargs)
         entries = tree.children(name)
         if entries is None:
             entries = [tree.info(name)]
-        return [to_details(entry) if detail else entry.name for entry in entries]
+        return [self._details(entry) if detail else entry.name for entry in entries]
 
     def find(
         self,
@@ -154,18 +190,20 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         withdirs: bool = False,
         detail: bool = False,
         refresh: bool = False,
+        prefix: str | None = None,
         **kwargs: Any,
     ) -> Any:
+        """With a `prefix`, only what lies in `path` under a name that starts so."""
         check_depth(maxdepth)
         name = self._strip_protocol(path)
-        tree = self._tree(name, refresh, kwargs)
-        entries = tree.find(name, maxdepth)
-        if not entries:
+        tree = self._listing_tree(name, refresh, kwargs)
+        entries = tree.find_prefix(prefix_of(name) + (prefix or ""), maxdepth)
+        if not entries and not prefix:
             try:
                 entries = [tree.info(name)]
             except MISSING:
                 entries = []
-        return _report([e for e in entries if not e.is_directory or (withdirs and e.name)], detail)
+        return self._report([e for e in entries if not e.is_directory or (withdirs and e.name)], detail)
 
     def glob(
         self,
@@ -176,10 +214,12 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         refresh: bool = False,
         **kwargs: Any,
     ) -> Any:
-        tree = self._tree(self.root_marker, refresh, kwargs)
-        entries = patterns.glob(tree, self._strip_protocol(path), maxdepth)
+        pattern = self._strip_protocol(path)
+        if refresh:
+            self.invalidate_cache()
+        entries = patterns.glob(self._listing_tree(pattern, False, kwargs), pattern, maxdepth)
         wants_files = not stringify_path(path).endswith("/")
-        return _report(
+        return self._report(
             [entry for entry in entries if (withdirs if entry.is_directory else wants_files)], detail
         )
 
@@ -196,7 +236,7 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         """As `os.walk`. "omit" passes over only what is missing: a refusal is not an empty directory."""
         check_depth(maxdepth)
         top = self._strip_protocol(path)
-        tree = self._tree(top, refresh, kwargs)
+        tree = self._listing_tree(top, refresh, kwargs)
 
         def visit(name: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
             try:
@@ -214,7 +254,7 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
                     raise
                 return
             directories, file_names = (
-                {key: to_details(entry) for key, entry in group.items()} if detail else list(group)
+                {key: self._details(entry) for key, entry in group.items()} if detail else list(group)
                 for group in (named, files)
             )
             if topdown:
@@ -254,8 +294,33 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         return [places] if isinstance(places, Place) else places
 
     def _entry(self, path: Any, refresh: bool = False, arguments: Mapping[str, Any] = {}) -> Entry:
-        name = self._strip_protocol(path)
-        return self._tree(name, refresh, arguments).info(name)
+        others = dict(arguments)
+        name = self._name_to_read(path, others)
+        return self._tree(name, refresh, others).info(name)
+
+    def _name_to_read(self, path: Any, arguments: dict[str, Any]) -> str:
+        """Takes the arguments that ask for a version out of `arguments`."""
+        name: str = self._strip_protocol(path)
+        for version_id in [arguments.pop(each) for each in _VERSION_ARGUMENTS if each in arguments]:
+            if not is_unset(version_id):
+                name = self._backend.store.name_of_version(name, str(version_id))
+        return name
+
+    def _details(self, entry: Entry) -> Details:
+        kind = "directory" if entry.is_directory else "file"
+        details: Details = {"name": entry.name, "size": entry.known_size, "type": kind}
+        if entry.mtime is not None:
+            details["mtime"] = entry.mtime
+        if entry.version and not entry.is_directory and not is_private(entry.version):
+            details |= {"version": entry.version} | self._vendor_details(entry)
+        return details
+
+    def _report(self, entries: list[Entry], detail: bool) -> Any:
+        by_name = {entry.name: entry for entry in entries}
+        return {name: self._details(entry) for name, entry in by_name.items()} if detail else list(by_name)
+
+    def _listing_tree(self, name: str, refresh: bool, arguments: Mapping[str, Any]) -> Tree:
+        return self._tree(name, refresh, arguments)
 
     def _tree(self, name: str, refresh: bool, arguments: Mapping[str, Any]) -> Tree:
         refuse_arguments(arguments)
@@ -274,8 +339,3 @@ def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
         return Place(to_name(path), last_segment in ("", ".", ".."))
 
     return [place(path) for path in paths] if is_many(paths) else place(paths)
-
-
-def _report(entries: list[Entry], detail: bool) -> Any:
-    by_name = {entry.name: entry for entry in entries}
-    return {name: to_details(entry) for name, entry in by_name.items()} if detail else list(by_name)

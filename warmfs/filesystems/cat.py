@@ -10,6 +10,7 @@ from typing import TypeVar
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.lookups import Lookups
+from warmfs.filesystems.streams import Stream
 
 T = TypeVar("T")
 
@@ -72,6 +73,12 @@ def _cat_spans(lookups: Lookups, name: str, spans: list[slice], max_gap: int) ->
     ]
     first = next(iter(_merge(absolute, max_gap)), (0, 0))
     source, first_data = lookups.read(name, slice(*first))
+    if isinstance(source, Stream):
+        in_order = sorted(
+            range(len(spans)), key=lambda index: ((spans[index].start or 0) < 0, spans[index].start or 0)
+        )
+        found = {index: source.read_span(spans[index]) for index in in_order}
+        return [found[index] for index in range(len(spans))]
     first = first[0], first[0] + len(first_data)
     ranges = [span.indices(source.entry.size)[:2] for span in spans]
     groups = _merge(

@@ -1,121 +1,145 @@
-"""Copies and moves within a store. No byte passes through this process."""
+"""Copies and moves. Within a store, no byte passes through this process."""
 
 import errno
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from warmfs.errors import ObjectChangedError, logger, object_changed, os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.directories import delete, mark_directory
+from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.outgoing import describe
 from warmfs.filesystems.parts import PartSizes
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.relaying import Outlet, relay
 from warmfs.filesystems.tree import prefix_of
-from warmfs.stores.base import Entry
+from warmfs.options import MIB
+from warmfs.stores.base import Condition, Draft, Entry, is_changed
 
-_PARTS_PER_WHOLE_COPY = 4
-
-
-def copy_file(backend: Backend, source: Entry, target: str) -> Entry:
-    """Copy that version of the source or, if it has been replaced, the current one. Returns which."""
-    try:
-        _copy_version(backend, source, target)
-    except ObjectChangedError:
-        return restarting(lambda: _copy_version(backend, backend.store.stat(source.name), target))
-    return source
+_COPIED_PART_BYTES = 128 * MIB
 
 
-def copy(backend: Backend, steps: Sequence[Step], progress: Progress, *, ignore_missing: bool) -> None:
-    def copy_one(step: Step, _: Progress) -> None:
-        try:
-            if step.source.is_directory:
-                _copy_directory(backend, step)
-            else:
-                copy_file(backend, *step)
-        except FileNotFoundError as error:
-            if not ignore_missing or error.filename != backend.store.url(step.source.name):
-                raise
+class Copier(NamedTuple):
+    source: Backend
+    lookups: Lookups  # The source's.
+    target: Backend
+    condition: Condition = None
 
-    progress.run(backend.workers, _real_steps(backend, steps), copy_one)
+    @property
+    def is_one_store(self) -> bool:
+        return self.source.store.endpoint == self.target.store.endpoint
 
+    def copy(self, steps: Sequence[Step], progress: Progress, *, ignore_missing: bool) -> None:
+        def copy_one(step: Step, branch: Progress) -> None:
+            try:
+                if step.source.is_directory:
+                    self._copy_directory(step)
+                else:
+                    self._copy_file(step, branch)
+            except FileNotFoundError as error:
+                if not ignore_missing or error.filename != self.source.store.url(step.source.name):
+                    raise
 
-def move(backend: Backend, steps: Sequence[Step], progress: Progress) -> None:
-    """Copy everything, then delete the versions that were copied, and nothing else."""
-    steps = _real_steps(backend, steps)
-    for source, target in steps:
-        if source.is_directory and target.startswith(prefix_of(source.name)):
-            raise os_error(
-                errno.EINVAL, backend.store.url(source.name), "Cannot move a directory into itself"
+        progress.run(self.target.workers, self._real_steps(steps), copy_one)
+
+    def move(self, steps: Sequence[Step], progress: Progress) -> None:
+        """Copy everything, then delete the versions that were copied, and nothing else."""
+        backend, store = self.source, self.source.store
+        steps = self._real_steps(steps)
+        for source, target in steps:
+            store.check_removable(source.name)
+            if self.is_one_store and source.is_directory and target.startswith(prefix_of(source.name)):
+                raise os_error(errno.EINVAL, store.url(source.name), "Cannot move a directory into itself")
+        copied = [entry for entry in progress.run(self.target.workers, steps, self._move_one) if entry]
+        files = [entry for entry in copied if not entry.is_directory]
+        # Not every store honours a condition on a delete, so look again just before.
+        current = backend.fresh_tree.info_many([file.name for file in files])
+        replaced = {
+            file.name
+            for file, now in zip(files, current, strict=True)
+            if isinstance(now, Entry) and is_changed(file.version, now)
+        }
+        delete(
+            backend,
+            [entry for entry in copied if entry.name not in replaced and not store.is_bucket(entry.name)],
+        )
+        for name in sorted(replaced):
+            cause = (
+                "The object was replaced while being moved; the old version was moved, and the new one stays"
             )
+            raise object_changed(store.url(name), cause)
 
-    def move_one(step: Step, _: Progress) -> Entry | None:
+    def _move_one(self, step: Step, progress: Progress) -> Entry | None:
         source, target = step
         if source.is_directory and not source.is_link:
-            _copy_directory(backend, step)
+            self._copy_directory(step)
             return source
-        if backend.store.rename(source.name, target):
-            backend.forget(source.name)
-            backend.forget(target)
+        if self.source is self.target and self.source.store.rename(source, Draft(target, self.condition)):
+            self.source.forget(source.name)
+            self.source.forget(target)
             return None
         if source.is_directory:
-            raise os_error(
-                errno.EXDEV, backend.store.url(source.name), "Cannot move a link to another device"
-            )
-        return copy_file(backend, source, target)
+            url = self.source.store.url(source.name)
+            raise os_error(errno.EXDEV, url, "Cannot move a link to another device")
+        return self._copy_file(step, progress)
 
-    copied = [entry for entry in progress.run(backend.workers, steps, move_one) if entry]
-    files = [entry for entry in copied if not entry.is_directory]
-    # Not every store honours a condition on a delete, so look again just before.
-    current = backend.fresh_tree.info_many([file.name for file in files])
-    replaced = {
-        file.name
-        for file, now in zip(files, current, strict=True)
-        if isinstance(now, Entry) and now.version != file.version
-    }
-    delete(backend, [e for e in copied if e.name not in replaced and not backend.store.is_bucket(e.name)])
-    for name in sorted(replaced):
-        cause = "The object was replaced while being moved; the old version was moved, and the new one stays"
-        raise object_changed(backend.store.url(name), cause)
+    def _copy_directory(self, step: Step) -> None:
+        if not step.source.is_implied and not self.target.store.is_bucket(step.target):
+            mark_directory(self.target, step.target)
+
+    def _copy_file(self, step: Step, progress: Progress) -> Entry:
+        """Copy that version of the source or, if it has been replaced, the current one. Returns which."""
+        source, target, draft = step.source, self.target, Draft(step.target, self.condition)
+        try:
+            if self.source is not target:  # One set of credentials may not reach both sides.
+                self.source.tree.forget(source.name)
+                outlet = Outlet(target.store, target, target.options.part_size)
+                copied = relay(self.lookups, source.name, outlet, draft, progress)
+                target.stats.bytes_uploaded += copied.size
+                return copied
+            try:
+                return _copy_version(target, source, draft)
+            except ObjectChangedError:
+                return restarting(lambda: _copy_version(target, target.store.stat(source.name), draft))
+        except Exception as error:
+            logger.warning("Nothing was copied to %r: %s", target.store.url(draft.name), describe(error))
+            raise
+        finally:
+            target.forget(draft.name)
+
+    def _real_steps(self, steps: Sequence[Step]) -> list[Step]:
+        """Without those from an object to itself. Refuses a target that is another step's source."""
+        if not self.is_one_store:
+            return list(steps)
+        real = [step for step in steps if not _is_onto_itself(self.source, step)]
+        sources = {step.source.name for step in real if not step.source.is_directory}
+        for source, target in real:
+            if target in sources and not source.is_directory:
+                raise ValueError(
+                    f"{self.target.store.url(target)!r} is both a source and a target; use two calls"
+                )
+        return real
 
 
-def _copy_directory(backend: Backend, step: Step) -> None:
-    if not step.source.is_implied and not backend.store.is_bucket(step.target):
-        mark_directory(backend, step.target)
-
-
-def _copy_version(backend: Backend, source: Entry, target: str) -> Entry:
-    limits = backend.store.limits
-    try:
-        if source.size <= limits.max_whole_copy:
-            backend.store.copy(source, target)
-            return source
-        part_size = max(limits.max_whole_copy // _PARTS_PER_WHOLE_COPY, -(-source.size // limits.max_parts))
-        with backend.part_upload(target, PartSizes(limits, part_size, source.size), like=source) as parts:
-            while parts.offset < source.size:
-                parts.send_copy(source, min(part_size, source.size - parts.offset))
-            parts.drain()
-            if backend.store.stat(source.name).version != source.version:  # R2 does not pin a part's source.
-                raise object_changed(backend.store.url(source.name))
-            parts.complete(None)
+def _copy_version(backend: Backend, source: Entry, draft: Draft) -> Entry:
+    store, limits = backend.store, backend.store.limits
+    if source.size <= limits.max_whole_copy and store.copy(source, draft):
         return source
-    except Exception as error:
-        logger.warning("Nothing was copied to %r: %s", backend.store.url(target), describe(error))
-        raise
-    finally:
-        backend.forget(target)
-
-
-def _real_steps(backend: Backend, steps: Sequence[Step]) -> list[Step]:
-    """Without those from an object to itself. Refuses a target that is another step's source."""
-    real = [step for step in steps if not _is_onto_itself(backend, step)]
-    sources = {step.source.name for step in real if not step.source.is_directory}
-    for source, target in real:
-        if target in sources and not source.is_directory:
-            raise ValueError(f"{backend.store.url(target)!r} is both a source and a target; use two calls")
-    return real
+    part_size = max(min(limits.max_whole_copy // 4, _COPIED_PART_BYTES), -(-source.size // limits.max_parts))
+    with backend.part_upload(draft, PartSizes(limits, part_size, source.size), like=source) as parts:
+        if not source.size:
+            parts.send_view(memoryview(b""))
+        while parts.offset < source.size:
+            parts.send_copy(source, min(part_size, source.size - parts.offset))
+        parts.drain()
+        if is_changed(source.version, store.stat(source.name)):  # R2 does not pin a part's source.
+            raise object_changed(store.url(source.name))
+        parts.complete()
+    return source
 
 
 def _is_onto_itself(backend: Backend, step: Step) -> bool:
@@ -127,6 +151,6 @@ def _is_onto_itself(backend: Backend, step: Step) -> bool:
     if len(spellings) > 1 or source.is_directory:
         return False
     try:
-        return backend.store.stat(target).version == source.version
+        return not is_changed(source.version, backend.store.stat(target))
     except FileNotFoundError:
         return False

@@ -1,6 +1,7 @@
 """Making and removing directories, and removing what is in them."""
 
 import errno
+import math
 from collections.abc import Sequence
 
 from warmfs.errors import os_error
@@ -8,6 +9,8 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.selection import Place, select
 from warmfs.filesystems.tree import ancestors_of, is_root, parent_of
 from warmfs.stores.base import Entry
+
+_SMALLEST_BATCH = 8
 
 
 def make_directory(backend: Backend, name: str, *, exist_ok: bool, create_parents: bool = True) -> None:
@@ -56,7 +59,14 @@ def remove_file(backend: Backend, name: str) -> None:
     delete(backend, [entry._replace(version="")])
 
 
-def remove(backend: Backend, places: Sequence[Place], *, recursive: bool, maxdepth: int | None) -> None:
+def remove(
+    backend: Backend,
+    places: Sequence[Place],
+    *,
+    recursive: bool,
+    maxdepth: int | None,
+    keep_buckets: bool = False,
+) -> None:
     """Nothing is deleted unless every name stands for something that may be."""
     tree = backend.fresh_tree
     for place in places:
@@ -70,33 +80,41 @@ def remove(backend: Backend, places: Sequence[Place], *, recursive: bool, maxdep
         )
         if recursive and len(places) == 1 and selection.named and not selection.named.is_directory:
             doomed += tree.find(selection.name, maxdepth)  # A directory may share the file's name.
-    if maxdepth is not None:  # What lies deeper stays, and so must its bucket.
+    if keep_buckets or maxdepth is not None:  # What lies deeper stays, and so must its bucket.
         doomed = [entry for entry in doomed if not backend.store.is_bucket(entry.name)]
-    delete(backend, [entry._replace(version="") for entry in doomed])
+    delete(backend, [entry if _is_real_directory(entry) else entry._replace(version="") for entry in doomed])
 
 
 def delete(backend: Backend, entries: Sequence[Entry]) -> None:
-    """Files in parallel batches, then directories from the deepest up. An entry's version is a condition."""
+    """Files in parallel batches, then directories from the deepest up. A file's version is a condition."""
     store = backend.store
-    size = store.limits.max_delete_batch
-    files = list({entry.name: entry for entry in entries if entry.is_link or not entry.is_directory}.values())
-    marked = {
-        entry.name for entry in entries if entry.is_directory and not (entry.is_link or entry.is_implied)
-    }
-    directories = sorted(marked, reverse=True)
+    most = store.limits.max_delete_batch
+    files = {entry.name: entry for entry in entries if not _is_real_directory(entry)}
+    levels: dict[int, dict[str, Entry]] = {}
+    for entry in entries:
+        if _is_real_directory(entry) and not entry.is_implied:
+            levels.setdefault(entry.name.count("/"), {})[entry.name] = entry
     try:
-        backend.workers.map(
-            store.delete, [files[start : start + size] for start in range(0, len(files), size)]
-        )
-        for start in range(0, len(directories), size):
-            store.remove_directories(directories[start : start + size])
+        backend.workers.map(store.delete, _batches(list(files.values()), most))
+        for _, level in sorted(levels.items(), reverse=True):
+            # Spread over the threads, since some stores need a request for each directory.
+            size = min(max(math.ceil(len(level) / backend.workers.limit), _SMALLEST_BATCH), most)
+            backend.workers.map(store.remove_directories, _batches(list(level.values()), size))
     finally:
         for entry in entries:
             backend.forget(entry.name)
 
 
+def _batches(entries: list[Entry], size: int) -> list[list[Entry]]:
+    return [entries[start : start + size] for start in range(0, len(entries), size)]
+
+
+def _is_real_directory(entry: Entry) -> bool:
+    return entry.is_directory and not entry.is_link
+
+
 def _refuse_directory(backend: Backend, entry: Entry) -> None:
-    if entry.is_directory and not entry.is_link:
+    if _is_real_directory(entry):
         cause = "Is a directory; use rm with recursive=True, or rmdir"
         raise os_error(errno.EISDIR, backend.store.url(entry.name), cause)
 

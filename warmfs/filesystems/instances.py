@@ -13,7 +13,9 @@ from fsspec.utils import tokenize
 
 from warmfs import forks
 
-_PREFIXES = ("WARMFS_", "AWS_")
+_PREFIXES = ("WARMFS_", "AWS_", "AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "STORAGE_EMULATOR_", "SSL_CERT_")
+_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
+_OBJECTS = ("clock", "credential", "fs", "token")
 
 _instances: dict[tuple[type, str], Any] = {}
 _lock = forks.Lock()
@@ -21,10 +23,11 @@ _lock = forks.Lock()
 
 class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
     def __call__(cls, *args: Any, skip_instance_cache: bool = False, **options: Any) -> Any:
-        options = apply_config(cls, options)
-        variables = {name: os.environ.get(name) for name in os.environ if name.upper().startswith(_PREFIXES)}
-        clock = options.get("clock")
-        token = tokenize(cls, args, sorted(options.items()), sorted(variables.items()), clock and id(clock))
+        options = cls._identifying(apply_config(cls, options))
+        variables = {name: os.environ.get(name) for name in os.environ if _is_a_setting(name.upper())}
+        # Objects that print alike, such as two credentials, need not be alike.
+        identities = [id(options.get(name)) for name in _OBJECTS if hasattr(options.get(name), "__dict__")]
+        token = tokenize(cls, args, sorted(options.items()), sorted(variables.items()), identities)
         with _lock:
             if not skip_instance_cache and (found := _instances.get((cls, token))):
                 return found
@@ -33,6 +36,10 @@ class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
             if not skip_instance_cache:
                 _instances[cls, token] = fs
             return fs
+
+
+def _is_a_setting(variable: str) -> bool:
+    return variable.startswith(_PREFIXES) or variable.endswith(_SUFFIXES)
 
 
 def forget_instances(cls: type) -> None:

@@ -8,16 +8,19 @@ from fsspec.compression import compr
 
 from warmfs.filesystems import unclosed
 from warmfs.filesystems.reader import Reader
+from warmfs.filesystems.stream_reader import StreamReader
 from warmfs.filesystems.writer import Writer
+
+Readable = Reader | StreamReader
 
 # In a reference cycle the collector finalizes objects in any order, and could close a file before its codec
 # had written the trailer. What is held here is never garbage.
 _open_codecs: set[Any] = set()
 
 
-def add_layers(file: Reader | Writer, compression: str | None, text: dict[str, Any] | None) -> Any:
+def add_layers(file: Readable | Writer, compression: str | None, text: dict[str, Any] | None) -> Any:
     """`text` holds the arguments of `io.TextIOWrapper`, or is None for a binary file."""
-    if isinstance(file, Reader):
+    if not isinstance(file, Writer):
         readable = _DecompressingReader(file, compression) if compression else file
         return readable if text is None else _TextReader(readable, text)
     try:
@@ -31,7 +34,7 @@ def add_layers(file: Reader | Writer, compression: str | None, text: dict[str, A
 class _DecompressingReader(io.BufferedIOBase):
     mode = "rb"
 
-    def __init__(self, file: Reader, compression: str) -> None:
+    def __init__(self, file: Readable, compression: str) -> None:
         self._file = file
         self._compression = compression
         self._codec = compr[compression](file, mode="r")
@@ -67,7 +70,7 @@ class _DecompressingReader(io.BufferedIOBase):
         return _reopen_compressed, (self._file, self._compression, self.tell())
 
 
-def _reopen_compressed(file: Reader, compression: str, position: int) -> _DecompressingReader:
+def _reopen_compressed(file: Readable, compression: str, position: int) -> _DecompressingReader:
     file.seek(0)
     reader = _DecompressingReader(file, compression)
     if position:
@@ -78,7 +81,7 @@ def _reopen_compressed(file: Reader, compression: str, position: int) -> _Decomp
 class _TextReader(io.TextIOWrapper):
     mode = "r"
 
-    def __init__(self, file: Reader | _DecompressingReader, text: dict[str, Any]) -> None:
+    def __init__(self, file: Readable | _DecompressingReader, text: dict[str, Any]) -> None:
         super().__init__(cast(IO[bytes], file), **text)
         self._text = text | {"encoding": self.encoding}
 
@@ -92,7 +95,7 @@ class _TextReader(io.TextIOWrapper):
         return _reopen_text, (self.buffer, self._text, self.tell())
 
 
-def _reopen_text(file: Reader | _DecompressingReader, text: dict[str, Any], position: int) -> _TextReader:
+def _reopen_text(file: Readable | _DecompressingReader, text: dict[str, Any], position: int) -> _TextReader:
     reader = _TextReader(file, text)
     reader.seek(position)
     return reader

@@ -17,5 +17,5 @@ class LocalFileSystem(WarmFileSystem):
         return LocalStore(stats, durable=True)
 
     @classmethod
-    def _to_name(cls, path: str, *, had_scheme: bool) -> str:
+    def _to_name(cls, path: str, *, scheme: str) -> str:
         return local_name(path)

@@ -11,11 +11,14 @@ from warmfs.cache.blocks import Block, FileKey
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, filled_bytes
-from warmfs.stores.base import Download, Entry
+from warmfs.filesystems.streams import Stream
+from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
+
+Source = ObjectVersion | Stream
 
 
 class _Found(NamedTuple):
-    source: ObjectVersion
+    source: Source
     opened: Download | None
     on_claimed: Callable[[], None] | None
 
@@ -32,13 +35,15 @@ class Lookups:
         # First requests in flight. Until one is answered, its blocks have no version to be claimed under.
         self._asking: dict[Hashable, threading.Event] = {}
 
-    def open(self, name: str) -> ObjectVersion:
+    def open(self, name: str) -> Source:
         """The current version. If none of it is cached, its first block comes with the answer."""
 
         def first_range(known: FileKey | None) -> tuple[int, int] | None:
             return (0, self._pool.block_size) if self._can_cache and not known else None
 
         with self._look_up(name, first_range) as (source, opened, _):
+            if isinstance(source, Stream):
+                return source
             claims: list[Block] = []
             try:
                 if opened and source.entry.size and isinstance(piece := source.claim(0, claims), Piece):
@@ -47,24 +52,25 @@ class Lookups:
                 self._pool.abandon(claims)
         return source
 
-    def read(self, name: str, span: slice) -> tuple[ObjectVersion, bytes]:
+    def read(self, name: str, span: slice) -> tuple[Source, bytes]:
         """The current version, and that slice of it."""
-        with self._look_up(name, lambda known: self._first_range(known, span)) as (
-            source,
-            opened,
-            on_claimed,
-        ):
-            start, end, _ = span.indices(source.entry.size)
-            if end <= start:
-                return source, b""
-            return source, filled_bytes(
-                end - start, lambda view: source.read_into(start, view, 0, opened, on_claimed)
-            )
+        with self._look_up(name, lambda known: self._first_range(known, span)) as found:
+            source, opened, on_claimed = found
+            if isinstance(source, ObjectVersion):
+                start, end, _ = span.indices(source.entry.size)
+                if end <= start:
+                    return source, b""
+                return source, filled_bytes(
+                    end - start, lambda view: source.read_into(start, view, 0, opened, on_claimed)
+                )
+        return source, source.read_span(span)
 
     def _first_range(self, known: FileKey | None, span: slice) -> tuple[int, int] | None:
         """The first request that reading `span` will need, if that can be told without the size."""
         unit = self._pool.block_size if self._can_cache else 1
         most = max(REQUEST_BYTES // unit, 1)
+        if known and known.size == UNKNOWN_SIZE:
+            return None
         if known:
             start, end, _ = span.indices(known.size)
         else:
@@ -96,26 +102,28 @@ class Lookups:
             known = self._pool.newest(backend.cache_name(name))
             entry = backend.tree.trusted_stat(name)
             if entry and known and entry.version == known.version:
-                yield _Found(ObjectVersion(backend, entry), None, None)
+                yield _Found(self._source_of(entry, known, None), None, None)
                 return
             opened = on_claimed = None
-            wanted = first_range(known)
+            wanted = first_range(_if_shared(known))
             if wanted and self._can_cache:
                 on_claimed = self._take_turn((name, wanted[0]), cleanup)
                 known = self._pool.newest(backend.cache_name(name))
-                wanted = first_range(known)
+                wanted = first_range(_if_shared(known))
             try:
                 if wanted:
                     ticket = backend.tree.ticket()
-                    opened = cleanup.enter_context(contextlib.closing(backend.store.read(name, *wanted)))
+                    opened = backend.store.read(name, *wanted)
                     entry = opened.entry
+                    if not entry.is_streamed:  # A stream keeps its download.
+                        cleanup.callback(opened.close)
                     backend.tree.note_stat(ticket, entry)
                 else:
                     entry = (not known and entry) or backend.tree.fresh_stat(name)
             except FileNotFoundError as error:
                 backend.forget(name)
                 entry = backend.tree.directory_instead(name, error)
-            yield _Found(self._version_of(entry, known), opened, on_claimed)
+            yield _Found(self._source_of(entry, known, opened), opened, on_claimed)
 
     def _take_turn(self, key: Hashable, cleanup: contextlib.ExitStack) -> Callable[[], None] | None:
         """Wait for a thread that is asking for the same bytes, or else make others wait until told."""
@@ -132,10 +140,16 @@ class Lookups:
         current.wait()
         return None
 
-    def _version_of(self, entry: Entry, known: FileKey | None) -> ObjectVersion:
+    def _source_of(self, entry: Entry, known: FileKey | None, opened: Download | None) -> Source:
         if entry.is_directory:
             raise os_error(errno.EISDIR, self._backend.store.url(entry.name))
-        source = ObjectVersion(self._backend, entry)
+        backend = self._backend
+        source = Stream(backend, entry, opened) if entry.is_streamed else ObjectVersion(backend, entry)
         if known and known != source.key:
             self._pool.drop(known.name)
         return source
+
+
+def _if_shared(known: FileKey | None) -> FileKey | None:
+    """Blocks of a private version will be of no use once the store has been asked again."""
+    return None if known and is_private(known.version) else known

@@ -17,6 +17,6 @@ class MemoryFileSystem(WarmFileSystem):
         return MemoryStore(options.clock, stats)
 
     @classmethod
-    def _to_name(cls, path: str, *, had_scheme: bool) -> str:
+    def _to_name(cls, path: str, *, scheme: str) -> str:
         # Like a bucket, the first directory cannot be left with '..'.
         return "/" + clean(f"memory://{path.lstrip('/')}").removeprefix("memory://")

@@ -6,7 +6,15 @@ from typing import Self
 
 from warmfs.errors import logger, os_error
 from warmfs.filesystems.backend import Backend
-from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, check_condition, implied_directory
+from warmfs.stores.base import (
+    Attributes,
+    Draft,
+    Entry,
+    IfAbsent,
+    IfVersion,
+    check_condition,
+    implied_directory,
+)
 
 
 class Outgoing:
@@ -16,27 +24,22 @@ class Outgoing:
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        name: str,
-        condition: Condition,
-        total: int | None = None,
-        base: Entry | None = None,
+        self, backend: Backend, draft: Draft, total: int | None = None, base: Entry | None = None
     ) -> None:
-        self.name = name
-        self.url = backend.store.url(name)
+        self.name = draft.name
+        self.url = backend.store.url(draft.name)
         self.size = base.size if base else 0
         self._backend = backend
-        self._condition = condition
+        self._draft = draft
         self._base = base  # What is being appended to.
-        self._parts = backend.part_upload(name, backend.part_sizes(total), base)
+        self._parts = backend.part_upload(draft, backend.part_sizes(total), base)
         self._buffer: memoryview | None = None
         self._filled = 0
         self._failure: str | None = None
         self._has_ended = False
 
     @classmethod
-    def open(cls, backend: Backend, name: str, mode: str) -> "Outgoing":
+    def open(cls, backend: Backend, name: str, mode: str, attributes: Attributes) -> "Outgoing":
         """Raises now what `open` would on a local file. `mode` is w, x or a."""
         existing = None
         if mode != "w":
@@ -48,8 +51,8 @@ class Outgoing:
             raise os_error(errno.EEXIST if mode == "x" else errno.EISDIR, backend.store.url(name))
         backend.store.check_writable(name)
         if existing:
-            return cls(backend, name, IfVersion(existing.version), base=existing)
-        return cls(backend, name, None if mode == "w" else IfAbsent())
+            return cls(backend, Draft(name, IfVersion(existing.version), attributes), base=existing)
+        return cls(backend, Draft(name, None if mode == "w" else IfAbsent(), attributes))
 
     def write(self, data: memoryview) -> None:
         """Copies `data`."""
@@ -96,18 +99,18 @@ class Outgoing:
                 if self._parts.count or self._base:  # Only an upload in parts keeps the base's metadata.
                     self.stage()
                     self._check_base()
-                    self._parts.complete(self._condition)
+                    self._parts.complete()
                 else:
                     data = memoryview(b"") if self._buffer is None else self._buffer[: self._filled]
-                    self._backend.store.put(self.name, data, self._condition)
+                    self._backend.store.put(self._draft, data)
             finally:
                 self._backend.forget(self.name)
             self._has_ended, self._buffer = True, None
             self._backend.stats.bytes_uploaded += self.size - (self._base.size if self._base else 0)
 
     def replace_nothing_if_empty(self) -> None:
-        if not self.size and self._condition is None:
-            self._condition = IfAbsent()
+        if not self.size and self._draft.condition is None:
+            self._draft = self._draft._replace(condition=IfAbsent())
 
     def discard(self, reason: str = "its transaction was rolled back") -> None:
         if not self._has_ended:
@@ -127,6 +130,8 @@ class Outgoing:
     def _begin(self) -> None:
         """An append has the store copy the old object's whole parts, and downloads only the remainder."""
         parts, base = self._parts, self._base
+        while base and (most := self._backend.store.limits.max_copied_part) and base.size > parts.offset:
+            parts.send_copy(base, min(most, base.size - parts.offset))
         while base and base.size - parts.offset >= parts.next_size:
             parts.send_copy(base, parts.next_size)
         self._buffer = parts.next_buffer()
@@ -145,7 +150,7 @@ class Outgoing:
                 current = self._backend.store.stat(self.name)
             except FileNotFoundError:
                 current = None
-            check_condition(self._condition, current, self.url)
+            check_condition(self._draft.condition, current, self.url)
 
     def __enter__(self) -> Self:
         if self._failure:

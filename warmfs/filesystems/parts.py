@@ -13,7 +13,7 @@ from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancel
 from warmfs.errors import logger, os_error
 from warmfs.filesystems.workers import Task, Workers
 from warmfs.options import MIB
-from warmfs.stores.base import Condition, Entry, Limits, Store, Upload
+from warmfs.stores.base import Draft, Entry, Limits, Store, Upload
 
 _DOUBLINGS = 10
 
@@ -90,14 +90,15 @@ class PartUpload:
         store: Store,
         workers: Workers,
         buffers: PartBuffers,
-        name: str,
+        draft: Draft,
         sizes: PartSizes,
         like: Entry | None,
     ) -> None:
         self._store = store
         self._workers = workers
         self._buffers = buffers
-        self._name = name
+        self._draft = draft
+        self._name = draft.name
         self._sizes = sizes
         self._like = like
         self._scope = Scope(current_scope())
@@ -161,9 +162,9 @@ class PartUpload:
         if self._scope.cancelled:
             raise os_error(errno.ECANCELED, self._store.url(self._name))
 
-    def complete(self, condition: Condition) -> None:
+    def complete(self) -> None:
         self.drain()
-        self._started().complete(condition)
+        self._started().complete()
 
     def abort(self) -> None:
         self._scope.cancel()
@@ -218,7 +219,7 @@ class PartUpload:
                 raise Cancelled
             if self._upload is None:
                 try:
-                    self._upload = self._store.start_upload(self._name, self._like)
+                    self._upload = self._store.start_upload(self._draft, self._like)
                 except BaseException:
                     self._scope.cancel()  # Before the next part can try the same.
                     raise

@@ -1,7 +1,6 @@
 """Glob patterns, matched a level at a time so that only what could match is listed."""
 
 import re
-from glob import has_magic
 
 from fsspec.utils import glob_translate
 
@@ -14,18 +13,23 @@ _FIXED_START = re.compile(r"[^*?[]*")
 def glob(tree: Tree, pattern: str, maxdepth: int | None = None) -> list[Entry]:
     """The matches in order of name. `maxdepth` limits how far a `**` reaches."""
     check_depth(maxdepth)
-    if not has_magic(pattern):
+    if not tree.store.is_pattern(pattern):
         try:
             return [tree.info(pattern)]
         except MISSING:
             return []
+    return matches_under(tree, "", pattern, maxdepth)
+
+
+def matches_under(tree: Tree, prefix: str, pattern: str, maxdepth: int | None = None) -> list[Entry]:
+    """The characters of `prefix` are plain."""
     matches = re.compile(glob_translate(pattern)).match
     # `a/**` matches the directory `a` too.
     slash = "/" if pattern.endswith("/**") else ""
     found = {
         entry.name: entry
-        for entry in _candidates(tree, "", pattern, maxdepth)
-        if not is_root(entry.name) and matches(entry.name + slash if entry.is_directory else entry.name)
+        for entry in _candidates(tree, prefix, pattern, maxdepth)
+        if not is_root(entry.name) and matches(entry.name[len(prefix) :] + slash * entry.is_directory)
     }
     return [found[name] for name in sorted(found)]
 

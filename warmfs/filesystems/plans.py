@@ -10,7 +10,7 @@ from fsspec.utils import other_paths
 from warmfs.errors import os_error
 from warmfs.filesystems.selection import Place, Selection, select
 from warmfs.filesystems.tree import Tree, prefix_of
-from warmfs.stores.base import Entry
+from warmfs.stores.base import Entry, Store
 
 
 class Step(NamedTuple):
@@ -23,6 +23,10 @@ class Route(NamedTuple):
     sources: Place | Sequence[Place]
     target_tree: Tree
     targets: Place | Sequence[Place]
+
+    def is_same_place(self, source: str, target: str) -> bool:
+        store = self.source_tree.store
+        return store.endpoint == self.target_tree.store.endpoint and store.is_same_place(source, target)
 
 
 def plan(
@@ -47,8 +51,8 @@ def plan(
     if isinstance(route.targets, Place):
         steps = _into_one(route, sources, selections, route.targets, moving)
     else:
-        steps = _into_each(selections, route.targets)
-    steps = _without_collisions(route.target_tree, steps)
+        steps = _into_each(route.source_tree.store, selections, route.targets)
+    steps = _without_collisions(route, steps)
     _refuse_file_as_directory(route, steps)
     return steps
 
@@ -64,21 +68,21 @@ def _into_one(
             is_one_file = len(names) == 1 and not selection.entries[0].is_directory
             targets = other_paths(names, target.name, exists=is_one_file, flatten=is_list) if names else []
             steps += map(Step, selection.entries, targets)
-        elif moving and route.source_tree.store.is_same_place(source.name, target.name):
+        elif moving and route.is_same_place(source.name, target.name):
             continue
         elif (selection.named.is_directory and source.has_slash) or not (
             is_list or target.has_slash or route.target_tree.shows_directory(target.name)
         ):
             steps += _rebase(selection, target.name)
         else:
-            steps += _rebase(selection, _inside(target, source.name))
+            steps += _rebase(selection, _inside(target, route.source_tree.store.base_name(source.name)))
     return steps
 
 
-def _into_each(selections: list[Selection], targets: Sequence[Place]) -> list[Step]:
+def _into_each(store: Store, selections: list[Selection], targets: Sequence[Place]) -> list[Step]:
     if len(selections) == len(targets) and all(s.named or not s.entries for s in selections):
         pairs = zip(selections, targets, strict=True)
-        return [step for selection, target in pairs for step in _rebase(selection, _spot(selection, target))]
+        return [step for each, target in pairs for step in _rebase(each, _spot(store, each, target))]
     entries = [entry for selection in selections for entry in sorted(selection.entries)]
     if len(entries) != len(targets):
         raise ValueError(
@@ -87,13 +91,13 @@ def _into_each(selections: list[Selection], targets: Sequence[Place]) -> list[St
     return [Step(entry, target.name) for entry, target in zip(entries, targets, strict=True)]
 
 
-def _spot(selection: Selection, target: Place) -> str:
+def _spot(store: Store, selection: Selection, target: Place) -> str:
     is_file_into_directory = target.has_slash and selection.named and not selection.named.is_directory
-    return _inside(target, selection.name) if is_file_into_directory else target.name
+    return _inside(target, store.base_name(selection.name)) if is_file_into_directory else target.name
 
 
-def _inside(directory: Place, name: str) -> str:
-    return prefix_of(directory.name) + name.rpartition("/")[2]
+def _inside(directory: Place, base_name: str) -> str:
+    return prefix_of(directory.name) + base_name
 
 
 def _rebase(selection: Selection, target: str) -> list[Step]:
@@ -104,15 +108,14 @@ def _rebase(selection: Selection, target: str) -> list[Step]:
     ]
 
 
-def _without_collisions(target_tree: Tree, steps: list[Step]) -> list[Step]:
+def _without_collisions(route: Route, steps: list[Step]) -> list[Step]:
     unique: dict[tuple[str, bool], Step] = {}
     for step in steps:
         other = unique.setdefault((step.target, step.source.is_directory), step)
         if other.source.name != step.source.name and not step.source.is_directory:
-            url = target_tree.store.url(step.target)
-            raise ValueError(
-                f"Both {other.source.name!r} and {step.source.name!r} would be written to {url!r}"
-            )
+            first, second = (route.source_tree.store.url(each.source.name) for each in (other, step))
+            url = route.target_tree.store.url(step.target)
+            raise ValueError(f"Both {first!r} and {second!r} would be written to {url!r}")
     return list(unique.values())
 
 

@@ -35,6 +35,7 @@ class ObjectVersion:
         self.backend = backend
         self.entry = entry
         self.key = FileKey(backend.cache_name(entry.name), entry.version, entry.size)
+        self._name = backend.pinned_name(entry)
         self._pool = backend.pool
         self._stats = backend.stats
         self._block_size = backend.pool.block_size
@@ -101,7 +102,7 @@ class ObjectVersion:
         """Fetch adjacent pieces in one request."""
         entry = self.entry
         try:
-            download = opened or self.backend.store.read(entry.name, run[0].start, run[-1].end, entry.version)
+            download = opened or self.backend.store.read(self._name, run[0].start, run[-1].end, entry.version)
             with contextlib.closing(download):
                 for piece in run:
                     self._receive(download, piece, target, streak)

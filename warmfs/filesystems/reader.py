@@ -7,33 +7,25 @@ from typing import Any
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import object_changed, os_error
-from warmfs.filesystems.details import to_details
+from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.ranges import ObjectVersion
 from warmfs.filesystems.readahead import ReadAhead
 from warmfs.options import KIB
-from warmfs.stores.base import Entry
+from warmfs.stores.base import Entry, is_changed
 
 _LINE_BUFFER_BYTES = 16 * KIB
 
 
-class Reader(io.BufferedIOBase):
-    mode = "rb"
+class Described:
+    """What fsspec's files say about themselves."""
 
-    def __init__(self, fs: Any, source: ObjectVersion, position: int = 0, *, verified: bool = True) -> None:
-        self.fs = fs
-        self.path = source.entry.name
-        self.size = source.entry.size
-        self._source = source
-        self._ahead = ReadAhead(source)
-        self._block_size = source.backend.pool.block_size
-        self._position = position
-        self._is_ready = verified  # Open, and known to be allowed the cached blocks of its version.
-        self._lines_start = 0
-        self._lines = b""
+    fs: Any
+    path: str
+    _entry: Entry
 
     @property
     def details(self) -> dict[str, Any]:
-        return to_details(self._source.entry)
+        return dict(self.fs._details(self._entry))
 
     @property
     def full_name(self) -> str:
@@ -41,6 +33,26 @@ class Reader(io.BufferedIOBase):
 
     def info(self) -> dict[str, Any]:
         return self.details
+
+    def __repr__(self) -> str:
+        return f"<warmfs reader of {self.fs._backend.store.url(self.path)!r}>"
+
+
+class Reader(Described, io.BufferedIOBase):
+    mode = "rb"
+
+    def __init__(self, fs: Any, source: ObjectVersion, position: int = 0, *, verified: bool = True) -> None:
+        self.fs = fs
+        self.path = source.entry.name
+        self.size = source.entry.size
+        self._entry = source.entry
+        self._source = source
+        self._ahead = ReadAhead(source)
+        self._block_size = source.backend.pool.block_size
+        self._position = position
+        self._is_ready = verified  # Open, and known to be allowed the cached blocks of its version.
+        self._lines_start = 0
+        self._lines = b""
 
     def readable(self) -> bool:
         self._check_open()
@@ -64,7 +76,8 @@ class Reader(io.BufferedIOBase):
         elif whence != io.SEEK_SET:
             raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
         if position < 0:  # zipfile and others expect a local file's error here.
-            raise os_error(errno.EINVAL, self.full_name, "Cannot seek before the start of the file")
+            url = self._source.backend.store.url(self.path)
+            raise os_error(errno.EINVAL, url, "Cannot seek before the start of the file")
         self._position = position
         return position
 
@@ -129,9 +142,6 @@ class Reader(io.BufferedIOBase):
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.fs, self._source.entry, self.tell())
 
-    def __repr__(self) -> str:
-        return f"<warmfs reader of {self.full_name!r}>"
-
     def _advance(self, size: int | None) -> tuple[int, int]:
         if not self._is_ready:
             self._verify()
@@ -157,14 +167,19 @@ class Reader(io.BufferedIOBase):
 
     def _verify(self) -> None:
         self._check_open()
-        backend = self._source.backend
-        try:
-            entry = backend.tree.trusted_stat(self.path) or backend.tree.fresh_stat(self.path)
-        except FileNotFoundError:
-            entry = None
-        if entry is None or entry.version != self._source.entry.version:
-            raise object_changed(backend.store.url(self.path))
+        verify(self._source.backend, self._entry)
         self._is_ready = True
+
+
+def verify(backend: Backend, entry: Entry) -> None:
+    """That the store still has this version, and lets these credentials at it."""
+    name = backend.pinned_name(entry)
+    try:
+        current = backend.tree.trusted_stat(name) or backend.tree.fresh_stat(name)
+    except FileNotFoundError:
+        current = None
+    if is_changed(entry.version, current):
+        raise object_changed(backend.store.url(entry.name))
 
 
 def _reopen(fs: Any, entry: Entry, position: int) -> Reader:

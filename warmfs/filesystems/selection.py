@@ -3,7 +3,6 @@
 import contextlib
 import errno
 from collections.abc import Sequence
-from glob import has_magic
 from typing import NamedTuple
 
 from warmfs.errors import os_error
@@ -17,6 +16,7 @@ class Place(NamedTuple):
 
     name: str
     has_slash: bool
+    is_literal: bool = False  # Never a pattern, even if nothing has the name.
 
 
 class Selection(NamedTuple):
@@ -40,11 +40,15 @@ def select(
     def with_contents(entry: Entry, depth: int | None) -> list[Entry]:
         if not recursive or not entry.is_directory or depth == 0 or (entry.is_link and not enter_links):
             return [entry]
-        return tree.find(entry.name, depth) or [entry]
+        found = tree.find(entry.name, depth)
+        # A listing may not know of the marker that a stat has found.
+        return [entry if other.is_implied and other.name == entry.name else other for other in found] or [
+            entry
+        ]
 
     def select_matches(place: Place, error: OSError) -> Selection:
         name = place.name
-        if not has_magic(name):
+        if place.is_literal or not tree.store.is_pattern(name):
             raise error
         matches = [entry for entry in glob(tree, name, maxdepth) if entry.is_directory or not place.has_slash]
         if not matches:
@@ -84,6 +88,6 @@ def expand(
         return sorted(entry.name for entry in selection.entries if not (to_read and entry.is_directory))
 
     check_depth(maxdepth)
-    doubtful = [place for place in places if recursive or has_magic(place.name)]
+    doubtful = [place for place in places if recursive or tree.store.is_pattern(place.name)]
     expanded = dict(zip(doubtful, tree.workers.map(expand_one, doubtful), strict=True))
     return list(dict.fromkeys(name for place in places for name in expanded.get(place, [place.name])))

@@ -7,7 +7,7 @@ the name means the file, except to a listing.
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from warmfs.cache.metadata import MetadataCache, Ticket
@@ -135,7 +135,9 @@ class Tree:
         if found := cache.get(prefix):
             return found
         ticket, listed_ticket = cache.ticket(), self._listed.ticket()
-        entries = tuple(entry for page in self._pages(prefix, recursive=recursive) for entry in page.entries)
+        entries = _once_each(
+            entry for page in self._pages(prefix, recursive=recursive) for entry in page.entries
+        )
         cache.put(ticket, [(prefix, entries)])
         if self._is_cached:
             files_last = sorted(entries, key=lambda entry: not entry.is_directory)
@@ -213,10 +215,22 @@ def _by_name(entry: Entry) -> tuple[str, bool]:
     return entry.name, not entry.is_directory
 
 
+def _once_each(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """Of a directory that comes more than once, what says most about it."""
+    files: list[Entry] = []
+    directories: dict[str, Entry] = {}
+    for entry in entries:
+        if not entry.is_directory:
+            files.append(entry)
+        elif (other := directories.get(entry.name)) is None or other.is_implied or entry.version:
+            directories[entry.name] = entry
+    return *files, *directories.values()
+
+
 def _with_directories(entries: list[Entry], top: str) -> list[Entry]:
     """Each directory once, up to `top`, those that are only implied included."""
     files = [entry for entry in entries if not entry.is_directory]
-    directories = {entry.name: entry for entry in entries if entry.is_directory and not entry.is_implied}
+    directories = {e.name: e for e in _once_each(entries) if e.is_directory and not e.is_implied}
     for entry in entries:
         name = entry.name if entry.is_implied else parent_of(entry.name)
         while name not in directories and len(name) >= len(top):

@@ -5,22 +5,69 @@ of a name. Stores are safe to share between threads and across a fork, and raise
 """
 
 import errno
-from collections.abc import Sequence
+import re
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from glob import has_magic
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 from warmfs.errors import object_changed, os_error
 from warmfs.options import GIB, MIB
+
+UNKNOWN_SIZE = -1  # Only a streamed entry may have it.
+ENDLESS = 2**63  # The end of a range that runs to the end of the object.
+
+_PRIVATE = "\0"
+_UNFINISHED = re.compile(r"\.warmfs-[0-9a-f]{32}(-\d+)?\.part")
 
 
 class Entry(NamedTuple):
     name: str
     size: int = 0
-    version: str = ""  # Changes whenever the content does.
+    version: str = ""  # Changes whenever the content does. A directory's is whatever removing it needs.
     mtime: float | None = None
     is_directory: bool = False
     is_implied: bool = False  # A directory known only from the names under it.
     is_link: bool = False
+    version_id: str = (
+        ""  # Under which the store keeps this version once it is replaced, if asked to use that.
+    )
+    is_streamed: bool = False  # To be read in order through one request, not as parallel ranges.
+    has_ranges: bool = True  # If not, every download starts at the first byte.
+
+    @property
+    def known_size(self) -> int | None:
+        return None if self.size == UNKNOWN_SIZE else self.size
+
+
+def private_version(evidence: str) -> str:
+    """For content that can change while `evidence` does not. No two are equal, so none shares a cache."""
+    return f"{evidence}{_PRIVATE}{uuid.uuid4().hex}"
+
+
+def is_private(version: str) -> bool:
+    return _PRIVATE in version
+
+
+def evidence_of(version: str) -> str:
+    """What shows that content has changed, if it differs."""
+    return version.partition(_PRIVATE)[0]
+
+
+def is_changed(version: str | None, current: Entry | None) -> bool:
+    return version is not None and (current is None or evidence_of(current.version) != evidence_of(version))
+
+
+def unfinished_name(name: str, upload_id: str, number: int | None = None) -> str:
+    """A place beside `name` for what will become it. Listings hide such names."""
+    suffix = "" if number is None else f"-{number}"
+    return f"{name[: name.rfind('/') + 1]}.warmfs-{upload_id}{suffix}.part"
+
+
+def is_unfinished(name: str) -> bool:
+    return name.endswith(".part") and bool(_UNFINISHED.fullmatch(name.rpartition("/")[2]))
 
 
 def implied_directory(name: str) -> Entry:
@@ -45,6 +92,15 @@ class IfVersion:
 
 
 Condition = IfAbsent | IfVersion | None
+Attributes = Mapping[str, Any]  # Content type, metadata, encryption and the like, in the store's own terms.
+
+
+class Draft(NamedTuple):
+    """An object that is to be written."""
+
+    name: str
+    condition: Condition = None
+    attributes: Attributes = MappingProxyType({})
 
 
 def condition_failed(condition: Condition, url: str) -> OSError:
@@ -57,7 +113,7 @@ def check_condition(condition: Condition, current: Entry | None, url: str) -> No
     """For stores that decide conditions themselves."""
     if isinstance(condition, IfAbsent) and current is not None:
         raise condition_failed(condition, url)
-    if isinstance(condition, IfVersion) and (current is None or current.version != condition.version):
+    if isinstance(condition, IfVersion) and is_changed(condition.version, current):
         raise condition_failed(condition, url)
 
 
@@ -69,6 +125,7 @@ class Limits:
     max_parts: int = 10_000
     equal_parts: bool = False
     max_whole_copy: int = 512 * MIB  # Larger objects are copied in parallel parts.
+    max_copied_part: int | None = None  # If set, copied parts need not be the size of the others.
     max_delete_batch: int = 1000
 
 
@@ -80,7 +137,10 @@ class Download(Protocol):
     end: int
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """Fill `target` from `offset`, which is at or after `position`."""
+        """Fill `target` from `offset`, which is at or after `position`.
+
+        If the size was unknown and the object ends sooner, `position` and `end` say where.
+        """
 
     def close(self) -> None: ...
 
@@ -93,7 +153,7 @@ class Upload(Protocol):
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         """Take the part from the same offset in that version of `source`."""
 
-    def complete(self, condition: Condition) -> None: ...
+    def complete(self) -> None: ...
 
     def abort(self) -> None: ...
 
@@ -111,28 +171,34 @@ class Store(Protocol):
     def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         """Open a range, clipped to the object. A negative `start` asks for that many bytes at the end.
 
-        With a `version`, any other raises `ObjectChangedError`.
+        With a `version`, any other raises `ObjectChangedError`. A streamed entry's download runs to the
+        object's end, and may start before the range.
         """
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
         """Entries whose names start with `prefix`, in any order. Any page may be empty.
 
-        A prefix that ends in a slash also yields the directory itself, if that is more than implied.
+        A prefix that ends in a slash also yields the directory itself, if that is more than implied; a
+        listing that is not recursive need do so only when it is otherwise empty. A directory may come twice.
         """
 
     def check_writable(self, name: str) -> None:
         """Raise now what a write would raise later, if finding out is cheap."""
         return
 
-    def put(self, name: str, data: memoryview, condition: Condition) -> None: ...
+    def check_removable(self, name: str) -> None:
+        """Raise if nothing of this name could ever be deleted, before a move has copied it."""
+        return
 
-    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
+    def put(self, draft: Draft, data: memoryview) -> None: ...
+
+    def start_upload(self, draft: Draft, like: Entry | None = None) -> Upload:
         """`like` is the object that parts will be copied from, and whose metadata the new one takes."""
 
-    def copy(self, source: Entry, target: str) -> None:
-        """Copy that version of `source`, without its bytes passing through this process."""
+    def copy(self, source: Entry, draft: Draft) -> bool:
+        """Copy that version of `source` in one step, or return False to have it copied in parts."""
 
-    def rename(self, source: str, target: str) -> bool:
+    def rename(self, source: Entry, draft: Draft) -> bool:
         """Rename a file atomically, or return False if that cannot be done."""
         return False
 
@@ -141,8 +207,20 @@ class Store(Protocol):
 
     def make_directory(self, name: str) -> None: ...
 
-    def remove_directories(self, names: Sequence[str]) -> None:
-        """Remove up to a batch of directories, in order. One that still holds files stays, without error."""
+    def remove_directories(self, directories: Sequence[Entry]) -> None:
+        """Remove up to a batch of one depth. One that still holds files stays, without error."""
+
+    def is_pattern(self, name: str) -> bool:
+        """Whether `name` may stand for others."""
+        return has_magic(name)
+
+    def base_name(self, name: str) -> str:
+        """What a copy is called that goes into a directory."""
+        return name.rpartition("/")[2]
+
+    def name_of_version(self, name: str, version_id: str) -> str:
+        """A name that reads one version, even after it has been replaced."""
+        raise ValueError(f"Cannot ask for a version of {self.url(name)!r}: this store keeps none")
 
     def is_same_place(self, name: str, other: str) -> bool:
         return name == other

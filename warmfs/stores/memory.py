@@ -10,8 +10,8 @@ from warmfs.clock import Clock
 from warmfs.errors import object_changed, os_error
 from warmfs.stats import Stats
 from warmfs.stores.base import (
-    Condition,
     Download,
+    Draft,
     Entry,
     Limits,
     Page,
@@ -62,14 +62,15 @@ class MemoryStore(Store):
                     found[key[: slash + 1]] = implied_directory(key[:slash])
         return Page(list(found.values()))
 
-    def put(self, name: str, data: memoryview, condition: Condition) -> None:
-        self._write(name, data.tobytes(), condition)
+    def put(self, draft: Draft, data: memoryview) -> None:
+        self._write(draft, data.tobytes())
 
-    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
-        return _Upload(self, name)
+    def start_upload(self, draft: Draft, like: Entry | None = None) -> Upload:
+        return _Upload(self, draft)
 
-    def copy(self, source: Entry, target: str) -> None:
-        self._write(target, self._get(source.name, source.version).data, None)
+    def copy(self, source: Entry, draft: Draft) -> bool:
+        self._write(draft, self._get(source.name, source.version).data)
+        return True
 
     def delete(self, files: Sequence[Entry]) -> None:
         self._stats.requests += 1
@@ -83,8 +84,8 @@ class MemoryStore(Store):
         self._stats.requests += 1
         _objects[name + "/"] = _Object(Entry(name, mtime=self._clock.now_seconds(), is_directory=True), b"")
 
-    def remove_directories(self, names: Sequence[str]) -> None:
-        self.delete([Entry(name + "/") for name in names])
+    def remove_directories(self, directories: Sequence[Entry]) -> None:
+        self.delete([Entry(directory.name + "/") for directory in directories])
 
     def _get(self, name: str, version: str | None = None) -> _Object:
         self._stats.requests += 1
@@ -95,8 +96,9 @@ class MemoryStore(Store):
             raise os_error(errno.ENOENT, self.url(name))
         return found
 
-    def _write(self, name: str, data: bytes, condition: Condition) -> None:
+    def _write(self, draft: Draft, data: bytes) -> None:
         self._stats.requests += 1
+        name, condition, _ = draft
         entry = Entry(name, len(data), uuid.uuid4().hex, self._clock.now_seconds())
         with _lock:
             current = _objects.get(name)
@@ -119,9 +121,9 @@ class _Download:
 
 
 class _Upload:
-    def __init__(self, store: MemoryStore, name: str) -> None:
+    def __init__(self, store: MemoryStore, draft: Draft) -> None:
         self._store = store
-        self._name = name
+        self._draft = draft
         self._parts: dict[int, bytes] = {}
 
     def put_part(self, number: int, offset: int, data: memoryview) -> None:
@@ -130,8 +132,8 @@ class _Upload:
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         self._parts[number] = self._store._get(source.name, source.version).data[offset : offset + size]
 
-    def complete(self, condition: Condition) -> None:
-        self._store._write(self._name, b"".join(self._parts[n] for n in sorted(self._parts)), condition)
+    def complete(self) -> None:
+        self._store._write(self._draft, b"".join(self._parts[n] for n in sorted(self._parts)))
 
     def abort(self) -> None:
         self._parts.clear()

@@ -2,6 +2,7 @@
 
 import errno
 import re
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ from warmfs.buffers import allocate
 from warmfs.cancellation import raise_if_cancelled
 from warmfs.errors import object_changed, os_error
 from warmfs.options import MIB
-from warmfs.stores.base import Entry, clip
+from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, clip, is_changed, is_private
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, body_cut_short
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
 
 class Body(NamedTuple):
@@ -25,18 +26,34 @@ class Body(NamedTuple):
 
 
 def range_header(start: int, end: int) -> str:
-    return f"bytes={start}" if start < 0 else f"bytes={start}-{end - 1}"
+    if start < 0:
+        return f"bytes={start}"
+    return f"bytes={start}-{end - 1 if end < ENDLESS else ''}"
 
 
-def locate_body(reply: Reply, url: str) -> tuple[int, int]:
-    """The offset of a reply's first byte, and the object's size. A server may ignore `Range`."""
-    if reply.status == 206 and (match := _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))):
-        return int(match[1]), int(match[3])
-    if reply.status == 206 and reply.headers.get("Content-Range", "").endswith("/0"):
+def to_body(reply: Reply, url: str, describe: Callable[[int], Entry]) -> Body:
+    """`describe(size)` makes the entry. A server may have ignored `Range`, or not know the size."""
+    try:
+        start, size = _locate(reply, url)
+        entry = describe(size)
+        if entry.size == UNKNOWN_SIZE and not entry.is_streamed:
+            raise os_error(errno.EIO, url, "The server's reply does not say how large the object is")
+        return Body(entry, reply, start)
+    except BaseException:
+        reply.close()
+        raise
+
+
+def _locate(reply: Reply, url: str) -> tuple[int, int]:
+    content_range, length = reply.headers.get("Content-Range", ""), reply.headers.get("Content-Length", "")
+    if reply.status != 206:
+        is_known = length.isdecimal() and "Transfer-Encoding" not in reply.headers
+        return 0, int(length) if is_known else UNKNOWN_SIZE
+    if match := _CONTENT_RANGE.fullmatch(content_range):
+        return int(match[1]), UNKNOWN_SIZE if match[3] == "*" else int(match[3])
+    if content_range.endswith("/0"):
         return 0, 0  # MinIO's answer to a suffix range of an empty object is `bytes 0--1/0`.
-    if reply.status == 200 and reply.headers.get("Content-Length", "").isdecimal():
-        return 0, int(reply.headers["Content-Length"])
-    raise os_error(errno.EIO, url, f"The server's reply ({reply.status}) does not say which bytes it holds")
+    raise os_error(errno.EIO, url, "The server's partial reply does not say which bytes it holds")
 
 
 class HttpDownload:
@@ -56,13 +73,21 @@ class HttpDownload:
         self._url = url
         self._reply: Reply | None = None
         self._reply_position = 0
-        self.entry = retries.run(lambda: self._open(start, end, version))
-        self.position, self.end = clip(start, end, self.entry.size)
+        self.entry = entry = retries.run(lambda: self._open(start, end, version))
+        if entry.is_streamed:
+            self.position = self._reply_position
+            self.end = ENDLESS if entry.size == UNKNOWN_SIZE else entry.size
+        else:
+            self.position, self.end = clip(start, end, entry.size)
+        # With no version to vouch for it, a second reply must repeat all that the first has delivered.
+        self._is_doubtful = entry.is_streamed and is_private(entry.version)
+        self._first = self._checked_end = self.position
+        self._checksum = self._reply_checksum = 0
 
     def read_into(self, offset: int, target: memoryview) -> None:
         self.position = offset
         end = offset + len(target)
-        while self.position < end:
+        while self.position < min(end, self.end):
             self._retries.run(lambda: self._receive(target[self.position - offset :][:MIB]))
             self._retries.note_progress()
 
@@ -73,35 +98,48 @@ class HttpDownload:
 
     def _open(self, start: int, end: int, version: str | None) -> Entry:
         body = self._request(start, end, version)
-        self._reply, self._reply_position = body.reply, body.start
-        # Some servers ignore If-Match.
-        if version not in (None, body.entry.version):
+        self._reply, self._reply_position, self._reply_checksum = body.reply, body.start, 0
+        if is_changed(version, body.entry):  # Some servers ignore conditions.
             self.close()
             raise object_changed(self._url)
+        if body.reply and body.entry.is_streamed:
+            body.reply.give_up_slot()  # It stays open for as long as its file does.
         return body.entry
 
     def _receive(self, target: memoryview) -> None:
         try:
             if self._reply is None:
-                self._open(self.position, self.end, self.entry.version)
+                self._open(self._first if self._is_doubtful else self.position, self.end, self.entry.version)
             if self._reply_position > self.position:
                 raise Transient("the server sent another range than was asked for", attempts=3)
-            if self._reply_position < self.position:
-                self._skip()
-            self.position += self._read_some(target)
+            self._skip_to(self._checked_end)
+            if self._reply_checksum != self._checksum:
+                raise object_changed(self._url)
+            self._skip_to(self.position)
+            if self.position < self.end:
+                self.position += self._read_some(target)
         except BaseException:
             self.close()
             raise
 
-    def _skip(self) -> None:
-        scratch = allocate(min(self.position - self._reply_position, MIB))
-        while self._reply_position < self.position:
-            raise_if_cancelled()
-            self._read_some(scratch[: self.position - self._reply_position])
+    def _skip_to(self, offset: int) -> None:
+        if self._reply_position < offset:
+            scratch = allocate(min(offset - self._reply_position, MIB))
+            while self._reply_position < min(offset, self.end):
+                raise_if_cancelled()
+                self._read_some(scratch[: offset - self._reply_position])
 
     def _read_some(self, target: memoryview) -> int:
         count = self._reply.read_some(target) if self._reply else 0
         if not count:
-            raise body_cut_short()
+            if self.entry.size != UNKNOWN_SIZE or (self._reply and self._reply.is_cut_short):
+                raise body_cut_short()
+            if self._reply_position < self._checked_end:
+                raise object_changed(self._url)
+            self.position = self.end = self._reply_position
         self._reply_position += count
+        if self._is_doubtful:
+            self._reply_checksum = zlib.crc32(target[:count], self._reply_checksum)
+            if self._reply_position > self._checked_end:
+                self._checked_end, self._checksum = self._reply_position, self._reply_checksum
         return count

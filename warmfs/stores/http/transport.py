@@ -8,7 +8,7 @@ import errno
 import http.client
 import os
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -18,19 +18,22 @@ from requests.adapters import HTTPAdapter
 
 from warmfs import forks
 from warmfs.cancellation import raise_if_cancelled
-from warmfs.clock import Clock
-from warmfs.options import KIB, MIB
+from warmfs.options import KIB, MIB, Options
 from warmfs.stats import Stats
+from warmfs.stores.http.network import Network
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.slots import Slots
 
 CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
+SLOW_OPERATION_SECONDS = 600.0  # Copying and completing may stay silent for minutes.
 MAX_REPLY_BYTES = 32 * MIB
 _SEND_BYTES = 512 * KIB  # A socket's time-out covers a whole send, so a slow link needs small ones.
 _SMALL_BODY_BYTES = 16 * KIB  # Fits the socket buffer, so sending it never waits.
 
 _NETWORK_ERRORS = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError)
+
+Payload = memoryview | Sequence[memoryview]
 
 # Finalizing an inherited pool could wait on a lock whose holder did not survive the fork.
 _inherited_adapters: list[HTTPAdapter] = []
@@ -46,6 +49,15 @@ class Reply:
         self.headers = response.headers
         self._raw = response.raw
         self._body = _socket_reader(response)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Once the body has ended: whether its stated length was not reached."""
+        return bool(self._body.length)
+
+    def give_up_slot(self) -> None:
+        """For a reply that stays open while its holder does other things, which may need a slot."""
+        self._release()
 
     def read_some(self, target: memoryview) -> int:
         """Receive straight into `target`. Short or 0 means that the body has ended, whole or not."""
@@ -65,7 +77,7 @@ class Reply:
                 raise _transient(error) from None
             if len(body) > MAX_REPLY_BYTES:
                 raise Transient(f"the reply is larger than {MAX_REPLY_BYTES // MIB} MiB", attempts=1)
-            if self._body.length:
+            if self.is_cut_short:
                 self._raw.close()
                 raise body_cut_short()
             return body
@@ -124,15 +136,14 @@ class _Adapter(HTTPAdapter):
 
 
 class Transport:
-    def __init__(self, max_concurrency: int, verify: bool | str, clock: Clock, stats: Stats) -> None:
-        if verify is True:
-            verify = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or True
-        self._verify = verify
-        self._max_concurrency = max_concurrency
-        self._clock = clock
+    def __init__(self, network: Network, options: Options, stats: Stats) -> None:
+        self._network = network
+        self._verify = network.trusted()
+        self._max_concurrency = options.max_concurrency
+        self._clock = options.clock
         self._stats = stats
         self._proxies: dict[str, dict[str, str]] = {}  # By host, since reading the environment is slow.
-        self._has_answered = False
+        self._answering: set[str] = set()  # The hosts that have ever replied.
         self._connect()
         forks.reset_in_children(self)
 
@@ -144,7 +155,7 @@ class Transport:
         method: str,
         url: str,
         headers: Mapping[str, str],
-        body: memoryview | None = None,
+        body: Payload | None = None,
         *,
         silence: float | None = None,
     ) -> Reply:
@@ -152,28 +163,31 @@ class Transport:
         request = requests.PreparedRequest()
         request.method, request.url = method, url
         request.headers = requests.structures.CaseInsensitiveDict(headers)
-        request.headers["User-Agent"] = "warmfs"
+        request.headers.setdefault("User-Agent", "warmfs")
+        views = [body] if isinstance(body, memoryview) else body or []
+        size = sum(map(len, views))
         if body is not None:
-            request.headers["Content-Length"] = str(len(body))
-            request.body = _pieces(body)  # type: ignore[assignment]
-        host = urlsplit(url).netloc
+            request.headers["Content-Length"] = str(size)
+            request.body = _pieces(views)  # type: ignore[assignment]
+        host, network = urlsplit(url).netloc, self._network
         if host not in self._proxies:
-            self._proxies[host] = requests.utils.get_environ_proxies(url)
+            self._proxies[host] = network.proxies_for(url)
+        usual = network.silence_seconds or SILENCE_SECONDS
         # urllib3 sends the body under the time-out for connecting.
-        is_large = body is not None and len(body) > _SMALL_BODY_BYTES
-        timeout = (SILENCE_SECONDS if is_large else CONNECT_SECONDS, silence or SILENCE_SECONDS)
+        connecting = usual if size > _SMALL_BODY_BYTES else network.connect_seconds or CONNECT_SECONDS
+        timeout = connecting, max(silence or 0, usual)
         slots, ticket = self._slots, Slots.ticket()
         try:
             slots.acquire(ticket)
             raise_if_cancelled()
             self._stats.requests += 1
             response = self._adapter.send(request, stream=True, timeout=timeout, proxies=self._proxies[host])
-            self._has_answered = True
+            self._answering.add(host)
             return Reply(response, lambda: slots.release(ticket))
         except BaseException as error:
             slots.release(ticket)
             if isinstance(error, _NETWORK_ERRORS):
-                raise _transient(error, host, self._has_answered) from None
+                raise _transient(error, host, host in self._answering) from None
             raise
 
     def after_fork(self) -> None:
@@ -185,10 +199,11 @@ class Transport:
         self._slots = Slots(self._max_concurrency)
 
 
-def _pieces(body: memoryview) -> Iterator[memoryview]:
-    for start in range(0, len(body), _SEND_BYTES):
-        raise_if_cancelled()
-        yield body[start : start + _SEND_BYTES]
+def _pieces(views: Sequence[memoryview]) -> Iterator[memoryview]:
+    for view in views:
+        for start in range(0, len(view), _SEND_BYTES):
+            raise_if_cancelled()
+            yield view[start : start + _SEND_BYTES]
 
 
 def body_cut_short() -> Transient:
@@ -203,7 +218,7 @@ def _transient(error: BaseException, host: str = "", has_answered: bool = True) 
     root = chain[-1]
     cause = f"{type(root).__name__}: {root}" + (f" from {host}" if host else "")
     if isinstance(root, ssl.SSLCertVerificationError | FileNotFoundError):
-        advice = "name the right certificates in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE"
+        advice = "name the right certificates in REQUESTS_CA_BUNDLE or, for S3, AWS_CA_BUNDLE"
         return Transient(f"{cause}; {advice}", kind=ConnectionError, code=errno.ECONNABORTED, attempts=1)
     timed_out = isinstance(root, TimeoutError)
     kind, code = (TimeoutError, errno.ETIMEDOUT) if timed_out else (ConnectionError, errno.ECONNABORTED)

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from warmfs.errors import object_changed
+from warmfs.errors import object_changed, os_error
 from warmfs.stats import Stats
-from warmfs.stores.base import Condition, Download, Entry, Limits, Page, Store, Upload
+from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Store, Upload, is_unfinished
 from warmfs.stores.local.reading import LocalDownload, stat_entry
-from warmfs.stores.local.writing import LocalUpload, is_unfinished, make_parents
+from warmfs.stores.local.writing import LocalUpload, make_parents
 
 
 class LocalStore(Store):
@@ -45,23 +45,30 @@ class LocalStore(Store):
         return Page([itself, *islice(_scan(directory, "", recursive), limit and limit - 1)])
 
     def check_writable(self, name: str) -> None:
-        self.start_upload(name).abort()
+        self.start_upload(Draft(name)).abort()
 
-    def put(self, name: str, data: memoryview, condition: Condition) -> None:
-        self._write_whole(name, lambda upload: upload.put_part(1, 0, data), condition)
+    def put(self, draft: Draft, data: memoryview) -> None:
+        self._write_whole(draft, lambda upload: upload.put_part(1, 0, data))
 
-    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
+    def start_upload(self, draft: Draft, like: Entry | None = None) -> Upload:
         self._stats.requests += 1
-        return LocalUpload(name, durable=self._durable)
+        return LocalUpload(draft, durable=self._durable)
 
-    def copy(self, source: Entry, target: str) -> None:
-        self._write_whole(target, lambda upload: upload.copy_part(1, 0, source, source.size), None)
+    def copy(self, source: Entry, draft: Draft) -> bool:
+        self._write_whole(draft, lambda upload: upload.copy_part(1, 0, source, source.size))
+        return True
 
-    def rename(self, source: str, target: str) -> bool:
+    def rename(self, source: Entry, draft: Draft) -> bool:
         self._stats.requests += 1
-        make_parents(target)
+        make_parents(draft.name)
         try:
-            os.replace(source, target)
+            if draft.condition:
+                os.link(source.name, draft.name, follow_symlinks=False)  # This refuses to replace.
+                os.unlink(source.name)
+            else:
+                os.replace(source.name, draft.name)
+        except FileExistsError:
+            raise os_error(errno.EEXIST, draft.name) from None
         except OSError as error:
             if error.errno == errno.EXDEV:
                 return False
@@ -80,9 +87,9 @@ class LocalStore(Store):
         self._stats.requests += 1
         os.makedirs(name, exist_ok=True)
 
-    def remove_directories(self, names: Sequence[str]) -> None:
+    def remove_directories(self, directories: Sequence[Entry]) -> None:
         self._stats.requests += 1
-        for name in names:
+        for name, *_ in directories:
             with contextlib.suppress(FileNotFoundError):
                 children = os.listdir(name)
                 if all(is_unfinished(child) for child in children):  # What killed writers left goes too.
@@ -92,11 +99,11 @@ class LocalStore(Store):
     def is_same_place(self, name: str, other: str) -> bool:
         return os.path.realpath(name) == os.path.realpath(other)
 
-    def _write_whole(self, name: str, fill: Callable[[Upload], None], condition: Condition) -> None:
-        upload = self.start_upload(name)
+    def _write_whole(self, draft: Draft, fill: Callable[[Upload], None]) -> None:
+        upload = self.start_upload(draft)
         try:
             fill(upload)
-            upload.complete(condition)
+            upload.complete()
         except BaseException:
             upload.abort()
             raise

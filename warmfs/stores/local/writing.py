@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -12,10 +11,8 @@ from warmfs import forks
 from warmfs.buffers import allocate
 from warmfs.errors import os_error
 from warmfs.options import MIB
-from warmfs.stores.base import Condition, Entry, IfAbsent, check_condition
+from warmfs.stores.base import Draft, Entry, IfAbsent, check_condition, unfinished_name
 from warmfs.stores.local.reading import LocalDownload, stat_entry
-
-is_unfinished = re.compile(r"\.warmfs-[0-9a-f]{32}\.part").fullmatch
 
 _publishing = forks.Lock()  # Makes checking a version and renaming one step, within this process.
 
@@ -28,22 +25,23 @@ def make_parents(name: str) -> None:
 
 
 class LocalUpload:
-    def __init__(self, name: str, *, durable: bool) -> None:
-        self._name = name
+    def __init__(self, draft: Draft, *, durable: bool) -> None:
+        self._name = draft.name
+        self._condition = draft.condition
         self._durable = durable
-        self._target = os.path.realpath(name)  # Write through a link, as `open` does.
-        self._draft = os.path.join(os.path.dirname(self._target), f".warmfs-{uuid.uuid4().hex}.part")
+        self._target = os.path.realpath(draft.name)  # Write through a link, as `open` does.
+        self._unfinished = unfinished_name(self._target, uuid.uuid4().hex)
         with self._naming_the_target():
             self._check_target()
             make_parents(self._target)
-            open(self._draft, "xb").close()
+            open(self._unfinished, "xb").close()
             with contextlib.suppress(OSError):  # A new file has no mode to keep, and some mounts no modes.
-                shutil.copymode(self._target, self._draft)
+                shutil.copymode(self._target, self._unfinished)
 
     def put_part(self, number: int, offset: int, data: memoryview) -> None:
-        with self._naming_the_target(), open(self._draft, "r+b") as draft:
-            draft.seek(offset)
-            draft.write(data)
+        with self._naming_the_target(), open(self._unfinished, "r+b") as file:
+            file.seek(offset)
+            file.write(data)
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         end = offset + size
@@ -54,23 +52,24 @@ class LocalUpload:
                 download.read_into(start, piece)
                 self.put_part(number, start, piece)
 
-    def complete(self, condition: Condition) -> None:
+    def complete(self) -> None:
+        condition = self._condition
         with self._naming_the_target():
             if self._durable:
-                with open(self._draft, "r+b") as draft:
-                    os.fsync(draft.fileno())
+                with open(self._unfinished, "r+b") as file:
+                    os.fsync(file.fileno())
             if isinstance(condition, IfAbsent):
-                os.link(self._draft, self._target)  # Unlike a rename, this refuses to replace.
-                os.unlink(self._draft)
+                os.link(self._unfinished, self._target)  # Unlike a rename, this refuses to replace.
+                os.unlink(self._unfinished)
                 return
             with _publishing:
                 current = stat_entry(self._target) if condition and os.path.exists(self._target) else None
                 check_condition(condition, current, self._name)
-                os.replace(self._draft, self._target)
+                os.replace(self._unfinished, self._target)
 
     def abort(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._draft)
+            os.unlink(self._unfinished)
 
     def _check_target(self) -> None:
         """A rename would replace things that `open` refuses to, or must not be replaced."""

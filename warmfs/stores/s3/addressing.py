@@ -4,30 +4,12 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
 
-_BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:-]{0,254}")  # Ceph writes a tenant before a colon.
+from warmfs.stores.buckets import refuse_dot_segments, split_name
+from warmfs.stores.http.headers import with_query
+
 _HOST_SAFE_BUCKET = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")  # A dot would fail the certificate.
+_IP_ADDRESS = re.compile(r"\[|[\d.]+(:|/|$)")
 _REGIONAL_HOST = re.compile(r"https://s3(?:[.-]([a-z]{2}(?:-[a-z]+)+-\d))?\.amazonaws\.com(?:\.cn)?")
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """The bucket and the key."""
-    bucket, _, key = name.partition("/")
-    if name and not _BUCKET.fullmatch(bucket):
-        raise ValueError(f"{bucket!r} is not a bucket name; expected a URL such as s3://my-bucket/key")
-    return bucket, key
-
-
-def has_dot_segments(name: str) -> bool:
-    return not {".", ".."}.isdisjoint(name.split("/"))
-
-
-def refuse_dot_segments(name: str) -> None:
-    """Proxies and some servers resolve these, so a request could reach another object or bucket."""
-    if has_dot_segments(name):
-        raise ValueError(
-            f"{'s3://' + name!r} has a '.' or '..' segment, which object stores do not resolve and which "
-            "could lead out of the bucket; name the object directly, or use warmfs.paths.clean"
-        )
 
 
 def encode_name(name: str) -> str:
@@ -36,7 +18,9 @@ def encode_name(name: str) -> str:
 
 
 class Endpoint:
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, style: str = "auto", *, secure: bool = True) -> None:
+        self._style = style
+        self._scheme = "https" if secure else "http"
         regional = _REGIONAL_HOST.fullmatch(url or "")
         # Amazon's ordinary hosts are left to region discovery, since a bucket answers at only one of them.
         self.custom_url = None if regional else url
@@ -47,14 +31,15 @@ class Endpoint:
 
     def address(self, name: str, query: Mapping[str, str], region: str) -> str:
         bucket, key = split_name(name)
-        if self.custom_url:
-            address = f"{self.custom_url}/{encode_name(name)}"
-        else:
-            host = f"s3.{region}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}"
-            # Amazon reserves /soap, and some releases of requests trim a second leading slash.
-            if _HOST_SAFE_BUCKET.fullmatch(bucket) and key != "soap" and not key.startswith("/"):
-                address = f"https://{bucket}.{host}/{encode_name(name).partition('/')[2]}"
-            else:
-                address = f"https://{host}/{encode_name(name)}"
-        pairs = "&".join(f"{field}={quote(value, safe='')}" for field, value in query.items())
-        return f"{address}?{pairs}" if pairs else address
+        scheme, _, host = (self.custom_url or "").partition("://")
+        if not host:
+            scheme, host = (
+                self._scheme,
+                f"s3.{region}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}",
+            )
+        is_virtual = not self.custom_url if self._style == "auto" else self._style == "virtual"
+        is_virtual = is_virtual and not _IP_ADDRESS.match(host)
+        # Amazon reserves /soap, and some releases of requests trim a second leading slash.
+        if is_virtual and _HOST_SAFE_BUCKET.fullmatch(bucket) and key != "soap" and not key.startswith("/"):
+            return with_query(f"{scheme}://{bucket}.{host}/{encode_name(name).partition('/')[2]}", query)
+        return with_query(f"{scheme}://{host}/{encode_name(name)}", query)

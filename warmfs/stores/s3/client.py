@@ -1,25 +1,26 @@
 """Signed requests to the right region, and the sorting of replies into answers, refusals and retries."""
 
-import contextlib
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from warmfs.errors import CredentialsError, object_changed
+from warmfs.errors import CredentialsError
 from warmfs.options import Options
 from warmfs.stats import Stats
+from warmfs.stores.http import xml
+from warmfs.stores.http.network import Network
+from warmfs.stores.http.refusals import Refused
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
-from warmfs.stores.s3 import documents
+from warmfs.stores.s3 import attributes
 from warmfs.stores.s3.addressing import Endpoint
 from warmfs.stores.s3.identity import Identity
 from warmfs.stores.s3.options import S3Options, parse_region
-from warmfs.stores.s3.refusals import DAMAGED_IN_TRANSIT, EXPIRED_CREDENTIALS, Refusal
+from warmfs.stores.s3.refusals import DAMAGED_IN_TRANSIT, EXPIRED_CREDENTIALS, S3Refusal
 
 DEFAULT_REGION = "us-east-1"
-SLOW_OPERATION_SECONDS = 600.0  # Copying and completing may stay silent for minutes.
 
 _WRONG_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion"}
 
@@ -40,37 +41,35 @@ class Answer(NamedTuple):
     document: Element
 
 
-class Refused(Exception):
-    """A final error reply, for callers to whom some of those mean something else."""
-
-    def __init__(self, refusal: Refusal) -> None:
-        super().__init__(refusal)
-        self.refusal = refusal
+def version_query(version_id: str) -> dict[str, str]:
+    return {"versionId": version_id} if version_id else {}
 
 
-@contextlib.contextmanager
-def as_os_errors(name: str, *, pinned: str | None = None) -> Iterator[None]:
-    """Turn `Refused` into what users see. `pinned` names an object of which one version was asked for."""
-    try:
-        yield
-    except Refused as refused:
-        refusal = refused.refusal
-        if pinned and (refusal.is_failed_condition or refusal.is_missing_object):
-            raise object_changed(f"s3://{pinned}") from None
-        raise refusal.to_error(name) from None
+def build_document(root: str, fields: xml.Fields) -> memoryview:
+    return xml.build(root, fields, "http://s3.amazonaws.com/doc/2006-03-01/")
 
 
 class Client:
     def __init__(self, s3_options: S3Options, options: Options, stats: Stats) -> None:
         self._identity = Identity(s3_options)
         self._payer = {"x-amz-request-payer": "requester"} if s3_options.requester_pays else {}
-        self.endpoint = Endpoint(self._identity.endpoint_url)
+        self._common = self._payer | attributes.for_every_request(s3_options.headers)
+        self.write_headers = s3_options.headers
+        self.customer_key = attributes.customer_key(s3_options.headers)
+        self.endpoint = Endpoint(
+            self._identity.endpoint_url, s3_options.addressing_style, secure=s3_options.use_ssl
+        )
         self._default_region = (
             s3_options.region_name or self.endpoint.implied_region or self._identity.region or DEFAULT_REGION
         )
         self._regions: dict[str, str] = {}  # By bucket, where discovery found another.
-        verify = True if self._identity.verify is None else self._identity.verify
-        self._transport = Transport(options.max_concurrency, verify, options.clock, stats)
+        network = Network(
+            verify=True if self._identity.verify is None else self._identity.verify,
+            proxies=s3_options.proxies,
+            connect_seconds=s3_options.connect_timeout,
+            silence_seconds=s3_options.read_timeout,
+        )
+        self._transport = Transport(network, options, stats)
 
     def region(self, name: str) -> str:
         return self._regions.get(name.partition("/")[0], self._default_region)
@@ -78,18 +77,21 @@ class Client:
     def retries(self, method: str, name: str) -> Retries:
         return self._transport.retries(method, f"s3://{name}")
 
-    def call(self, request: Request, retries: Retries | None = None) -> Answer:
+    def call(self, request: Request) -> Answer:
         """Repeat the request until it is answered. Raises `Refused` for a final error reply."""
-        return (retries or self.retries(request.method, request.name)).run(lambda: self.call_once(request))
+        return self.retries(request.method, request.name).run(lambda: self.call_once(request))
+
+    def head(self, name: str, version_id: str = "") -> Request:
+        return Request("HEAD", name, version_query(version_id), self.customer_key)
 
     def call_once(self, request: Request) -> Answer:
         reply = self.open_once(request)
         body = reply.read_all()
         if not request.expects:
             return Answer(reply.headers, Element(""))
-        document = documents.parse(body)
+        document = xml.parse(body)
         if document is not None and document.tag == "Error":  # Found after the 200 was sent.
-            raise self._judge(request, Refusal.read(reply.status, document), reply)
+            raise self._judge(request, S3Refusal.read(reply.status, document), reply)
         if document is None or document.tag not in request.expects:
             raise Transient(f"the reply is no {request.expects[0]}; is the endpoint an S3 API?", attempts=4)
         return Answer(reply.headers, document)
@@ -101,25 +103,25 @@ class Client:
             reply = self._send(request, region)
             if 200 <= reply.status < 300:
                 return reply
-            refusal = Refusal.read(reply.status, documents.parse(reply.read_all()))
+            refusal = S3Refusal.read(reply.status, xml.parse(reply.read_all()))
             if not (may_move and self._discover_region(request, region, refusal, reply)):
                 break
         raise self._judge(request, refusal, reply)
 
-    def presign(self, name: str, seconds: int) -> str:
+    def presign(self, name: str, query: Mapping[str, str], seconds: int) -> str:
         region = self.region(name)
-        address = self.endpoint.address(name, self._payer, region)
+        address = self.endpoint.address(name, {**query, **self._payer}, region)
         return self.retries("Signing", name).run(
             lambda: self._identity.presign(address, region, seconds, f"s3://{name}")
         )
 
     def _send(self, request: Request, region: str) -> Reply:
         address = self.endpoint.address(request.name, request.query, region)
-        headers = {**request.headers, **self._payer}
+        headers = {**request.headers, **self._common}
         headers = self._identity.sign(request.method, address, headers, region, f"s3://{request.name}")
         return self._transport.send(request.method, address, headers, request.body, silence=request.silence)
 
-    def _discover_region(self, request: Request, tried: str, refusal: Refusal, reply: Reply) -> bool:
+    def _discover_region(self, request: Request, tried: str, refusal: S3Refusal, reply: Reply) -> bool:
         redirected = refusal.status in (301, 302, 307)
         bodiless = refusal.status == 400 and request.method == "HEAD"
         if not (redirected or bodiless or refusal.code in _WRONG_REGION_CODES):
@@ -136,7 +138,7 @@ class Client:
             return False
         return found != tried
 
-    def _judge(self, request: Request, refusal: Refusal, reply: Reply) -> Exception:
+    def _judge(self, request: Request, refusal: S3Refusal, reply: Reply) -> Exception:
         if refusal.is_transient or (
             refusal.code == "ConditionalRequestConflict" and request.method != "POST"
         ):

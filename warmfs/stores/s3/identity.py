@@ -14,8 +14,9 @@ from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTT
 from warmfs import forks
 from warmfs.errors import CredentialsError, bad_credentials
 from warmfs.options import Parser, is_unset, parse_one, parse_text
+from warmfs.stores.http.network import parse_endpoint, parse_verify
 from warmfs.stores.http.retries import Transient
-from warmfs.stores.s3.options import S3Options, parse_endpoint, parse_region, parse_verify
+from warmfs.stores.s3.options import S3Options, parse_region
 
 _NO_CREDENTIALS = (
     "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "

@@ -1,42 +1,24 @@
 """The options that say which S3 to talk to, and as whom. The names are those of s3fs."""
 
-import ipaddress
-import os
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
-from warmfs.options import Parser, parse_all, parse_flag, parse_text, refuse_unknown
-
-
-def parse_endpoint(value: object) -> str:
-    text = parse_text(value)
-    if "@" in text or "?" in text or "#" in text:
-        raise ValueError("an endpoint holds no user name, password or query; pass key= and secret= instead")
-    parts = urlsplit(text if "://" in text else f"//{text}")
-    try:
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    is_plain = re.fullmatch(r"[\w.:-]+", host or "", re.ASCII) and re.fullmatch(
-        r"[\w./~-]*", parts.path, re.ASCII
-    )
-    if not host or not is_plain or parts.scheme not in ("", "http", "https") or host in ("http", "https"):
-        raise ValueError(f"expected a URL such as https://s3.example.com:9000, not {text!r}")
-    scheme = parts.scheme or ("http" if _is_loopback(host) else "https")
-    address = f"[{host}]" if ":" in host else host
-    if port not in (None, {"http": 80, "https": 443}[scheme]):
-        address += f":{port}"
-    return f"{scheme}://{address}{parts.path.rstrip('/')}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+from warmfs.options import (
+    Parser,
+    hint,
+    one_of,
+    parse_all,
+    parse_flag,
+    parse_nested,
+    parse_text,
+    unsupported,
+)
+from warmfs.stores.buckets import parse_attributes
+from warmfs.stores.http.network import parse_endpoint, parse_proxies, parse_timeout, parse_verify
+from warmfs.stores.s3.attributes import DEFAULT_PARSERS
 
 
 def parse_region(value: object) -> str:
@@ -47,44 +29,78 @@ def parse_region(value: object) -> str:
     return region.lower() if re.fullmatch(r"[a-z]{2}(-[a-z]+)+-\d", region.lower()) else region
 
 
-def parse_verify(value: object) -> bool | str:
-    try:
-        return parse_flag(value)
-    except ValueError:
-        path = os.path.expanduser(parse_text(os.fspath(value) if isinstance(value, os.PathLike) else value))
-    if not os.path.exists(path):
-        raise ValueError(f"there is no certificate file or folder at {path!r}")
-    return path
+def _is_unsigned(value: object) -> bool | None:
+    if type(value).__name__ == "UNSIGNED":  # botocore's sentinel, known by name to spare the import.
+        return True
+    one_of("s3v4", "v4")(value)
+    return None
 
 
-_CLIENT_KWARGS: dict[str, tuple[str, Parser]] = {
-    "aws_access_key_id": ("key", parse_text),
-    "aws_secret_access_key": ("secret", parse_text),
-    "aws_session_token": ("token", parse_text),
-    "endpoint_url": ("endpoint_url", parse_endpoint),
-    "region_name": ("region_name", parse_region),
-    "verify": ("verify", parse_verify),
+def _endpoint_as_typed(value: object) -> str:
+    """Its scheme may depend on `use_ssl`."""
+    endpoint = parse_endpoint(value)
+    return endpoint if "://" in str(value) else parse_text(value)
+
+
+_special_endpoint = unsupported("pass that endpoint as endpoint_url")
+_S3_CONFIG: dict[str, Parser] = {
+    "addressing_style": one_of("auto", "path", "virtual"),
+    "payload_signing_enabled": unsupported("a signed checksum covers each body instead"),
+    "us_east_1_regional_endpoint": hint,
+    "use_accelerate_endpoint": _special_endpoint,
+    "use_dualstack_endpoint": _special_endpoint,
 }
-
-
-def _client_kwargs(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"expected a dict, not {type(value).__name__}")
-    refuse_unknown(value, _CLIENT_KWARGS, "key")
-    parsed = parse_all(value, {name: parser for name, (_, parser) in _CLIENT_KWARGS.items()})
-    return {_CLIENT_KWARGS[name][0]: setting for name, setting in parsed.items()}
-
-
-S3_OPTION_PARSERS: dict[str, Parser] = {
+_CONFIG_KWARGS: dict[str, Parser] = {
+    "connect_timeout": parse_timeout,
+    "proxies": parse_proxies,
+    "read_timeout": parse_timeout,
+    "region_name": parse_region,
+    "s3": functools.partial(parse_nested, parsers=_S3_CONFIG),
+    "signature_version": _is_unsigned,
+    "use_dualstack_endpoint": _special_endpoint,
+    "use_fips_endpoint": _special_endpoint,
+    **dict.fromkeys(["connector_args", "max_pool_connections", "parameter_validation", "retries"], hint),
+    **dict.fromkeys(["request_checksum_calculation", "response_checksum_validation"], hint),
+    **dict.fromkeys(["tcp_keepalive", "user_agent", "user_agent_appid", "user_agent_extra"], hint),
+}
+_CLIENT_KWARGS: dict[str, Parser] = {
+    "aws_access_key_id": parse_text,
+    "aws_secret_access_key": parse_text,
+    "aws_session_token": parse_text,
+    "endpoint_url": _endpoint_as_typed,
+    "region_name": parse_region,
+    "use_ssl": parse_flag,
+    "verify": parse_verify,
+}
+_CONNECTION_PARSERS: dict[str, Parser] = {
     "key": parse_text,
     "secret": parse_text,
     "token": parse_text,
+    "username": parse_text,
+    "password": parse_text,
     "profile": parse_text,
     "anon": parse_flag,
-    "endpoint_url": parse_endpoint,
+    "endpoint_url": _endpoint_as_typed,
+    "use_ssl": parse_flag,
     "region_name": parse_region,
     "requester_pays": parse_flag,
-    "client_kwargs": _client_kwargs,
+    "version_aware": parse_flag,
+    "fixed_upload_size": parse_flag,
+    "client_kwargs": functools.partial(parse_nested, parsers=_CLIENT_KWARGS),
+    "config_kwargs": functools.partial(parse_nested, parsers=_CONFIG_KWARGS),
+    "session": unsupported("pass profile=, or key= and secret="),
+    "cache_regions": hint,
+    "local_expiry_check": hint,
+}
+S3_OPTION_PARSERS = _CONNECTION_PARSERS | DEFAULT_PARSERS
+
+_OTHER_NAMES = {
+    "aws_access_key_id": "key",
+    "aws_secret_access_key": "secret",
+    "aws_session_token": "token",
+    "password": "secret",
+    "signature_version": "anon",
+    "username": "key",
 }
 
 
@@ -96,17 +112,35 @@ class S3Options:
     profile: str | None = None
     anon: bool = False
     endpoint_url: str | None = None
+    use_ssl: bool = True
+    addressing_style: str = "auto"
     region_name: str | None = None
     requester_pays: bool = False
+    version_aware: bool = False
+    fixed_upload_size: bool = False
     verify: bool | str | None = None
+    proxies: Mapping[str, str] | None = field(default=None, repr=False)
+    connect_timeout: float | None = None
+    read_timeout: float | None = None
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # The attributes of every write.
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "S3Options":
-        values = parse_all(given, S3_OPTION_PARSERS)
-        for name, value in values.pop("client_kwargs", {}).items():
+        top = parse_all(given, _CONNECTION_PARSERS)
+        client, config = top.pop("client_kwargs", {}), top.pop("config_kwargs", {})
+        s3_config = config.pop("s3", {})
+        if "signature_version" in config:
+            top.pop("anon", None)
+        values: dict[str, Any] = {}
+        for spelling, value in [*top.items(), *client.items(), *config.items(), *s3_config.items()]:
+            name = _OTHER_NAMES.get(spelling, spelling)
             if values.setdefault(name, value) != value:
-                raise ValueError(f"{name} is given twice, once in client_kwargs, and differs; keep one")
-        options = cls(**values)
+                raise ValueError(f"{name} is given twice, with different values; keep one")
+        if "endpoint_url" in values:
+            values["endpoint_url"] = parse_endpoint(
+                values["endpoint_url"], secure=values.get("use_ssl", True)
+            )
+        options = cls(**values, headers=parse_attributes(given, DEFAULT_PARSERS))
         if bool(options.key) != bool(options.secret):
             raise ValueError("key and secret go together; give both or neither")
         if options.token and not options.key:

@@ -1,44 +1,44 @@
 import contextlib
-import email.utils
 import errno
 import functools
+import re
 from collections.abc import Mapping, Sequence
 
 from warmfs.errors import os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Condition, Download, Entry, Limits, Page, Store, Upload
-from warmfs.stores.http.download import Body, HttpDownload, locate_body, range_header
-from warmfs.stores.s3 import documents
-from warmfs.stores.s3.addressing import split_name
-from warmfs.stores.s3.client import DEFAULT_REGION, Client, Refused, Request, as_os_errors
+from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
+from warmfs.stores.buckets import BucketStore, split_name
+from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
+from warmfs.stores.http.headers import to_etag, to_seconds, to_version
+from warmfs.stores.http.refusals import Refused, as_os_errors
+from warmfs.stores.s3 import listings
+from warmfs.stores.s3.client import DEFAULT_REGION, Client, Request, build_document, version_query
 from warmfs.stores.s3.deleting import delete_objects
 from warmfs.stores.s3.options import S3Options
-from warmfs.stores.s3.writing import MultipartUpload, copy_request, put_object
-
-_LONGEST_SIGNATURE_SECONDS = 7 * 86400
+from warmfs.stores.s3.writing import MultipartUpload, copy_object, put_object
 
 
-class S3Store(Store):
-    """Names are `bucket/key`. The empty name is the directory of all buckets."""
+class S3Store(BucketStore):
+    scheme = "s3"
+    version_suffix = re.compile(r"\?versionId=([^?&]+)\Z")
+    version_format = "?versionId={}"
 
     def __init__(self, s3_options: S3Options, options: Options, stats: Stats) -> None:
         self._client = Client(s3_options, options, stats)
+        self._is_version_aware = s3_options.version_aware
         endpoint = self._client.endpoint
         self.endpoint = endpoint.custom_url or "s3"
-        if endpoint.is_r2:
+        if endpoint.is_r2 or s3_options.fixed_upload_size:
             self.limits = Limits(min_part_size=5 * MIB, first_part_size=32 * MIB, equal_parts=True)
         else:
             self.limits = Limits(min_part_size=5 * MIB)
-
-    def url(self, name: str) -> str:
-        return f"s3://{name}"
 
     def stat(self, name: str) -> Entry:
         self._require_key(name, errno.ENOENT)
         with as_os_errors(name):
             try:
-                headers = self._client.call(Request("HEAD", name)).headers
+                headers = self._client.call(self._client.head(*self.split_version(name))).headers
             except Refused as refused:
                 if refused.refusal.status == 404:
                     raise
@@ -52,101 +52,86 @@ class S3Store(Store):
         request = functools.partial(self._request_range, name)
         return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
 
-    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
-        query = {"continuation-token": token} if token else {}
-        if "/" not in prefix:
-            with as_os_errors(""):
-                answer = self._client.call(Request("GET", "", query, expects=("ListAllMyBucketsResult",)))
-            return documents.bucket_page(answer.document, prefix)
-        bucket, key = split_name(prefix)
-        query |= {"list-type": "2", "encoding-type": "url", "prefix": key}
-        query |= {} if recursive else {"delimiter": "/"}
-        query |= {"max-keys": str(limit)} if limit else {}
-        request = Request("GET", bucket, query, expects=("ListBucketResult",))
-        with as_os_errors(prefix.removesuffix("/")):
-            page = self._client.retries("Listing", prefix).run(
-                lambda: documents.object_page(self._client.call_once(request).document, bucket)
-            )
-        if not key and not token:
-            page.entries.append(Entry(bucket, is_directory=True))
-        return page
-
-    def put(self, name: str, data: memoryview, condition: Condition) -> None:
-        self._require_key(name, errno.EISDIR)
-        put_object(self._client, name, data, condition)
-
-    def start_upload(self, name: str, like: Entry | None = None) -> Upload:
-        self._require_key(name, errno.EISDIR)
-        return MultipartUpload(self._client, name, like)
-
-    def copy(self, source: Entry, target: str) -> None:
-        self._require_key(target, errno.EISDIR)
-        with as_os_errors(target, pinned=source.name):
-            self._client.call(copy_request(source, target, {}, {}))
-
-    def delete(self, files: Sequence[Entry]) -> None:
-        delete_objects(self._client, files)
-
-    def make_directory(self, name: str) -> None:
-        if not self.is_bucket(name):
-            put_object(self._client, name + "/", memoryview(b""), None)
-            return
-        region = self._client.region(name)
-        body = memoryview(b"")
-        if region not in (DEFAULT_REGION, "auto"):
-            body = documents.build("CreateBucketConfiguration", [("LocationConstraint", region)])
-        with as_os_errors(name):
-            self._client.call(Request("PUT", name, body=body))
-
-    def remove_directories(self, names: Sequence[str]) -> None:
-        self.delete([Entry(name + "/") for name in names if not self.is_bucket(name)])
-        for bucket in filter(self.is_bucket, names):
-            with as_os_errors(bucket):
-                self._client.call(Request("DELETE", bucket))
-
-    def is_bucket(self, name: str) -> bool:
-        return "/" not in name
-
-    def sign(self, name: str, seconds: int) -> str:
-        if not 1 <= seconds <= _LONGEST_SIGNATURE_SECONDS:
-            raise ValueError(f"expiration must be from 1 second to 7 days, not {seconds} seconds")
-        self._require_key(name, errno.EISDIR)
+    def _sign(self, name: str, version_id: str, seconds: int) -> str:
         if self._client.endpoint.custom_url is None:
             with contextlib.suppress(Refused):  # Asked only to discover the region.
                 self._client.call(Request("HEAD", split_name(name)[0]))
-        return self._client.presign(name, seconds)
+        return self._client.presign(name, version_query(version_id), seconds)
 
-    def _require_key(self, name: str, code: int) -> None:
-        """Without a key, the same request would list or create a bucket."""
-        if not split_name(name)[1]:
-            raise os_error(code, self.url(name), "This names a bucket, not an object; use s3://bucket/key")
+    def _list_buckets(self, prefix: str, token: str | None) -> Page:
+        query = {"continuation-token": token} if token else {}
+        with as_os_errors(""):
+            answer = self._client.call(Request("GET", "", query, expects=("ListAllMyBucketsResult",)))
+        return listings.bucket_page(answer.document, prefix)
+
+    def _list_objects(
+        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None
+    ) -> Page:
+        query = {"continuation-token": token} if token else {}
+        query |= {"list-type": "2", "encoding-type": "url", "prefix": key}
+        query |= {} if recursive else {"delimiter": "/"}
+        query |= {"max-keys": str(limit)} if limit else {}
+        request, prefix = Request("GET", bucket, query, expects=("ListBucketResult",)), f"{bucket}/{key}"
+        with as_os_errors(prefix.removesuffix("/")):
+            return self._client.retries("Listing", prefix).run(
+                lambda: listings.object_page(self._client.call_once(request).document, bucket)
+            )
+
+    def _put(self, draft: Draft, data: memoryview) -> None:
+        put_object(self._client, draft, data)
+
+    def _start_upload(self, draft: Draft, like: Entry | None) -> Upload:
+        return MultipartUpload(self._client, draft, like, self.split_version)
+
+    def _copy(self, source: Entry, draft: Draft) -> bool:
+        if draft.condition:  # Most stores ignore one on a copy, and honour it on an upload.
+            return False
+        copy_object(self._client, source, self.split_version, draft.name)
+        return True
+
+    def _delete(self, bucket: str, files: Sequence[Entry]) -> None:
+        delete_objects(self._client, bucket, files)
+
+    def _make_bucket(self, bucket: str) -> None:
+        region = self._client.region(bucket)
+        body = memoryview(b"")
+        if region not in (DEFAULT_REGION, "auto"):
+            body = build_document("CreateBucketConfiguration", [("LocationConstraint", region)])
+        with as_os_errors(bucket):
+            self._client.call(Request("PUT", bucket, body=body))
+
+    def _remove_bucket(self, bucket: str) -> None:
+        with as_os_errors(bucket):
+            self._client.call(Request("DELETE", bucket))
+
+    def _mark_directory(self, name: str) -> None:
+        put_object(self._client, Draft(name + "/"), memoryview(b""))
+
+    def _unmark_directories(self, bucket: str, directories: Sequence[Entry]) -> None:
+        self._delete(bucket, [Entry(directory.name + "/") for directory in directories])
 
     def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
-        headers = {"Range": range_header(start, end)}
+        plain, version_id = self.split_version(name)
+        headers = {"Range": range_header(start, end)} | self._client.customer_key
         if version:
-            headers["If-Match"] = documents.to_etag(version)
+            headers["If-Match"] = to_etag(version)
         with as_os_errors(name, pinned=name if version else None):
             try:
-                reply = self._client.open_once(Request("GET", name, headers=headers))
+                reply = self._client.open_once(Request("GET", plain, version_query(version_id), headers))
             except Refused as refused:
                 if refused.refusal.status != 416:
                     raise
                 # The range is past the end, and this reply names no version.
-                answer = self._client.call_once(Request("HEAD", name))
+                answer = self._client.call_once(self._client.head(plain, version_id))
                 return Body(self._head_entry(name, answer.headers))
-        try:
-            offset, size = locate_body(reply, self.url(name))
-            return Body(self._entry(name, size, reply.headers), reply, offset)
-        except BaseException:
-            reply.close()
-            raise
+        return to_body(reply, self.url(name), lambda size: self._entry(name, size, reply.headers))
 
     def _head_entry(self, name: str, headers: Mapping[str, str]) -> Entry:
         return self._entry(name, int(headers.get("Content-Length", "0")), headers)
 
     def _entry(self, name: str, size: int, headers: Mapping[str, str]) -> Entry:
-        version = documents.to_version(headers.get("ETag"))
+        version = to_version(headers.get("ETag"))
         if not version:
             raise os_error(errno.EIO, self.url(name), "The reply has no ETag; is the endpoint an S3 API?")
-        modified = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
-        return Entry(name, size, version, float(email.utils.mktime_tz(modified)) if modified else None)
+        version_id = headers.get("x-amz-version-id", "") if self._is_version_aware else ""
+        return Entry(name, size, version, to_seconds(headers.get("Last-Modified")), version_id=version_id)

@@ -1,67 +1,66 @@
 """Uploads that the server checks, and commits whose outcome is known even when the reply is lost."""
 
 import base64
-import contextlib
-import hashlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import fastcrc
 
 from warmfs.errors import object_changed
-from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, condition_failed
-from warmfs.stores.s3 import documents
+from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
+from warmfs.stores.buckets import WRITE_ID, guessed_type
+from warmfs.stores.http import xml
+from warmfs.stores.http.headers import content_md5, to_etag, to_version, with_query
+from warmfs.stores.http.refusals import Refused, as_os_errors, commit, ignoring
+from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 from warmfs.stores.s3.addressing import encode_name
-from warmfs.stores.s3.client import SLOW_OPERATION_SECONDS, Client, Refused, Request, as_os_errors
+from warmfs.stores.s3.attributes import descriptive
+from warmfs.stores.s3.client import Client, Request, build_document, version_query
 
-_WRITE_ID = "x-amz-meta-warmfs-write-id"
+_WRITE_ID = f"x-amz-meta-{WRITE_ID}"
 _CRC32C = "x-amz-checksum-crc32c"
-_KEPT_HEADERS = (
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-    "x-amz-meta-",
-)
+
+SplitVersion = Callable[[str], tuple[str, str]]
 
 
 def checksum_header(data: memoryview, *, crc32c: bool) -> dict[str, str]:
     """CRC32C is ten times as fast, but only MD5 is sure to be checked by a store that we know nothing of."""
     if crc32c:
         return {_CRC32C: base64.b64encode(fastcrc.crc32.iscsi(data).to_bytes(4)).decode()}
-    return {"Content-MD5": base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()}
+    return {"Content-MD5": content_md5(data)}
 
 
-def put_object(client: Client, name: str, data: memoryview, condition: Condition) -> None:
-    headers = checksum_header(data, crc32c=client.endpoint.is_amazon) | _condition_header(condition)
-    if condition:
-        headers[_WRITE_ID] = uuid.uuid4().hex
-    _commit(client, Request("PUT", name, headers=headers, body=data), condition, headers.get(_WRITE_ID))
+def put_object(client: Client, draft: Draft, data: memoryview) -> None:
+    headers = _object_headers(client, draft, {}) | checksum_header(data, crc32c=client.endpoint.is_amazon)
+    write_id = uuid.uuid4().hex
+    if draft.condition:
+        headers |= _condition_header(draft.condition) | {_WRITE_ID: write_id}
+    _commit(client, draft, Request("PUT", draft.name, headers=headers, body=data), write_id)
 
 
-def copy_request(source: Entry, target: str, query: Mapping[str, str], headers: Mapping[str, str]) -> Request:
-    pinned = {
-        "x-amz-copy-source": "/" + encode_name(source.name),
-        "x-amz-copy-source-if-match": documents.to_etag(source.version),
-    }
-    expects = ("CopyObjectResult", "CopyPartResult")
-    return Request(
-        "PUT", target, query, {**pinned, **headers}, memoryview(b""), expects, SLOW_OPERATION_SECONDS
-    )
+def copy_object(client: Client, source: Entry, split: SplitVersion, target: str) -> None:
+    # Encryption, class and access are the filesystem's to set; what describes the content is the source's.
+    described = descriptive(client.write_headers)
+    headers = {name: value for name, value in client.write_headers.items() if name not in described}
+    if "x-amz-tagging" in headers:
+        headers["x-amz-tagging-directive"] = "REPLACE"
+    with as_os_errors(target, pinned=source.name):
+        client.call(_copy_request(client, source, split, target, {}, headers))
 
 
 class MultipartUpload:
-    def __init__(self, client: Client, name: str, like: Entry | None) -> None:
+    def __init__(self, client: Client, draft: Draft, like: Entry | None, split: SplitVersion) -> None:
         self._client = client
-        self._name = name
+        self._draft = draft
+        self._name = draft.name
+        self._split = split
         self._write_id = uuid.uuid4().hex
-        self._parts: dict[int, documents.Fields] = {}
-        headers = (_kept_headers(client, like) if like else {}) | {_WRITE_ID: self._write_id}
+        self._parts: dict[int, xml.Fields] = {}
+        kept = self._kept_headers(like) if like else {}
+        headers = _object_headers(client, draft, kept) | {_WRITE_ID: self._write_id}
         # Not every store gives a checksum for a copied part, and Complete would have to list one.
         offer = {} if like or client.endpoint.is_r2 else {"x-amz-checksum-algorithm": "CRC32C"}
-        with as_os_errors(name):
+        with as_os_errors(draft.name):
             try:
                 self._create(headers | offer)
             except Refused as refused:
@@ -70,38 +69,37 @@ class MultipartUpload:
                 self._create(headers)
 
     def put_part(self, number: int, offset: int, data: memoryview) -> None:
-        checksum = checksum_header(data, crc32c=self._checks_crc32c)
+        headers = checksum_header(data, crc32c=self._checks_crc32c) | self._client.customer_key
         with as_os_errors(self._name):
-            answer = self._client.call(Request("PUT", self._name, self._part_query(number), checksum, data))
-        listed = [("ChecksumCRC32C", checksum[_CRC32C])] if self._checks_crc32c else []
+            answer = self._client.call(Request("PUT", self._name, self._part_query(number), headers, data))
+        listed = [("ChecksumCRC32C", headers[_CRC32C])] if self._checks_crc32c else []
         self._parts[number] = [("PartNumber", str(number)), ("ETag", answer.headers.get("ETag", "")), *listed]
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
-        span = {"x-amz-copy-source-range": f"bytes={offset}-{offset + size - 1}"}
+        client = self._client
+        headers = {"x-amz-copy-source-range": f"bytes={offset}-{offset + size - 1}"} | client.customer_key
+        request = _copy_request(client, source, self._split, self._name, self._part_query(number), headers)
         with as_os_errors(self._name, pinned=source.name):
-            answer = self._client.call(copy_request(source, self._name, self._part_query(number), span))
+            answer = client.call(request)
         self._parts[number] = [("PartNumber", str(number)), ("ETag", answer.document.findtext("ETag", ""))]
 
-    def complete(self, condition: Condition) -> None:
+    def complete(self) -> None:
         parts = [("Part", self._parts[number]) for number in sorted(self._parts)]
+        headers = {"Content-Type": "application/xml"} | self._client.customer_key
         request = Request(
             "POST",
             self._name,
             {"uploadId": self._id},
-            {"Content-Type": "application/xml"} | _condition_header(condition),
-            documents.build("CompleteMultipartUpload", parts),
+            headers | _condition_header(self._draft.condition),
+            build_document("CompleteMultipartUpload", parts),
             ("CompleteMultipartUploadResult", "CompleteMultipartUploadResponse"),
             SLOW_OPERATION_SECONDS,
         )
-        _commit(self._client, request, condition, self._write_id)
+        _commit(self._client, self._draft, request, self._write_id)
 
     def abort(self) -> None:
-        with as_os_errors(self._name):
-            try:
-                self._client.call(Request("DELETE", self._name, {"uploadId": self._id}))
-            except Refused as refused:
-                if refused.refusal.status != 404:
-                    raise
+        with as_os_errors(self._name), ignoring(404):
+            self._client.call(Request("DELETE", self._name, {"uploadId": self._id}))
 
     def _create(self, headers: Mapping[str, str]) -> None:
         expects = ("InitiateMultipartUploadResult",)
@@ -115,32 +113,50 @@ class MultipartUpload:
     def _part_query(self, number: int) -> dict[str, str]:
         return {"partNumber": str(number), "uploadId": self._id}
 
+    def _kept_headers(self, source: Entry) -> dict[str, str]:
+        with as_os_errors(source.name, pinned=source.name):
+            headers = self._client.call(self._client.head(*self._split(source.name))).headers
+        if to_version(headers.get("ETag")) != source.version:
+            raise object_changed(f"s3://{source.name}")
+        return descriptive(headers)
+
+
+def _object_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict[str, str]:
+    return {**guessed_type(draft.name, "content-type"), **client.write_headers, **kept, **draft.attributes}
+
 
 def _condition_header(condition: Condition) -> dict[str, str]:
     if isinstance(condition, IfVersion):
-        return {"If-Match": documents.to_etag(condition.version)}
+        return {"If-Match": to_etag(condition.version)}
     return {"If-None-Match": "*"} if isinstance(condition, IfAbsent) else {}
 
 
-def _kept_headers(client: Client, source: Entry) -> dict[str, str]:
-    with as_os_errors(source.name, pinned=source.name):
-        headers = client.call(Request("HEAD", source.name)).headers
-    if documents.to_version(headers.get("ETag")) != source.version:
-        raise object_changed(f"s3://{source.name}")
-    return {name.lower(): value for name, value in headers.items() if name.lower().startswith(_KEPT_HEADERS)}
+def _copy_request(
+    client: Client,
+    source: Entry,
+    split: SplitVersion,
+    target: str,
+    query: Mapping[str, str],
+    headers: Mapping[str, str],
+) -> Request:
+    name, version_id = split(source.name)
+    pinned = {
+        "x-amz-copy-source": with_query("/" + encode_name(name), version_query(version_id)),
+        "x-amz-copy-source-if-match": to_etag(source.version),
+        **{
+            name.replace("x-amz-", "x-amz-copy-source-"): value for name, value in client.customer_key.items()
+        },
+    }
+    expects = ("CopyObjectResult", "CopyPartResult")
+    return Request(
+        "PUT", target, query, {**pinned, **headers}, memoryview(b""), expects, SLOW_OPERATION_SECONDS
+    )
 
 
-def _commit(client: Client, request: Request, condition: Condition, write_id: str | None) -> None:
-    """If an earlier attempt landed unheard, the next is refused as if a rival had won. The id tells which."""
-    retries = client.retries(request.method, request.name)
-    try:
-        client.call(request, retries)
-    except Refused as refused:
-        refusal = refused.refusal
-        if write_id and retries.failures:
-            with contextlib.suppress(Refused):
-                if client.call(Request("HEAD", request.name)).headers.get(_WRITE_ID) == write_id:
-                    return
-        if condition and (refusal.status == 412 or refusal.code in ("PreconditionFailed", "NoSuchKey")):
-            raise condition_failed(condition, f"s3://{request.name}") from None
-        raise refusal.to_error(request.name) from None
+def _commit(client: Client, draft: Draft, request: Request, write_id: str) -> None:
+    commit(
+        draft,
+        client.retries(request.method, draft.name),
+        lambda: client.call_once(request),
+        lambda: client.call(client.head(draft.name)).headers.get(_WRITE_ID) == write_id,
+    )

@@ -8,7 +8,7 @@ import uuid
 import pytest
 import requests
 
-from integration.s3.conftest import PART, key_of, only_minio, only_moto
+from integration.clouds.conftest import PART, key_of, only_minio, only_moto
 from tests.helpers import MIB, WAIT, random_bytes
 from tools import fault_proxy as faults
 

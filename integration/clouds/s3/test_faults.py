@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import warmfs
-from integration.s3.conftest import PART, only_minio, only_moto
+from integration.clouds.conftest import PART, only_minio, only_moto
 from tests.helpers import MIB, WAIT, random_bytes
 from tools import fault_proxy as faults
 from tools.fault_proxy import Response

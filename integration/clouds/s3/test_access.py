@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import warmfs
-from integration.s3.conftest import PART, key_of, only_minio, only_moto
+from integration.clouds.conftest import PART, key_of, only_minio, only_moto
 from tests.helpers import random_bytes
 from tools import fault_proxy as faults
 from tools.fault_proxy import FaultProxy, Response

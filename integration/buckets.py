@@ -1,0 +1,149 @@
+"""A new bucket on each server, seen through its vendor's own client and so without warmfs."""
+
+import json
+import uuid
+from typing import NamedTuple
+
+from tests.helpers import KIB, MIB
+from tools import fault_proxy as faults
+from tools.isolation import connection_string
+
+
+class Stored(NamedTuple):
+    data: bytes
+    content_type: str
+    metadata: dict
+
+
+def new_name():
+    return f"warmfs-{uuid.uuid4().hex[:12]}"
+
+
+class S3Bucket:
+    protocol = "s3"
+    part_size = 5 * MIB
+    page_token = "continuation-token"
+
+    def __init__(self, endpoint):
+        import botocore.session
+
+        self.endpoint, self.name = endpoint, new_name()
+        self.client = botocore.session.Session().create_client("s3", endpoint_url=endpoint)
+        self.client.create_bucket(Bucket=self.name)
+
+    def options(self, endpoint=None):
+        return {"endpoint_url": endpoint or self.endpoint}
+
+    def pending_uploads(self, prefix=""):
+        uploads = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
+        return [upload["Key"] for upload in uploads if upload["Key"].startswith(prefix)]
+
+    def keys(self, prefix=""):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+        return [item["Key"] for page in pages for item in page.get("Contents", [])]
+
+    def put(self, key, data, content_type="text/plain", metadata=None, encoding="identity"):
+        described = {"ContentType": content_type, "Metadata": metadata or {}, "ContentEncoding": encoding}
+        self.client.put_object(Bucket=self.name, Key=key, Body=data, **described)
+
+    def get(self, key):
+        found = self.client.get_object(Bucket=self.name, Key=key)
+        return Stored(found["Body"].read(), found["ContentType"], found["Metadata"])
+
+    @staticmethod
+    def error(status, reply_status=None):
+        code = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}.get(status, "")
+        return faults.error(reply_status or status, code)
+
+    @staticmethod
+    def empty_page(token):
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>"
+        return f"<ListBucketResult>{more}</ListBucketResult>".encode()
+
+
+class GcsBucket:
+    protocol = "gs"
+    part_size = 300 * KIB + 1  # No multiple of what a resumable chunk must be.
+    page_token = "pageToken"
+
+    def __init__(self, endpoint, fake=None, **settings):
+        from google.auth.credentials import AnonymousCredentials
+        from google.cloud import storage
+
+        self.endpoint, self.name, self.fake = endpoint, new_name(), fake
+        self.client = storage.Client("project", AnonymousCredentials(), client_options={"api_endpoint": endpoint})
+        self.bucket = self.client.bucket(self.name)
+        fake.create_bucket(self.name, **settings) if fake else self.client.create_bucket(self.bucket)
+
+    def options(self, endpoint=None):
+        return {"endpoint_url": endpoint or self.endpoint, "token": "anon", "project": "project"}
+
+    def pending_uploads(self, prefix=""):
+        sessions = [name for name in self.fake.open_sessions() if name.startswith(prefix)] if self.fake else []
+        return sessions + [key for key in self.keys(prefix) if ".warmfs-" in key]
+
+    def keys(self, prefix=""):
+        if self.fake:
+            folders = [name for name in self.fake.folders(self.name) if name.startswith(prefix)]
+            return self.fake.names(self.name, prefix) + folders
+        return [blob.name for blob in self.bucket.list_blobs(prefix=prefix)]
+
+    def put(self, key, data, content_type="text/plain", metadata=None, encoding=None):
+        blob = self.bucket.blob(key)
+        blob.metadata, blob.content_encoding = metadata, encoding
+        blob.upload_from_string(data, content_type)
+
+    def get(self, key):
+        blob = self.bucket.get_blob(key)
+        return Stored(blob.download_as_bytes(checksum="crc32c"), blob.content_type, blob.metadata or {})
+
+    @staticmethod
+    def error(status, reply_status=None):
+        body = json.dumps({"error": {"code": status, "message": "Injected"}}).encode()
+        return lambda *_: faults.Response(reply_status or status, body)
+
+    @staticmethod
+    def empty_page(token):
+        return json.dumps({"nextPageToken": token}).encode()
+
+
+class AzureContainer:
+    protocol = "az"
+    part_size = 64 * KIB
+    page_token = "marker"
+
+    def __init__(self, endpoint):
+        from azure.storage.blob import ContainerClient
+
+        self.endpoint, self.name = endpoint, new_name()
+        self.client = ContainerClient.from_connection_string(connection_string(endpoint), self.name)
+        self.client.create_container()
+
+    def options(self, endpoint=None):
+        return {"connection_string": connection_string(endpoint or self.endpoint)}
+
+    def pending_uploads(self, prefix=""):
+        """Azure has no abort, so staged blocks are nobody's to clear."""
+        return []
+
+    def keys(self, prefix=""):
+        return [blob.name for blob in self.client.list_blobs(prefix)]
+
+    def put(self, key, data, content_type="text/plain", metadata=None, encoding=None):
+        from azure.storage.blob import ContentSettings
+
+        settings = ContentSettings(content_type, encoding)
+        self.client.upload_blob(key, data, overwrite=True, metadata=metadata, content_settings=settings)
+
+    def get(self, key):
+        found = self.client.download_blob(key)
+        return Stored(found.readall(), found.properties.content_settings.content_type, found.properties.metadata)
+
+    @staticmethod
+    def error(status, reply_status=None):
+        code = {403: "AuthorizationPermissionMismatch", 500: "OperationTimedOut", 503: "ServerBusy"}.get(status, "")
+        return faults.error(reply_status or status, code)
+
+    @staticmethod
+    def empty_page(token):
+        return f"<EnumerationResults><Blobs/><NextMarker>{token}</NextMarker></EnumerationResults>".encode()

@@ -1,0 +1,138 @@
+"""Objects that must be read in order, since their server gives no ranges, no length or no validator."""
+
+import io
+import threading
+import zlib
+
+from warmfs import forks
+from warmfs.buffers import allocate
+from warmfs.cache.blocks import Block, FileKey
+from warmfs.errors import object_changed
+from warmfs.filesystems.backend import Backend
+from warmfs.stores.base import ENDLESS, Download, Entry
+
+_SKIP_BLOCKS = 4  # Reading through this many is cheaper than a new request.
+
+
+class Stream:
+    """One request runs through the object, and the blocks that it passes are cached.
+
+    Going back takes another request. The checksum of each block that was seen shows whether that brings
+    the same object, where no version does.
+    """
+
+    def __init__(self, backend: Backend, entry: Entry, opened: Download | None = None) -> None:
+        self.backend = backend
+        self.entry = entry
+        self.key = FileKey(backend.cache_name(entry.name), entry.version, entry.size)
+        self.size = entry.known_size  # Learnt at the end, if not before.
+        self.checksums: dict[int, int] = {}
+        self._pool = backend.pool
+        self._block_size = backend.pool.block_size
+        self.after_fork()
+        self._download: Download | None = opened
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()  # Guards every field that changes.
+        self._download = None
+        self._held: tuple[int, bytes] = -1, b""  # The latest block, which the cache may have no room for.
+
+    def read_some(self, start: int, most: int) -> memoryview:
+        """Bytes from `start`, up to the end of their block. Empty only at the end of the object."""
+        index, offset = divmod(start, self._block_size)
+        with self._lock:
+            if self.size is not None and start >= self.size:
+                return memoryview(b"")
+            if self._held[0] != index:
+                self._held = index, self._cached(index) or self._fetch(index)
+            data = memoryview(self._held[1])[offset : offset + most]
+        self.backend.stats.bytes_served += len(data)
+        return data
+
+    def read_span(self, span: slice) -> bytes:
+        start, end = span.start or 0, ENDLESS if span.stop is None else span.stop
+        if start < 0 or end < 0:
+            start, end, _ = span.indices(self.find_size())
+        result = io.BytesIO()
+        while start < end and (data := self.read_some(start, end - start)):
+            start += result.write(data)
+        return result.getvalue()
+
+    def find_size(self) -> int:
+        with self._lock:
+            index = max(self.checksums, default=0)
+            while self.size is None:
+                self._held = index, self._cached(index) or self._fetch(index)
+                index += 1
+            return self.size
+
+    def close(self) -> None:
+        with self._lock:
+            download, self._download = self._download, None
+        if download:
+            download.close()
+
+    def _cached(self, index: int) -> bytes | None:
+        block = self._pool.find(self.key, index)
+        if block is None or (view := block.data) is None:
+            return None
+        data = view.tobytes()
+        if block.data is not view:
+            return None
+        self._pool.use(block)
+        self.backend.stats.ram_hits += 1
+        self._note(index, data)
+        return data
+
+    def _fetch(self, index: int) -> bytes:
+        self.backend.stats.ram_misses += 1
+        try:
+            download = self._download_before(index * self._block_size)
+            while True:
+                passed = -(-download.position // self._block_size)
+                data = self._receive(download, passed)
+                if self.size is not None and download.position >= self.size:
+                    self.close()
+                    return data if passed == index else b""
+                if passed == index:
+                    return data
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                self.backend.tree.forget(self.entry.name)
+            raise
+
+    def _download_before(self, start: int) -> Download:
+        has_ranges = self.entry.has_ranges
+        gap = start - self._download.position if self._download else -1
+        if self._download is None or gap < 0 or (has_ranges and gap > _SKIP_BLOCKS * self._block_size):
+            self.close()
+            entry = self.entry
+            self._download = self.backend.store.read(entry.name, start * has_ranges, ENDLESS, entry.version)
+        return self._download
+
+    def _receive(self, download: Download, index: int) -> bytes:
+        start = index * self._block_size
+        buffer = allocate(self._block_size if self.size is None else min(self._block_size, self.size - start))
+        download.read_into(start, buffer)
+        data = buffer[: max(download.position - start, 0)].tobytes()
+        self.backend.stats.bytes_fetched += len(data)
+        self._note(index, data)
+        claims: list[Block] = []
+        try:
+            if data and self._pool.claim(self.key, index, len(data), claims) and claims:
+                self._pool.publish(claims[0], buffer if len(data) == len(buffer) else memoryview(data))
+        finally:
+            self._pool.abandon(claims)
+        return data
+
+    def _note(self, index: int, data: bytes) -> None:
+        checksum, end = zlib.crc32(data), index * self._block_size + len(data)
+        is_last = len(data) < self._block_size
+        if self.checksums.setdefault(index, checksum) != checksum or (
+            is_last and self.size not in (None, end)
+        ):
+            raise object_changed(self.backend.store.url(self.entry.name))
+        if is_last:
+            self.size = end

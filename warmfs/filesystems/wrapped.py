@@ -1,0 +1,54 @@
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.implementations.chained import ChainedFileSystem
+from fsspec.utils import stringify_path
+
+from warmfs.filesystems.base import WarmFileSystem
+from warmfs.options import Options, hint, is_unset
+from warmfs.stats import Stats
+from warmfs.stores.base import Store
+from warmfs.stores.wrapped.store import WrappedStore
+
+
+class WrappedFileSystem(WarmFileSystem, ChainedFileSystem):  # type: ignore[misc]
+    """`warm::` before any other URL, or `fs=` for a filesystem that is made already."""
+
+    protocol = ("warm",)
+    _store_options = dict.fromkeys(["fs", "target_protocol", "target_options", "fo"], hint)
+
+    def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
+        inner, protocol = given.get("fs"), given.get("target_protocol")
+        if (inner is None) == (protocol is None) or not isinstance(inner, fsspec.AbstractFileSystem | None):
+            raise ValueError(
+                "warm needs one filesystem underneath: write warm::sftp://host/path, or pass fs="
+            )
+        self.fs = inner = inner or fsspec.filesystem(protocol, **given.get("target_options") or {})
+        self.root_marker = inner.root_marker
+        if isinstance(inner, WarmFileSystem):  # One cache is enough.
+            self._write_arguments = inner._write_arguments
+            return inner._make_store(inner.storage_options, options, stats)
+        concurrency = None if is_unset(given.get("max_concurrency")) else options.max_concurrency
+        return WrappedStore(inner, concurrency, stats)
+
+    @classmethod
+    def _to_name(cls, path: str, *, scheme: str) -> str:
+        return path
+
+    @classmethod
+    def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """fsspec passes each file's path as `fo`, which would make a filesystem for each."""
+        return {name: value for name, value in options.items() if name != "fo"}
+
+    def _own_name(self, path: Any) -> str:
+        name = str(
+            self.fs._strip_protocol(stringify_path(path).removeprefix("warm::").removeprefix("warm://"))
+        )
+        return name.rstrip("/") or self.root_marker
+
+    def _parent(self, path: Any) -> str:
+        return str(self.fs._parent(self._own_name(path)))
+
+    def unstrip_protocol(self, name: str) -> str:
+        return f"warm::{self.fs.unstrip_protocol(self._own_name(name))}"

@@ -1,0 +1,192 @@
+"""Only `glob` takes a pattern. Paths come back spelt as they went in."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from warmfs import api
+from warmfs.errors import os_error
+from warmfs.filesystems import directories, patterns
+from warmfs.filesystems.base import WarmFileSystem
+from warmfs.filesystems.local import LocalFileSystem
+from warmfs.filesystems.plans import Route, plan
+from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.selection import Place
+from warmfs.filesystems.tree import MISSING, prefix_of
+from warmfs.paths import join as join_url
+from warmfs.stores.base import Draft
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_A_FILE = [""]  # The files that fsspec finds when it walks one.
+_PLAIN_DIRECTORY = re.compile(r"(?:(?:\\.|[^*?[\\])*/)?", re.DOTALL)
+_PATTERN_PIECE = re.compile(r"\\(.)|\*+|\[\^?((?:\\.|[^]\\])+)\]", re.DOTALL)
+
+
+class FileStatistics(NamedTuple):
+    length: int
+    mtime_nsec: int
+    is_directory: bool
+
+
+def locate(path: Path) -> tuple[WarmFileSystem, str]:
+    text = os.fsdecode(path)
+    return api.locate(text or ".", {}), text
+
+
+def exists(path: Path) -> bool:
+    fs, text = locate(path)
+    return bool(text) and fs.exists(text)
+
+
+def isdir(path: Path) -> bool:
+    fs, text = locate(path)
+    return bool(text) and fs.isdir(text)
+
+
+def stat(path: Path) -> FileStatistics:
+    fs, text = locate(path)
+    details = fs.info(text)
+    if details["size"] is None:
+        with fs.open(text) as file:
+            details["size"] = file.seek(0, os.SEEK_END)
+    return FileStatistics(
+        details["size"], round(details.get("mtime", 0) * 1e9), details["type"] == "directory"
+    )
+
+
+def listdir(path: Path) -> list[str]:
+    fs, text = locate(path)
+    _, subdirectories, files = next(fs.walk(text, on_error="raise"))
+    if files == _A_FILE:
+        raise os_error(errno.ENOTDIR, text)
+    return sorted({*subdirectories, *files})
+
+
+def walk(
+    top: Path, topdown: bool = True, onerror: Callable[[OSError], object] | None = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """What is missing is passed over, or given to `onerror`. Any other error is raised."""
+    fs, text = locate(top)
+    name = fs._strip_protocol(text)
+    for directory, subdirectories, files in fs.walk(text, topdown=topdown, on_error=_only_missing(onerror)):
+        if files == _A_FILE:
+            _only_missing(onerror)(os_error(errno.ENOTDIR, text))
+        else:
+            below = directory[len(prefix_of(name)) :]
+            yield join(text, below) if below else text, subdirectories, files
+
+
+def glob(pattern: Path | Iterable[Path]) -> list[str]:
+    """`*`, `?`, `[a-z]` and `[^a]` stay within a segment, and a backslash escapes the next character."""
+    if not isinstance(pattern, str | bytes | os.PathLike):
+        return [match for each in pattern for match in glob(each)]
+    text = os.fsdecode(pattern)
+    typed = _PLAIN_DIRECTORY.findall(text)[0]
+    directory, rest = _unescaped(typed), _PATTERN_PIECE.sub(_translated, text[len(typed) :].rstrip("/"))
+    if not re.search(r"[*?[]", re.sub(r"\\.", "", text)):
+        return [_unescaped(text)] if exists(_unescaped(text)) else []
+    fs = locate(directory)[0]
+    under = prefix_of(fs._strip_protocol(directory or "."))
+    found = patterns.matches_under(fs._listing_tree(under, False, {}), under, rest)
+    return [directory + e.name[len(under) :] for e in found if e.is_directory or not text.endswith("/")]
+
+
+def mkdir(path: Path) -> None:
+    """An existing directory is no error. A local one needs its parent."""
+    fs, text = locate(path)
+    needs_parent = isinstance(fs, LocalFileSystem)
+    directories.make_directory(
+        fs._backend, fs._strip_protocol(text), exist_ok=True, create_parents=not needs_parent
+    )
+
+
+def makedirs(path: Path) -> None:
+    fs, text = locate(path)
+    fs.makedirs(text or ".", exist_ok=True)
+
+
+def remove(path: Path) -> None:
+    fs, text = locate(path)
+    fs.rm_file(text)
+
+
+def rmtree(path: Path) -> None:
+    """A bucket is emptied, and stays."""
+    fs, text = locate(path)
+    place = Place(fs._strip_protocol(text), has_slash=False, is_literal=True)
+    directories.remove(fs._backend, [place], recursive=True, maxdepth=None, keep_buckets=True)
+
+
+def copy(src: Path, dst: Path, overwrite: bool = False) -> None:
+    """One file, between any stores. Without `overwrite`, the store itself refuses to replace."""
+    (origin, source), (destination, target) = locate(src), locate(dst)
+    step = origin._file_step(source, destination, target)
+    _refuse_existing(destination, target, overwrite)
+    origin._copier(destination, overwrite=overwrite).copy([step], Progress(None), ignore_missing=False)
+
+
+def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
+    """A file or a directory, between any stores. It is atomic only within a local disk."""
+    (origin, source), (destination, target) = locate(src), locate(dst)
+    backend, name = origin._backend, destination._strip_protocol(target)
+    entry = backend.fresh_tree.info(origin._strip_protocol(source))
+    _refuse_existing(destination, target, overwrite)
+    if not entry.is_directory:
+        steps = [origin._file_step(source, destination, target)]
+    elif _is_renamed_whole(origin, destination, target) and backend.store.rename(entry, Draft(name)):
+        origin.invalidate_cache()
+        return
+    else:
+        sources, targets = Place(entry.name, has_slash=True, is_literal=True), Place(name, has_slash=False)
+        route = Route(backend.fresh_tree, sources, destination._backend.fresh_tree, targets)
+        steps = plan(route, recursive=True, maxdepth=None, moving=True)
+    origin._copier(destination, overwrite=overwrite).move(steps, Progress(None))
+
+
+def join(path: Path, *paths: Path) -> str:
+    """As `os.path.join`, except that a leading slash never turns a URL into a local path."""
+    first, *others = map(os.fsdecode, (path, *paths))
+    if "://" not in first:
+        return os.path.join(first, *others)
+    return join_url(first, *others, "/" if others[-1:] == [""] else "")
+
+
+def get_registered_schemes() -> list[str]:
+    """The empty one stands for local paths."""
+    return ["", *(scheme for scheme in api.schemes() if scheme != "warm")]
+
+
+def _only_missing(onerror: Callable[[OSError], object] | None) -> Callable[[OSError], None]:
+    def handle(error: OSError) -> None:
+        if not isinstance(error, MISSING):
+            raise error
+        if onerror:
+            onerror(error)
+
+    return handle
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text, flags=re.DOTALL)
+
+
+def _translated(piece: re.Match[str]) -> str:
+    """From TensorFlow's patterns to fsspec's."""
+    if piece[1]:
+        return f"[{piece[1]}]" if piece[1] in "*?[" else piece[1]
+    if not piece[2]:
+        return "*"
+    return f"[{'!' if piece[0].startswith('[^') else ''}{_unescaped(piece[2])}]"
+
+
+def _refuse_existing(fs: WarmFileSystem, target: str, overwrite: bool) -> None:
+    """This spares the copying. It is the condition on the write that settles a race."""
+    if not overwrite and fs.exists(target, refresh=True):
+        raise os_error(errno.EEXIST, fs._backend.store.url(fs._strip_protocol(target)))
+
+
+def _is_renamed_whole(origin: WarmFileSystem, destination: WarmFileSystem, target: str) -> bool:
+    return origin is destination and isinstance(origin, LocalFileSystem) and not origin.exists(target)

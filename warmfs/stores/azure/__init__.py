@@ -1,0 +1,1 @@
+"""Azure Blob Storage, with or without a hierarchical namespace."""

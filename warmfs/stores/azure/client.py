@@ -1,0 +1,98 @@
+"""Authorised requests, and the sorting of replies into answers, refusals and retries."""
+
+import errno
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from xml.etree.ElementTree import Element
+
+from warmfs.errors import CredentialsError
+from warmfs.options import Options
+from warmfs.stats import Stats
+from warmfs.stores.azure.identity import Identity, version_query
+from warmfs.stores.azure.options import AzureOptions
+from warmfs.stores.azure.refusals import AzureRefusal
+from warmfs.stores.azure.signing import VERSION
+from warmfs.stores.buckets import refuse_dot_segments, split_name
+from warmfs.stores.http import xml
+from warmfs.stores.http.network import Network
+from warmfs.stores.http.refusals import Refused
+from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.transport import Reply, Transport
+
+EMPTY = memoryview(b"")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    name: str
+    query: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: memoryview | None = None
+    silence: float | None = None
+
+
+def head(name: str, version_id: str = "") -> Request:
+    return Request("HEAD", name, version_query(version_id))
+
+
+class Client:
+    def __init__(self, azure_options: AzureOptions, options: Options, stats: Stats) -> None:
+        self.options = azure_options
+        self.clock = options.clock
+        self.identity = Identity(azure_options, options.clock)
+        network = Network(
+            connect_seconds=azure_options.connection_timeout, silence_seconds=azure_options.read_timeout
+        )
+        self._transport = Transport(network, options, stats)
+
+    def retries(self, action: str, name: str) -> Retries:
+        return self._transport.retries(action, f"az://{name}")
+
+    def call(self, request: Request) -> Mapping[str, str]:
+        """Repeat the request until it is answered, and give the headers. A final error raises `Refused`."""
+        return self.retries(request.method, request.name).run(lambda: self.call_once(request))
+
+    def call_once(self, request: Request) -> Mapping[str, str]:
+        reply = self.open_once(request)
+        self._read_document(reply)
+        return reply.headers
+
+    def fetch_document(self, request: Request, root: str) -> Element:
+        def attempt() -> Element:
+            document = self._read_document(self.open_once(request))
+            if document is None or document.tag != root:
+                raise Transient(f"the reply is no {root}; is the endpoint a Blob Storage API?", attempts=4)
+            return document
+
+        return self.retries(request.method, request.name).run(attempt)
+
+    def open_once(self, request: Request, *, also: tuple[int, ...] = ()) -> Reply:
+        """One attempt. The body is left unread. `also` are the statuses that count as answers."""
+        split_name(request.name)
+        refuse_dot_segments(request.name)
+        headers = {**request.headers, "x-ms-version": VERSION}
+        if request.body is not None:
+            headers["Content-Length"] = str(len(request.body))
+        address, headers = self.identity.authorise(request.method, request.name, request.query, headers)
+        reply = self._transport.send(request.method, address, headers, request.body, silence=request.silence)
+        if 200 <= reply.status < 300 or reply.status in also:
+            return reply
+        refusal = AzureRefusal.read(reply.status, reply.headers, reply.read_all())
+        if refusal.status == 401 and not refusal.is_source_unreadable and self.identity.reject(headers):
+            cause = f"{refusal}; check or renew the credentials"
+            raise Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)
+        raise _judge(refusal, reply)
+
+    def _read_document(self, reply: Reply) -> Element | None:
+        body = reply.read_all()
+        document = xml.parse(body) if body else None
+        if document is not None and document.tag == "Error":  # Found after the status was sent.
+            raise _judge(AzureRefusal.read(reply.status, reply.headers, body), reply)
+        return document
+
+
+def _judge(refusal: AzureRefusal, reply: Reply) -> Exception:
+    if refusal.is_transient:
+        return Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
+    return Transient(str(refusal), attempts=5) if refusal.code == "Md5Mismatch" else Refused(refusal)

@@ -1,0 +1,66 @@
+"""Deleting blobs of one container, in one request."""
+
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from warmfs.stores.azure.client import Client, Request
+from warmfs.stores.azure.refusals import AzureRefusal
+from warmfs.stores.base import Entry
+from warmfs.stores.buckets import refuse_dot_segments
+from warmfs.stores.http import batches
+from warmfs.stores.http.headers import to_etag
+from warmfs.stores.http.refusals import Refusal, Refused, as_os_errors, delete_batch
+
+MOST_PER_BATCH = 256
+
+
+def delete_blobs(client: Client, container: str, blobs: Sequence[Entry]) -> None:
+    """An entry's version is a condition. A directory that is no longer empty, or no longer that, stays."""
+    directories = {blob.name for blob in blobs if blob.is_directory}
+
+    def send(some: list[Entry]) -> dict[str, Refusal]:
+        refusals = _send_batch(client, container, some) if len(some) > 1 else _send_singly(client, some)
+        return {n: r for n, r in refusals.items() if not (n in directories and r.status in (409, 412))}
+
+    with as_os_errors(container):
+        delete_batch(blobs, client.retries("Deleting", container), send)
+
+
+def _condition(blob: Entry) -> dict[str, str]:
+    return {"If-Match": to_etag(blob.version)} if blob.version else {}
+
+
+def _send_singly(client: Client, blobs: Sequence[Entry]) -> dict[str, Refusal]:
+    refusals = {}
+    for blob in blobs:
+        try:
+            client.call(Request("DELETE", blob.name, headers=_condition(blob)))
+        except Refused as refused:
+            refusals[blob.name] = refused.refusal
+    return refusals
+
+
+def _send_batch(client: Client, container: str, blobs: Sequence[Entry]) -> dict[str, Refusal]:
+    def call(blob: Entry) -> batches.Call:
+        refuse_dot_segments(blob.name)
+        address, headers = client.identity.authorise("DELETE", blob.name, {}, _condition(blob))
+        target = urlsplit(address)._replace(scheme="", netloc="").geturl()
+        return batches.Call("DELETE", target, headers | {"Content-Length": "0"})
+
+    content_type, body = batches.encode([call(blob) for blob in blobs])
+    query = {"restype": "container", "comp": "batch"}
+    try:
+        reply = client.open_once(Request("POST", container, query, {"Content-Type": content_type}, body))
+    except Refused:  # Not every kind of account or SAS allows batches.
+        return _send_singly(client, blobs)
+    results = batches.decode(reply.headers.get("Content-Type", ""), reply.read_all(), len(blobs))
+    refusals: dict[str, Refusal] = {
+        blob.name: AzureRefusal.read(*result)
+        for blob, result in zip(blobs, results, strict=True)
+        if result.status >= 300
+    }
+    # These may be about the batch and not the blob. Alone, a request also has its token renewed.
+    doubtful = [blob for blob in blobs if blob.name in refusals and refusals[blob.name].status in (400, 401)]
+    for blob in doubtful:
+        del refusals[blob.name]
+    return refusals | _send_singly(client, doubtful)

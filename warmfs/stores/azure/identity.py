@@ -1,0 +1,141 @@
+"""Which kind of credential is in use, and what each adds to a request."""
+
+import email.utils
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from warmfs.clock import Clock
+from warmfs.errors import CredentialsError, bad_credentials, needing_extra
+from warmfs.stores.azure import signing
+from warmfs.stores.azure.options import AzureOptions, parse_key, parse_sas
+from warmfs.stores.http.headers import with_query
+from warmfs.stores.http.network import is_loopback
+from warmfs.stores.http.refusals import one_line
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.http.tokens import Token, Tokens
+
+_SCOPE = "https://storage.azure.com/.default"
+_COPY_SECONDS = 3600
+_HOW_TO_SIGN_IN = (
+    "Pass account_key=, sas_token=, connection_string= or credential=, run `az login`, "
+    "or pass anon=True for a public container"
+)
+
+
+class Identity:
+    """The order is adlfs's: a credential object, a key, a SAS, a service principal, the default chain."""
+
+    def __init__(self, options: AzureOptions, clock: Clock) -> None:
+        self._options = options
+        self._own_credential: tuple[int, Any] | None = None  # With the process whose connections it holds.
+        self._tokens: Tokens | None = None
+        is_signed = options.credential is None and (options.account_key or options.sas_token)
+        if hasattr(options.credential, "get_token") or not (options.credential or is_signed or options.anon):
+            endpoint = urlsplit(options.endpoint)
+            if endpoint.scheme == "http" and not is_loopback(endpoint.hostname or ""):
+                raise ValueError(f"A bearer token cannot be sent over plain HTTP to {options.endpoint}")
+            self._tokens = Tokens(self._fetch, clock)
+
+    def authorise(
+        self, method: str, name: str, query: Mapping[str, str], headers: Mapping[str, str]
+    ) -> tuple[str, dict[str, str]]:
+        """The address and the headers to send."""
+        address = self._plain_address(name)
+        headers = {**headers, "x-ms-date": email.utils.formatdate(usegmt=True)}
+        if self._tokens:
+            headers["Authorization"] = f"Bearer {self._tokens.current(f'az://{name}')}"
+        elif key := self._key():
+            account, path = self._options.account_name, urlsplit(address).path
+            headers["Authorization"] = signing.shared_key(account, key, method, path, query, headers)
+        return self._with_sas(address, query), headers
+
+    def source_of_copy(self, name: str, version_id: str, *, is_fetched: bool) -> dict[str, str]:
+        """The headers that name a source. One that `is_fetched` over HTTP needs credentials of its own."""
+        query = version_query(version_id)
+        if is_fetched and (key := self._key()):
+            query |= signing.read_signature(self._options.account_name, key, name, version_id, _COPY_SECONDS)
+        headers = {"x-ms-copy-source": self._with_sas(self._plain_address(name), query)}
+        if is_fetched and self._tokens:
+            headers["x-ms-copy-source-authorization"] = f"Bearer {self._tokens.current(f'az://{name}')}"
+        return headers
+
+    def presign(self, name: str, version_id: str, seconds: int) -> str:
+        query = version_query(version_id)
+        if key := self._key():
+            query |= signing.read_signature(self._options.account_name, key, name, version_id, seconds)
+        elif self._tokens or self._sas():  # Handing on our own SAS would give away all that it allows.
+            raise bad_credentials(f"az://{name}", "Signing a URL needs the account's key; pass account_key=")
+        return with_query(self._plain_address(name), query)
+
+    def reject(self, headers: Mapping[str, str]) -> bool:
+        """Whether another attempt could fare better."""
+        if self._tokens:
+            self._tokens.reject(headers["Authorization"].removeprefix("Bearer "))
+        return self._tokens is not None
+
+    def _plain_address(self, name: str) -> str:
+        return f"{self._options.endpoint}/{quote(name, safe='/$')}"
+
+    def _with_sas(self, address: str, query: Mapping[str, str]) -> str:
+        sas = self._sas()
+        return with_query(address, query) + (f"{'&' if query else '?'}{sas}" if sas else "")
+
+    def _key(self) -> str | None:
+        # A credential object's secret may be rotated while we hold it.
+        credential = self._options.credential
+        if credential is None:
+            return self._options.account_key
+        return parse_key(credential.named_key.key) if hasattr(credential, "named_key") else None
+
+    def _sas(self) -> str | None:
+        credential = self._options.credential
+        if credential is None:
+            return None if self._options.account_key else self._options.sas_token
+        return parse_sas(credential.signature) if hasattr(credential, "signature") else None
+
+    def _fetch(self, url: str) -> Token:
+        credential = self._options.credential or self._make_credential()
+        try:
+            token = credential.get_token(_SCOPE)
+        except Exception as error:
+            cause = one_line(" ".join(str(error).split()))
+            if _is_outage(error):
+                cause = f"the credentials service failed ({cause})"
+                raise Transient(cause, kind=CredentialsError, attempts=3) from None
+            raise bad_credentials(
+                url, f"No Azure token was granted. {_HOW_TO_SIGN_IN}. Cause: {cause}"
+            ) from error
+        return Token(token.token, token.expires_on)
+
+    def _make_credential(self) -> Any:
+        with needing_extra("Signing in to Azure", "azure"):
+            from azure.identity import ClientSecretCredential, DefaultAzureCredential
+
+        options = self._options
+        if self._own_credential is None or self._own_credential[0] != os.getpid():
+            if options.tenant_id and options.client_id and options.client_secret:
+                made: Any = ClientSecretCredential(
+                    options.tenant_id, options.client_id, options.client_secret
+                )
+            else:
+                identity = {"managed_identity_client_id": options.client_id} if options.client_id else {}
+                made = DefaultAzureCredential(**{**identity, **options.chain})
+            self._own_credential = os.getpid(), made
+        return self._own_credential[1]
+
+
+def version_query(version_id: str) -> dict[str, str]:
+    return {"versionid": version_id} if version_id else {}
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """azure-identity wraps the errors of its transport, which are known by name to spare the import."""
+    while error:
+        if type(error).__name__ in ("ServiceRequestError", "ServiceResponseError"):
+            return True
+        if getattr(error, "status_code", None) in (429, 500, 502, 503, 504):
+            return True
+        error = error.__cause__
+    return False

@@ -1,0 +1,192 @@
+"""The options that say which account to talk to, and as whom. The names are those of adlfs."""
+
+import base64
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from warmfs.options import (
+    Parser,
+    hint,
+    one_of,
+    parse_all,
+    parse_flag,
+    parse_text,
+    parse_variable,
+    unsupported,
+)
+from warmfs.stores.azure.attributes import WRITE_PARSERS
+from warmfs.stores.buckets import parse_attributes
+from warmfs.stores.http.network import parse_endpoint, parse_timeout
+
+PUBLIC_SUFFIX = "core.windows.net"
+
+# Azurite's one account, whose key Microsoft publishes.
+_DEVELOPMENT = {
+    "accountname": "devstoreaccount1",
+    "accountkey": "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==",
+    "blobendpoint": "http://127.0.0.1:10000/devstoreaccount1",
+}
+_CHAIN_LINKS = (
+    *("broker", "cli", "developer_cli", "environment", "interactive_browser", "managed_identity"),
+    *("powershell", "shared_token_cache", "visual_studio_code", "workload_identity"),
+)
+_SECRETS = ("account_key", "sas_token", "credential")
+
+
+def _account(value: object) -> str:
+    name = parse_text(value).lower()
+    if not re.fullmatch(r"[a-z0-9-]{1,63}", name):
+        raise ValueError("expected the account's name alone, such as mystorage; a host goes in account_host")
+    return name
+
+
+def parse_key(value: object) -> str:
+    try:
+        base64.b64decode(key := parse_text(value), validate=True)
+    except ValueError:
+        raise ValueError("expected the account's key in base64, as the portal shows it") from None
+    return key
+
+
+def parse_sas(value: object) -> str:
+    token = parse_text(value).rpartition("?")[2]
+    if not re.search("(^|&)sig=", token):
+        raise ValueError("expected a shared access signature, such as sv=...&sig=...")
+    return quote(token, safe="%&=")
+
+
+def _credential(value: object) -> object:
+    if isinstance(value, str):
+        return parse_sas(value) if "sig=" in value else parse_key(value)
+    if inspect.iscoroutinefunction(getattr(value, "get_token", None)):
+        raise ValueError("warmfs has no event loop; take the same class from azure.identity, not its .aio")
+    if not any(hasattr(value, name) for name in ("get_token", "signature", "named_key")):
+        raise ValueError(f"expected a key, a SAS or an Azure credential, not {type(value).__name__}")
+    return value
+
+
+def _connection(value: object) -> dict[str, Any]:
+    pairs = [part.partition("=") for part in parse_text(value).split(";") if part.strip()]
+    fields = {name.strip().lower(): text.strip() for name, _, text in pairs}
+    if fields.get("usedevelopmentstorage", "").lower() == "true":
+        fields = _DEVELOPMENT | fields
+    if "blobendpoint" not in fields:
+        if "accountname" not in fields:
+            raise ValueError("expected Name=value pairs between semicolons, with AccountName or BlobEndpoint")
+        scheme, suffix = fields.get("defaultendpointsprotocol", "https"), fields.get("endpointsuffix")
+        fields["blobendpoint"] = (
+            f"{scheme}://{_account(fields['accountname'])}.blob.{suffix or PUBLIC_SUFFIX}"
+        )
+    endpoint = parse_endpoint(fields["blobendpoint"])
+    return {
+        "account_name": _account(fields.get("accountname") or _account_at(endpoint)),
+        "endpoint": endpoint,
+        **({"account_key": parse_key(fields["accountkey"])} if "accountkey" in fields else {}),
+        **({"sas_token": parse_sas(sas)} if (sas := fields.get("sharedaccesssignature")) else {}),
+    }
+
+
+def _account_at(endpoint: str) -> str:
+    """Emulators put it in the path."""
+    parts = urlsplit(endpoint)
+    return parts.path.strip("/").partition("/")[0] or (parts.hostname or "").partition(".")[0]
+
+
+# What adlfs hands on to DefaultAzureCredential.
+_CHAIN_PARSERS: dict[str, Parser] = {
+    **{f"exclude_{link}_credential": parse_flag for link in _CHAIN_LINKS},
+    "managed_identity_client_id": parse_text,
+}
+_CONNECTION_PARSERS: dict[str, Parser] = {
+    "account_name": _account,
+    "account_key": parse_key,
+    "sas_token": parse_sas,
+    "connection_string": _connection,
+    "credential": _credential,
+    "tenant_id": parse_text,
+    "client_id": parse_text,
+    "client_secret": parse_text,
+    "anon": parse_flag,
+    "account_host": parse_endpoint,
+    "version_aware": parse_flag,
+    "connection_timeout": parse_timeout,
+    "read_timeout": parse_timeout,
+    "location_mode": lambda value: hint(one_of("primary")(value)),
+    "request_session": unsupported("proxies and certificates come from the environment"),
+    **dict.fromkeys(["assume_container_exists", "blocksize", "socket_timeout", "timeout"], hint),
+}
+AZURE_OPTION_PARSERS = _CONNECTION_PARSERS | _CHAIN_PARSERS | WRITE_PARSERS
+
+
+@dataclass(frozen=True, kw_only=True)
+class AzureOptions:
+    account_name: str
+    endpoint: str
+    account_key: str | None = field(default=None, repr=False)
+    sas_token: str | None = field(default=None, repr=False)
+    credential: Any = field(default=None, repr=False)
+    tenant_id: str | None = None
+    client_id: str | None = None
+    client_secret: str | None = field(default=None, repr=False)
+    anon: bool = False
+    version_aware: bool = False
+    connection_timeout: float | None = None
+    read_timeout: float | None = None
+    chain: Mapping[str, Any] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)  # The attributes of every write.
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "AzureOptions":
+        values = parse_all(given, _CONNECTION_PARSERS)
+        if isinstance(credential := values.get("credential"), str):
+            values["sas_token" if "sig=" in credential else "account_key"] = values.pop("credential")
+        if endpoint := values.pop("account_host", None):
+            values = {"endpoint": endpoint, "account_name": _account(_account_at(endpoint))} | values
+        if connection := values.pop("connection_string", None):
+            if values.get("account_name", connection["account_name"]) != connection["account_name"]:
+                raise ValueError(f"The connection string is not for the account {values['account_name']!r}")
+            values = _filled(values, connection)
+        else:
+            values = _filled(values, _from_environment(values.get("account_name")))
+        if "account_name" not in values:
+            raise ValueError(
+                "No Azure account is named. Pass account_name= or connection_string=, set "
+                "AZURE_STORAGE_ACCOUNT_NAME, or write abfs://container@account.dfs.core.windows.net/path"
+            )
+        values.setdefault("endpoint", f"https://{values['account_name']}.blob.{PUBLIC_SUFFIX}")
+        principal = [name for name in ("tenant_id", "client_id", "client_secret") if name in values]
+        if "client_secret" in principal and len(principal) < 3:
+            raise ValueError("tenant_id, client_id and client_secret go together; give all or none")
+        return cls(
+            **values, chain=parse_all(given, _CHAIN_PARSERS), headers=parse_attributes(given, WRITE_PARSERS)
+        )
+
+
+def _filled(values: dict[str, Any], fallback: Mapping[str, Any]) -> dict[str, Any]:
+    """Credentials that were passed are not mixed with, or outranked by, those from elsewhere."""
+    if values.get("anon") or any(name in values for name in (*_SECRETS, "client_id", "client_secret")):
+        fallback = {name: value for name, value in fallback.items() if name not in (*_SECRETS, "anon")}
+    return {**fallback, **values}
+
+
+def _from_environment(account: str | None) -> dict[str, Any]:
+    """Keys and signatures that are set for one account are never sent to another."""
+    named = parse_variable(_account, "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT")
+    found = {
+        "account_name": named,
+        "tenant_id": parse_variable(parse_text, "AZURE_STORAGE_TENANT_ID"),
+        "client_id": parse_variable(parse_text, "AZURE_STORAGE_CLIENT_ID"),
+        "client_secret": parse_variable(parse_text, "AZURE_STORAGE_CLIENT_SECRET"),
+        "anon": parse_variable(parse_flag, "AZURE_STORAGE_ANON"),
+    }
+    connection = parse_variable(_connection, "AZURE_STORAGE_CONNECTION_STRING")
+    if connection and account in (None, connection["account_name"]):
+        found |= connection
+    elif named is None or account in (None, named):
+        found["account_key"] = parse_variable(parse_key, "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_KEY")
+        found["sas_token"] = parse_variable(parse_sas, "AZURE_STORAGE_SAS_TOKEN")
+    return {name: value for name, value in found.items() if value is not None}

@@ -1,0 +1,80 @@
+"""What Azure's error replies mean."""
+
+import errno
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from warmfs.errors import bad_credentials, object_changed
+from warmfs.stores.http import xml
+from warmfs.stores.http.refusals import Refusal, one_line
+
+# A lease refuses with 412 too, and a missing container with 404.
+_FAILED_CONDITIONS = {
+    "BlobAlreadyExists",
+    "ConditionNotMet",
+    "SourceConditionNotMet",
+    "TargetConditionNotMet",
+}
+_SOURCE_REFUSED = "CannotVerifyCopySource"  # It comes with the status that the source gave.
+_TRANSIENT_CODES = {"ContainerBeingDeleted", "InternalError", "OperationTimedOut", "ServerBusy"}
+_BAD_CREDENTIALS = {"AuthenticationFailed", "InvalidAuthenticationInfo", "NoAuthenticationInformation"}
+_ANONYMITY_REFUSED = errno.EACCES, "the container is not public; pass credentials"
+_MEANINGS = {
+    "BlobArchived": (errno.EIO, "rehydrate the blob first"),
+    "ContainerAlreadyExists": (errno.EEXIST, ""),
+    "InvalidBlobType": (errno.EINVAL, "warmfs writes block blobs only; remove the append or page blob first"),
+    "InvalidResourceName": (
+        errno.EINVAL,
+        "a container's name is 3 to 63 lower-case letters, digits and hyphens",
+    ),
+    "LeaseIdMissing": (errno.EBUSY, ""),
+    "PendingCopyOperation": (errno.EBUSY, ""),
+    "PublicAccessNotPermitted": _ANONYMITY_REFUSED,
+    "ResourceNotFound": _ANONYMITY_REFUSED,
+    "SnapshotsPresent": (errno.EBUSY, "delete its snapshots first"),
+}
+
+
+@dataclass(frozen=True)
+class AzureRefusal(Refusal):
+    prefix = "az://"
+
+    @classmethod
+    def read(cls, status: int, headers: Mapping[str, str], body: bytes) -> "AzureRefusal":
+        error = xml.parse(body)
+        code, message = ("" if error is None else error.findtext(tag, "") for tag in ("Code", "Message"))
+        # The lines after the first hold the request's id and time.
+        return cls(
+            status, one_line(headers.get("x-ms-error-code") or code), one_line(message.partition("\n")[0])
+        )
+
+    @property
+    def is_transient(self) -> bool:
+        return super().is_transient or self.code in _TRANSIENT_CODES
+
+    @property
+    def is_failed_condition(self) -> bool:
+        return self.code in _FAILED_CONDITIONS or (self.status == 412 and self.code in ("", _SOURCE_REFUSED))
+
+    @property
+    def is_missing_object(self) -> bool:
+        return self.status == 404 and self.code in ("", "BlobNotFound", "PathNotFound", _SOURCE_REFUSED)
+
+    @property
+    def is_source_unreadable(self) -> bool:
+        """The service would not fetch a copy's source, as behind a firewall, though we can."""
+        return self.status == 501 or (self.code == _SOURCE_REFUSED and self.status in (401, 403))
+
+    def explain(self, name: str) -> OSError:
+        url = self.prefix + name
+        if self.code == "ContainerNotFound":
+            return self.missing_bucket(name, "container")
+        if self.code == "InvalidBlockList":  # Any commit discards the blocks that others have staged.
+            return object_changed(
+                url, "Another writer finished the blob first, so nothing was written; try again"
+            )
+        if self.code in _BAD_CREDENTIALS or self.status == 401:
+            return bad_credentials(
+                url, f"{self}; check the account, its key or SAS, and this machine's clock"
+            )
+        return self.error(name, *_MEANINGS.get(self.code, (None, "")))

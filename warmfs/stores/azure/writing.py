@@ -1,0 +1,169 @@
+"""Uploads that the server checks, and commits whose outcome is known even when the reply is lost."""
+
+import base64
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Callable, Mapping
+
+from requests.structures import CaseInsensitiveDict
+
+from warmfs.buffers import allocate
+from warmfs.errors import object_changed, os_error
+from warmfs.options import MIB
+from warmfs.stores.azure.attributes import METADATA, kept_from
+from warmfs.stores.azure.blobs import refuse_unfinished_copy
+from warmfs.stores.azure.client import EMPTY, Client, Request, head
+from warmfs.stores.azure.refusals import AzureRefusal
+from warmfs.stores.base import Draft, Entry, IfVersion, check_condition
+from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type
+from warmfs.stores.http import xml
+from warmfs.stores.http.headers import content_md5, to_etag, to_version
+from warmfs.stores.http.refusals import Refused, as_os_errors, commit
+from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
+
+_WRITE_ID = METADATA + WRITE_ID.replace("-", "_")
+_RELAY_BYTES = 8 * MIB
+_ID_BYTES = 32  # As adlfs has them, so that its leftovers are no obstacle.
+_SHORTEST_ID_BYTES = 6  # Any shorter, and two random ones could be equal.
+
+
+def put_blob(client: Client, draft: Draft, data: memoryview) -> None:
+    headers = _blob_headers(client, draft, {}) | {
+        "x-ms-blob-type": "BlockBlob",
+        "Content-MD5": content_md5(data),
+    }
+    _commit(client, draft, Request("PUT", draft.name, {}, headers, data))
+
+
+class BlockUpload:
+    """All writers of a name stage their blocks in one place, so the ids are random."""
+
+    def __init__(self, store: BucketStore, client: Client, draft: Draft, like: Entry | None) -> None:
+        self._store = store
+        self._client = client
+        self._draft = draft
+        self._name = draft.name
+        self._id_bytes = _ID_BYTES
+        self._blocks: dict[int, list[str]] = {}  # By part.
+        self._headers = _blob_headers(client, draft, self._kept_headers(like) if like else {})
+
+    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+        with as_os_errors(self._name):
+            self._blocks[number] = [self._stage_bytes(data)] if data else []
+
+    def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        def headers() -> dict[str, str]:
+            return {
+                **self._client.identity.source_of_copy(
+                    *self._store.split_version(source.name), is_fetched=True
+                ),
+                "x-ms-source-range": f"bytes={offset}-{offset + size - 1}",
+                "x-ms-source-if-match": to_etag(source.version),
+            }
+
+        with as_os_errors(self._name, pinned=source.name):
+            try:
+                self._blocks[number] = [self._stage(headers, EMPTY, SLOW_OPERATION_SECONDS)]
+            except Refused as refused:
+                if not (isinstance(refused.refusal, AzureRefusal) and refused.refusal.is_source_unreadable):
+                    raise
+                self._blocks[number] = self._relay(source, offset, offset + size)
+
+    def complete(self) -> None:
+        ids = [("Latest", each) for number in sorted(self._blocks) for each in self._blocks[number]]
+        body = xml.build("BlockList", ids)
+        headers = self._headers | {"Content-MD5": content_md5(body), "Content-Type": "application/xml"}
+        request = Request("PUT", self._name, {"comp": "blocklist"}, headers, body, SLOW_OPERATION_SECONDS)
+        try:
+            _commit(self._client, self._draft, request)
+        except OSError as error:
+            if error.errno == errno.ESTALE and self._draft.condition:  # Our blocks are gone. Say for whose.
+                check_condition(self._draft.condition, self._current(), error.filename)
+            raise
+
+    def abort(self) -> None:
+        """Azure has no abort. Staged blocks are invisible, and go with the next commit or after a week."""
+
+    def _stage_bytes(self, data: memoryview) -> str:
+        checksum = {"Content-MD5": content_md5(data)}
+        return self._stage(lambda: checksum, data)
+
+    def _stage(
+        self, headers: Callable[[], Mapping[str, str]], body: memoryview, silence: float | None = None
+    ) -> str:
+        def send(id_bytes: int) -> str:
+            query = {"comp": "block", "blockid": base64.b64encode(os.urandom(id_bytes)).decode()}
+            self._client.retries("PUT", self._name).run(
+                lambda: self._client.call_once(Request("PUT", self._name, query, headers(), body, silence))
+            )
+            return query["blockid"]
+
+        tried = self._id_bytes
+        try:
+            return send(tried)
+        except Refused as refused:
+            if refused.refusal.code != "InvalidBlobOrBlock" or self._adopt_id_length() == tried:
+                raise
+        return send(self._id_bytes)
+
+    def _adopt_id_length(self) -> int:
+        """A blob's ids must be of one length, those that another tool left behind included."""
+        request = Request("GET", self._name, {"comp": "blocklist", "blocklisttype": "all"})
+        blocks = self._client.fetch_document(request, "BlockList")
+        if other := blocks.findtext("UncommittedBlocks/Block/Name") or blocks.findtext("*/Block/Name"):
+            if (length := len(base64.b64decode(other))) < _SHORTEST_ID_BYTES:
+                cause = "Another tool's blocks are in the way; write the blob empty first, which clears them"
+                raise os_error(errno.EBUSY, f"az://{self._name}", cause)
+            self._id_bytes = length
+        return self._id_bytes
+
+    def _relay(self, source: Entry, start: int, end: int) -> list[str]:
+        buffer, ids = allocate(min(end - start, _RELAY_BYTES)), []
+        for offset in range(start, end, _RELAY_BYTES):
+            piece = buffer[: end - offset]
+            download = self._store.read(source.name, offset, offset + len(piece), source.version)
+            with contextlib.closing(download):
+                download.read_into(offset, piece)
+            ids.append(self._stage_bytes(piece))
+        return ids
+
+    def _current(self) -> Entry | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._store.stat(self._name)
+        return None
+
+    def _kept_headers(self, source: Entry) -> dict[str, str]:
+        with as_os_errors(source.name, pinned=source.name):
+            headers = self._client.call(head(*self._store.split_version(source.name)))
+        if to_version(headers.get("ETag")) != source.version:
+            raise object_changed(f"az://{source.name}")
+        refuse_unfinished_copy(source.name, headers)
+        return kept_from(headers)
+
+
+def _blob_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict[str, str]:
+    headers = CaseInsensitiveDict(guessed_type(draft.name, "x-ms-blob-content-type"))
+    for layer in (client.options.headers, kept, draft.attributes):
+        headers.update(layer)
+    if draft.condition:
+        headers[_WRITE_ID] = uuid.uuid4().hex
+        if isinstance(draft.condition, IfVersion):
+            headers["If-Match"] = to_etag(draft.condition.version)
+        else:
+            headers["If-None-Match"] = "*"
+    return dict(headers)
+
+
+def _commit(client: Client, draft: Draft, request: Request) -> None:
+    """Without a condition, sending it again does no harm: a block list finds the blocks that it committed."""
+    commit(
+        draft,
+        client.retries("PUT", draft.name),
+        lambda: client.call_once(request),
+        lambda: (
+            bool(draft.condition)
+            and client.call(head(draft.name)).get(_WRITE_ID) == request.headers[_WRITE_ID]
+        ),
+    )

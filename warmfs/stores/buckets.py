@@ -1,0 +1,190 @@
+"""What S3, GCS and Azure have in common: names are `bucket/key`, and a key may ask for an old version."""
+
+import errno
+import mimetypes
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from glob import has_magic
+from typing import Any, ClassVar
+
+from warmfs.errors import os_error
+from warmfs.options import Parser, parse_all
+from warmfs.stores.base import Attributes, Draft, Entry, Page, Store, Upload
+
+WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
+
+_LONGEST_SIGNATURE_SECONDS = 7 * 86400
+_BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._:-]{0,254}")  # Ceph has `tenant:bucket`, and Azure `$web`.
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The bucket and the key."""
+    bucket, _, key = name.partition("/")
+    if name and not _BUCKET.fullmatch(bucket):
+        raise ValueError(f"{bucket!r} is not a bucket name; expected a URL such as scheme://my-bucket/key")
+    return bucket, key
+
+
+def by_bucket(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(split_name(entry.name)[0], []).append(entry)
+    return groups
+
+
+def has_dot_segments(name: str) -> bool:
+    return not {".", ".."}.isdisjoint(name.split("/"))
+
+
+def refuse_dot_segments(name: str) -> None:
+    """Proxies and some servers resolve these, so a request could reach another object or bucket."""
+    if has_dot_segments(name):
+        raise ValueError(
+            f"{name!r} has a '.' or '..' segment, which object stores do not resolve and which could lead "
+            "out of the bucket; name the object directly, or use warmfs.paths.clean"
+        )
+
+
+def whole_seconds(timestamp: str | None) -> float | None:
+    """Without the fraction, so that a listing agrees with the Last-Modified header."""
+    return float(int(datetime.fromisoformat(timestamp).timestamp())) if timestamp else None
+
+
+def parse_attributes(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
+    """Each parser yields a dict, and the later ones win."""
+    return {name: value for part in parse_all(given, parsers).values() for name, value in part.items()}
+
+
+def guessed_type(name: str, field: str) -> Attributes:
+    kind, encoding = mimetypes.guess_type("/" + name.rpartition("/")[2])
+    return {field: kind} if kind and not encoding else {}
+
+
+class BucketStore(Store):
+    """The empty name is the directory of all buckets."""
+
+    scheme: ClassVar[str]
+    version_suffix: ClassVar[re.Pattern[str]]  # Its one group is the id.
+    version_format: ClassVar[str]
+    _is_version_aware: bool
+
+    def url(self, name: str) -> str:
+        return f"{self.scheme}://{name}"
+
+    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
+        if "/" not in prefix:
+            return self._list_buckets(prefix, token)
+        bucket, key = split_name(prefix)
+        page = self._list_objects(bucket, key, recursive, token, limit)
+        if not key and not token:
+            page.entries.append(Entry(bucket, is_directory=True))
+        return page
+
+    def check_writable(self, name: str) -> None:
+        self.check_removable(name)
+        self._require_key(name, errno.EISDIR)
+
+    def put(self, draft: Draft, data: memoryview) -> None:
+        self.check_writable(draft.name)
+        self._put(draft, data)
+
+    def start_upload(self, draft: Draft, like: Entry | None = None) -> Upload:
+        self.check_writable(draft.name)
+        return self._start_upload(draft, like)
+
+    def copy(self, source: Entry, draft: Draft) -> bool:
+        self.check_writable(draft.name)
+        return self._copy(source, draft)
+
+    def delete(self, files: Sequence[Entry]) -> None:
+        for file in files:
+            self.check_removable(file.name)
+        for bucket, batch in by_bucket(files).items():
+            self._delete(bucket, batch)
+
+    def make_directory(self, name: str) -> None:
+        (self._make_bucket if self.is_bucket(name) else self._mark_directory)(name)
+
+    def remove_directories(self, directories: Sequence[Entry]) -> None:
+        for bucket, batch in by_bucket(directories).items():
+            if self.is_bucket(batch[0].name):
+                self._remove_bucket(bucket)
+            else:
+                self._unmark_directories(bucket, batch)
+
+    def sign(self, name: str, seconds: int) -> str:
+        if not 1 <= seconds <= _LONGEST_SIGNATURE_SECONDS:
+            raise ValueError(f"expiration must be from 1 second to 7 days, not {seconds} seconds")
+        self._require_key(name, errno.EISDIR)
+        return self._sign(*self.split_version(name), seconds)
+
+    def is_bucket(self, name: str) -> bool:
+        return "/" not in name
+
+    def is_pattern(self, name: str) -> bool:
+        return has_magic(name) and not self.split_version(name)[1]
+
+    def base_name(self, name: str) -> str:
+        return self.split_version(name)[0].rpartition("/")[2]
+
+    def name_of_version(self, name: str, version_id: str) -> str:
+        if not self._is_version_aware:
+            raise ValueError(f"To ask for a version of {self.url(name)!r}, pass version_aware=True")
+        plain, named = self.split_version(name)
+        versioned = plain + self.version_format.format(version_id)
+        if named not in ("", version_id):
+            raise ValueError(f"{self.url(name)!r} already names another version than {version_id!r}")
+        if self.split_version(versioned)[1] != version_id:
+            raise ValueError(f"{version_id!r} is not the id of a version")
+        return versioned
+
+    def split_version(self, name: str) -> tuple[str, str]:
+        """The object's name, and the id of the version that is asked for, if any."""
+        match = self.version_suffix.search(name) if self._is_version_aware else None
+        return (name[: match.start()], match[1]) if match else (name, "")
+
+    def check_removable(self, name: str) -> None:
+        if self.split_version(name)[1]:
+            raise os_error(errno.EROFS, self.url(name), "A named version can only be read or copied")
+
+    def _require_key(self, name: str, code: int) -> None:
+        """Without a key, the same request would list or create a bucket."""
+        if not split_name(name)[1]:
+            cause = f"This names a bucket, not an object; use {self.scheme}://bucket/key"
+            raise os_error(code, self.url(name), cause)
+
+    def _sign(self, name: str, version_id: str, seconds: int) -> str:
+        raise NotImplementedError
+
+    def _list_buckets(self, prefix: str, token: str | None) -> Page:
+        raise NotImplementedError
+
+    def _list_objects(
+        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None
+    ) -> Page:
+        raise NotImplementedError
+
+    def _put(self, draft: Draft, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def _start_upload(self, draft: Draft, like: Entry | None) -> Upload:
+        raise NotImplementedError
+
+    def _copy(self, source: Entry, draft: Draft) -> bool:
+        raise NotImplementedError
+
+    def _delete(self, bucket: str, files: Sequence[Entry]) -> None:
+        raise NotImplementedError
+
+    def _make_bucket(self, bucket: str) -> None:
+        raise NotImplementedError
+
+    def _remove_bucket(self, bucket: str) -> None:
+        raise NotImplementedError
+
+    def _mark_directory(self, name: str) -> None:
+        raise NotImplementedError
+
+    def _unmark_directories(self, bucket: str, directories: Sequence[Entry]) -> None:
+        raise NotImplementedError

@@ -1,0 +1,45 @@
+"""What a bucket allows, asked once. Where the answer is withheld, the usual kind of bucket is assumed."""
+
+from collections.abc import Mapping
+
+from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path
+from warmfs.stores.http.refusals import Refused
+
+_NEEDED_TO_COMPOSE = ("storage.objects.delete", "storage.objects.get")
+
+
+class Buckets:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._answers: dict[str, dict[str, Resource | None]] = {}  # By bucket, then by question.
+
+    def is_hierarchical(self, bucket: str) -> bool:
+        layout = self._ask(bucket, "/storageLayout") or {}
+        return bool(layout.get("hierarchicalNamespace", {}).get("enabled"))
+
+    def suits_composing(self, bucket: str) -> bool:
+        """Whether temporary objects can be read back and deleted, and at no charge."""
+        settings = self._ask(bucket, "") or {}
+        if settings.get("retentionPolicy") or settings.get("defaultEventBasedHold") or is_cold(settings):
+            return False
+        answers = (self._ask(bucket, "/iam/testPermissions", {"permissions": p}) for p in _NEEDED_TO_COMPOSE)
+        return all(answer is None or answer.get("permissions") for answer in answers)
+
+    def forget(self, bucket: str) -> None:
+        self._answers.pop(bucket, None)
+
+    def _ask(self, bucket: str, path: str, query: Mapping[str, str] = {}) -> Resource | None:
+        answers, question = self._answers.setdefault(bucket, {}), f"{path} {query}"
+        if question not in answers:
+            try:
+                answers[question] = self._client.call(
+                    Request("GET", bucket, bucket_path(bucket) + path, query)
+                )
+            except Refused:
+                answers[question] = None
+        return answers[question]
+
+
+def is_cold(resource: Resource) -> bool:
+    """These classes bill for a month or more, however soon an object is deleted."""
+    return resource.get("storageClass") in ("NEARLINE", "COLDLINE", "ARCHIVE")

@@ -1,0 +1,113 @@
+"""Authorised requests, and the sorting of replies into answers, refusals and retries."""
+
+import errno
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+from warmfs.errors import CredentialsError
+from warmfs.options import Options
+from warmfs.stats import Stats
+from warmfs.stores.buckets import split_name
+from warmfs.stores.gcs.identity import HOW_TO_SIGN_IN, Identity
+from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.refusals import GcsRefusal
+from warmfs.stores.http.headers import with_query
+from warmfs.stores.http.network import Network
+from warmfs.stores.http.refusals import Refused
+from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.transport import Payload, Reply, Transport
+
+Resource = dict[str, Any]
+
+BUCKETS = "/storage/v1/b"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    name: str  # For messages.
+    path: str  # Or the whole address of an upload session.
+    query: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: Payload | None = None
+    document: Resource | None = None  # A body of JSON.
+    silence: float | None = None
+
+
+def bucket_path(name: str) -> str:
+    return f"{BUCKETS}/{split_name(name)[0]}"
+
+
+def object_path(name: str, collection: str = "o") -> str:
+    return f"{bucket_path(name)}/{collection}/{quote(split_name(name)[1], safe='')}"
+
+
+class Client:
+    def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
+        self.options = gcs_options
+        self.identity = Identity(gcs_options, options.clock)
+        self._transport = Transport(Network(silence_seconds=gcs_options.requests_timeout), options, stats)
+
+    def retries(self, action: str, name: str) -> Retries:
+        return self._transport.retries(action, f"gs://{name}")
+
+    def project(self, name: str, purpose: str) -> str:
+        if project := self.retries("Signing in", name).run(lambda: self.identity.project(f"gs://{name}")):
+            return project
+        raise ValueError(f"{purpose} needs a project; pass project= or set GOOGLE_CLOUD_PROJECT")
+
+    def billing(self, name: str) -> dict[str, str]:
+        payer = self.options.requester_pays
+        if not payer:
+            return {}
+        return {"userProject": self.project(name, "requester_pays") if payer is True else payer}
+
+    def call(self, request: Request) -> Resource:
+        """Repeat the request until it is answered. Raises `Refused` for a final error reply."""
+        return self.retries(request.method, request.name).run(lambda: self.call_once(request))
+
+    def call_once(self, request: Request) -> Resource:
+        body = self.open_once(request).read_all()
+        return {} if request.method == "DELETE" else to_resource(body)
+
+    def open_once(self, request: Request, *, also: tuple[int, ...] = ()) -> Reply:
+        """One attempt. The body is left unread. `also` are the statuses that count as answers."""
+        headers, body = dict(request.headers), request.body
+        if request.document is not None:
+            headers["Content-Type"] = "application/json"
+            body = memoryview(json.dumps(request.document).encode())
+        address = request.path
+        if address.startswith("/"):  # A session's address is its own credential.
+            headers |= self.identity.headers(f"gs://{request.name}")
+            query = {**request.query, **self.billing(request.name)}
+            address = with_query(self.options.endpoint_url + address, query)
+        reply = self._transport.send(request.method, address, headers, body, silence=request.silence)
+        if 200 <= reply.status < 300 or reply.status in also:
+            return reply
+        refusal = GcsRefusal.read(reply.status, reply.read_all())
+        if refusal.is_transient:
+            raise Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
+        if refusal.is_damaged_in_transit:
+            raise Transient(str(refusal), attempts=5)
+        if refusal.status == 401:
+            self.identity.reject(headers)
+            is_signed_in = "Authorization" in headers
+            advice = "Check or renew the credentials" if is_signed_in else f"No credentials. {HOW_TO_SIGN_IN}"
+            raise Transient(f"{refusal}. {advice}", kind=CredentialsError, code=errno.EACCES, attempts=4)
+        raise Refused(refusal)
+
+
+def to_resource(body: bytes) -> Resource:
+    try:
+        resource = json.loads(body)
+    except ValueError:
+        resource = None
+    if not isinstance(resource, dict):
+        raise Transient("the reply is no JSON object; is the endpoint a GCS API?", attempts=4)
+    if isinstance(resource.get("error"), dict):  # Found after the 200 was sent.
+        refusal = GcsRefusal.read(int(resource["error"].get("code", 500)), body)
+        raise Transient(str(refusal)) if refusal.is_transient else Refused(refusal)
+    return resource

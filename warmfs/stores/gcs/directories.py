@@ -1,0 +1,118 @@
+"""Listings, and the three things that make a directory: markers, folders and unfinished uploads."""
+
+from collections.abc import Iterator, Sequence
+
+from warmfs.stores.base import Draft, Entry, Page, implied_directory, is_unfinished
+from warmfs.stores.buckets import split_name, whole_seconds
+from warmfs.stores.gcs.buckets import Buckets
+from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, object_path
+from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_generations, delete_objects
+from warmfs.stores.gcs.objects import put_object, to_entry
+from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
+
+_HOLDS_PARTS = "parts"  # The version of a directory in which an upload's temporary objects were seen.
+_OBJECTS, _FOLDERS = "o", "folders"  # A recursive listing of a hierarchical bucket goes through both.
+_FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
+
+
+class Directories:
+    def __init__(self, client: Client, buckets: Buckets) -> None:
+        self._client = client
+        self._buckets = buckets
+
+    def list_page(self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None) -> Page:
+        collection, _, token = (token or _OBJECTS).partition(":")
+        query = {"prefix": key} | ({"pageToken": token} if token else {})
+        with as_os_errors(f"{bucket}/{key}".removesuffix("/")):
+            try:
+                if collection == _FOLDERS:
+                    return self._folder_page(bucket, key, query)
+                query |= {"maxResults": str(limit)} if limit else {}
+                return self._object_page(bucket, key, query, recursive)
+            except Refused as refused:
+                if refused.refusal.status != 404:
+                    raise
+                self._buckets.forget(bucket)
+                raise refused.refusal.missing_bucket(f"{bucket}/{key}".removesuffix("/")) from None
+
+    def make(self, name: str) -> None:
+        bucket, key = split_name(name)
+        if not self._buckets.is_hierarchical(bucket):
+            put_object(self._client, Draft(name + "/"), memoryview(b""))
+            return
+        path = f"{bucket_path(bucket)}/{_FOLDERS}"
+        with as_os_errors(name), ignoring(409):
+            self._client.call(
+                Request("POST", name, path, {"recursive": "true"}, document={"name": key + "/"})
+            )
+
+    def remove(self, bucket: str, directories: Sequence[Entry]) -> None:
+        for directory in directories:
+            if directory.version == _HOLDS_PARTS:
+                self.clear_parts(directory.name)
+        delete_objects(self._client, [Entry(directory.name + "/") for directory in directories])
+        for name, *_ in directories if self._buckets.is_hierarchical(bucket) else ():
+            with as_os_errors(name), ignoring(404, 409):
+                self._client.call(Request("DELETE", name, object_path(name + "/", _FOLDERS)))
+
+    def clear_parts(self, directory: str) -> None:
+        """What killed writers left goes with its directory."""
+        bucket, key = split_name(directory + "/")
+        with as_os_errors(directory):
+            parts = [
+                to_entry(f"{bucket}/{item['name']}", item)
+                for item in self._items(bucket, {"prefix": key + ".warmfs-", "delimiter": "/"})
+                if is_unfinished(item["name"])
+            ]
+        for start in range(0, len(parts), MOST_PER_BATCH):
+            delete_generations(self._client, parts[start : start + MOST_PER_BATCH])
+
+    def _items(self, bucket: str, query: dict[str, str]) -> Iterator[Resource]:
+        listing = self._list(bucket, _OBJECTS, query)
+        yield from listing.get("items", ())
+        while (token := listing.get("nextPageToken")) and token != query.get("pageToken"):
+            query = query | {"pageToken": token}
+            listing = self._list(bucket, _OBJECTS, query)
+            yield from listing.get("items", ())
+
+    def _object_page(self, bucket: str, key: str, query: dict[str, str], recursive: bool) -> Page:
+        has_folders = self._buckets.is_hierarchical(bucket)
+        if not recursive:
+            query |= {"delimiter": "/"} | ({"includeFoldersAsPrefixes": "true"} if has_folders else {})
+        listing = self._list(bucket, _OBJECTS, query | {"fields": _FIELDS})
+        entries = [_listed(f"{bucket}/{item['name']}", item) for item in listing.get("items", ())]
+        for prefix in listing.get("prefixes", ()):
+            entries.append(implied_directory(f"{bucket}/{prefix[:-1]}")._replace(is_implied=not has_folders))
+        if token := listing.get("nextPageToken"):
+            return Page(entries, f"{_OBJECTS}:{token}")
+        if has_folders and key.endswith("/") and not (recursive or entries):
+            entries += self._folder(f"{bucket}/{key}")
+        return Page(entries, _FOLDERS if has_folders and recursive else None)
+
+    def _folder_page(self, bucket: str, key: str, query: dict[str, str]) -> Page:
+        # This listing takes only the name of a folder for a prefix.
+        listing = self._list(bucket, _FOLDERS, query | {"prefix": key[: key.rfind("/") + 1]})
+        names = [item["name"] for item in listing.get("items", ()) if item["name"].startswith(key)]
+        entries = [Entry(f"{bucket}/{name[:-1]}", is_directory=True) for name in names]
+        if key.endswith("/") and key not in names and "pageToken" not in query:
+            entries += self._folder(f"{bucket}/{key}")
+        token = listing.get("nextPageToken")
+        return Page(entries, f"{_FOLDERS}:{token}" if token else None)
+
+    def _folder(self, prefix: str) -> list[Entry]:
+        with ignoring(404):
+            folder = self._client.call(Request("GET", prefix, object_path(prefix, _FOLDERS)))
+            return [Entry(prefix[:-1], mtime=whole_seconds(folder.get("updateTime")), is_directory=True)]
+        return []
+
+    def _list(self, bucket: str, collection: str, query: dict[str, str]) -> Resource:
+        name = f"{bucket}/{query['prefix']}"
+        return self._client.call(Request("GET", name, f"{bucket_path(bucket)}/{collection}", query))
+
+
+def _listed(name: str, item: Resource) -> Entry:
+    if name.endswith("/"):
+        return Entry(name[:-1], mtime=whole_seconds(item.get("updated")), is_directory=True)
+    if is_unfinished(name):
+        return Entry(name.rpartition("/")[0], version=_HOLDS_PARTS, is_directory=True)
+    return to_entry(name, item)

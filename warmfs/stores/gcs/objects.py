@@ -1,0 +1,155 @@
+"""Objects as the JSON API describes them, and the writes that take one request."""
+
+import errno
+import json
+import uuid
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warmfs.errors import os_error
+from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
+from warmfs.stores.buckets import WRITE_ID, guessed_type, split_name, whole_seconds
+from warmfs.stores.gcs import checksums
+from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, object_path
+from warmfs.stores.http.refusals import as_os_errors, commit
+from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
+
+_KEPT_FIELDS = (
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+    "customTime",
+    "metadata",
+)
+_QUERY_FIELDS = ("kmsKeyName", "predefinedAcl")
+
+
+class Description(NamedTuple):
+    """What to say of a new object, in a request's body and in its query."""
+
+    resource: Resource
+    protection: dict[str, str]
+
+    @classmethod
+    def of(cls, client: Client, draft: Draft, like: Resource | None = None) -> "Description":
+        kept = {name: value for name, value in (like or {}).items() if name in _KEPT_FIELDS}
+        if like and "kmsKeyName" in like:
+            kept["kmsKeyName"] = like["kmsKeyName"].partition("/cryptoKeyVersions/")[0]
+        resource = {"name": split_name(draft.name)[1], "contentType": "application/octet-stream"}
+        fields: Resource = resource | {
+            **guessed_type(draft.name, "contentType"),
+            **client.options.attributes,
+            **kept,
+            **draft.attributes,
+        }
+        if draft.condition:
+            fields["metadata"] = fields.get("metadata", {}) | {WRITE_ID: uuid.uuid4().hex}
+        protection = {name: fields.pop(name) for name in _QUERY_FIELDS if name in fields}
+        return cls(fields, protection)
+
+    def with_checksum(self, checksum: int) -> Resource:
+        return self.resource | {"crc32c": checksums.encode(checksum)}
+
+
+def to_entry(name: str, resource: Resource) -> Entry:
+    if "generation" not in resource:
+        raise os_error(errno.EIO, f"gs://{name}", "The reply has no generation; is the endpoint a GCS API?")
+    return Entry(
+        name, int(resource["size"]), str(resource["generation"]), whole_seconds(resource.get("updated"))
+    )
+
+
+def describe_request(name: str, generation: str | None = None) -> Request:
+    return Request("GET", name, object_path(name), {"generation": generation} if generation else {})
+
+
+def condition_query(condition: Condition) -> dict[str, str]:
+    if isinstance(condition, IfVersion):
+        return {"ifGenerationMatch": condition.version}
+    return {"ifGenerationMatch": "0"} if isinstance(condition, IfAbsent) else {}
+
+
+def upload_request(name: str, resource: Resource, query: Mapping[str, str], data: memoryview) -> Request:
+    boundary = uuid.uuid4().hex
+    head = (
+        f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(resource)}\r\n"
+        f"--{boundary}\r\nContent-Type: {resource['contentType']}\r\n\r\n"
+    )
+    return Request(
+        "POST",
+        name,
+        f"/upload{bucket_path(name)}/o",
+        {"uploadType": "multipart", **query},
+        {"Content-Type": f"multipart/related; boundary={boundary}"},
+        [memoryview(head.encode()), data, memoryview(f"\r\n--{boundary}--".encode())],
+    )
+
+
+def put_object(client: Client, draft: Draft, data: memoryview) -> None:
+    description = Description.of(client, draft)
+    resource = description.with_checksum(checksums.crc32c(data))
+    query = description.protection | condition_query(draft.condition)
+    commit_object(client, draft, upload_request(draft.name, resource, query, data), resource)
+
+
+def commit_object(client: Client, draft: Draft, request: Request, expected: Resource) -> Resource:
+    """Send the request that makes an object which is to have the checksum and metadata in `expected`."""
+    made: Resource = {}
+
+    def has_landed() -> bool:
+        made.update(client.call(describe_request(draft.name)))
+        own_id, found_id = (resource.get("metadata", {}).get(WRITE_ID) for resource in (expected, made))
+        return bool(made.get("crc32c") == expected["crc32c"] and own_id == found_id)
+
+    retries = client.retries(request.method, draft.name)
+    commit(draft, retries, lambda: made.update(client.call_once(request)), has_landed)
+    check_stored(draft.name, made, expected["crc32c"])
+    return made
+
+
+def check_stored(name: str, made: Resource, checksum: str) -> None:
+    if made.get("crc32c", checksum) != checksum:
+        raise os_error(
+            errno.EIO, f"gs://{name}", "The server stored other bytes than were sent; write it again"
+        )
+
+
+def rewrite(client: Client, source: Entry, plain_name: str, draft: Draft) -> None:
+    """Across locations or classes this takes several calls, and the object appears with the last."""
+    defaults = client.options.attributes
+    query = {"sourceGeneration": source.version}
+    query |= {
+        f"destination{name[0].upper()}{name[1:]}": defaults[name]
+        for name in _QUERY_FIELDS
+        if name in defaults
+    }
+    original: Resource = {}
+    document: Resource = {}  # An empty one keeps the source's metadata.
+    if draft.condition:
+        with as_os_errors(source.name, pinned=source.name):
+            original = client.call(describe_request(plain_name, source.version))
+        document = Description.of(client, draft, original).resource
+    path = f"{object_path(plain_name)}/rewriteTo{object_path(draft.name).removeprefix('/storage/v1')}"
+    query |= condition_query(draft.condition)
+    retries = client.retries("Copying", draft.name)
+
+    def advance() -> None:
+        while True:
+            request = Request(
+                "POST", draft.name, path, query, document=document, silence=SLOW_OPERATION_SECONDS
+            )
+            progress = client.call_once(request)
+            if progress.get("done"):
+                return
+            if not progress.get("rewriteToken"):
+                raise os_error(errno.EIO, f"gs://{draft.name}", "The copy is unfinished and cannot go on")
+            query["rewriteToken"] = progress["rewriteToken"]
+            retries.note_progress()
+
+    def has_landed() -> bool:
+        found = client.call(describe_request(draft.name)).get("metadata", {})
+        return bool(document and found.get(WRITE_ID) == document["metadata"][WRITE_ID])
+
+    commit(draft, retries, advance, has_landed, source=source.name)

@@ -1,0 +1,118 @@
+"""An upload through one resumable session, for buckets in which temporary objects would do harm."""
+
+import errno
+import re
+from collections.abc import Callable
+
+from warmfs.errors import os_error
+from warmfs.options import KIB
+from warmfs.stores.base import Draft, Store, condition_failed
+from warmfs.stores.gcs import checksums
+from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, to_resource
+from warmfs.stores.gcs.objects import Description, check_stored, condition_query
+from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.sequential import SequentialUpload
+
+_ALIGNMENT = 256 * KIB
+_CONTINUE = 308
+_CANCELLED = 499
+
+
+class ResumableUpload(SequentialUpload):
+    def __init__(self, store: Store, client: Client, draft: Draft, like: Resource | None) -> None:
+        super().__init__(store)
+        self._client = client
+        self._draft = draft
+        self._description = Description.of(client, draft, like)
+        self._kept = 0  # What the server has confirmed.
+        self._tail = b""  # What follows that, and is too short for a chunk.
+        self._checksum = 0
+        self._session = ""
+        self._run("POST", self._start)
+
+    def complete(self) -> None:
+        checksum = checksums.encode(self._checksum)
+        made = self._send([memoryview(self._tail)], {"x-goog-hash": f"crc32c={checksum}"})
+        check_stored(self._draft.name, made, checksum)
+
+    def abort(self) -> None:
+        request = Request("DELETE", self._draft.name, self._session, body=memoryview(b""))
+        with as_os_errors(request.name), ignoring(404, 410, _CANCELLED):
+            self._client.call(request)
+
+    def _start(self) -> None:
+        name, (resource, protection) = self._draft.name, self._description
+        query = {"uploadType": "resumable"} | protection | condition_query(self._draft.condition)
+        request = Request("POST", name, f"/upload{bucket_path(name)}/o", query, document=resource)
+        reply = self._client.open_once(request)
+        reply.read_all()
+        self._session = reply.headers.get("Location", "")
+        if not self._session.startswith(("http://", "https://")):
+            raise Transient("the reply names no upload session; is the endpoint a GCS API?", attempts=1)
+
+    def _append(self, data: memoryview) -> None:
+        self._checksum = checksums.crc32c(data, self._checksum)
+        count = (len(self._tail) + len(data)) // _ALIGNMENT * _ALIGNMENT - len(self._tail)
+        if count > 0:
+            self._send([memoryview(self._tail), data[:count]], None)
+            self._tail, data = b"", data[count:]
+        self._tail += data
+
+    def _send(self, views: list[memoryview], final_headers: dict[str, str] | None) -> Resource:
+        """The server may keep less than was sent, and after a break must be asked how much."""
+        start = self._kept
+        end = start + sum(map(len, views))
+        total = end if final_headers else "*"
+        made: Resource = {}
+        is_unsure = False
+
+        def put(span: str, headers: dict[str, str], body: list[memoryview]) -> None:
+            request = Request(
+                "PUT", self._draft.name, self._session, {}, {"Content-Range": span, **headers}, body
+            )
+            reply = self._client.open_once(request, also=(_CONTINUE,))
+            content = reply.read_all()
+            if reply.status != _CONTINUE:
+                made.update(to_resource(content))
+                return
+            kept = re.fullmatch(r"bytes=0-(\d+)", reply.headers.get("Range", ""))
+            self._kept = int(kept[1]) + 1 if kept else 0
+            if not start <= self._kept <= end:
+                raise Transient("the upload session has lost bytes that it had confirmed", attempts=1)
+
+        def attempt() -> None:
+            nonlocal is_unsure
+            if is_unsure:
+                put("bytes */*", {}, [])
+            is_unsure = True
+            while not made and (final_headers or self._kept < end):
+                before = self._kept
+                span = f"{before}-{end - 1}" if before < end else "*"
+                put(f"bytes {span}/{total}", final_headers or {}, _without_first(before - start, views))
+                if not made and self._kept <= before:
+                    raise Transient("the upload session kept none of what was sent")
+
+        self._run("PUT", attempt)
+        return made
+
+    def _run(self, action: str, attempt: Callable[[], None]) -> None:
+        name, condition = self._draft.name, self._draft.condition
+        with as_os_errors(name):
+            try:
+                self._client.retries(action, name).run(attempt)
+            except Refused as refused:
+                if condition and refused.refusal.is_failed_condition:
+                    raise condition_failed(condition, f"gs://{name}") from None
+                if self._session and refused.refusal.status in (404, 410):
+                    cause = "The server ended the upload, as it does for damaged bytes; nothing was written"
+                    raise os_error(errno.EIO, f"gs://{name}", cause) from None
+                raise
+
+
+def _without_first(count: int, views: list[memoryview]) -> list[memoryview]:
+    remaining = []
+    for view in views:
+        remaining.append(view[count:])
+        count = max(count - len(view), 0)
+    return remaining

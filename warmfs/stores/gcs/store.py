@@ -1,0 +1,174 @@
+import errno
+import functools
+import re
+from collections.abc import Sequence
+
+from warmfs.errors import os_error
+from warmfs.options import GIB, Options
+from warmfs.stats import Stats
+from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
+from warmfs.stores.buckets import BucketStore, split_name, whole_seconds
+from warmfs.stores.gcs.buckets import Buckets, is_cold
+from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path, object_path
+from warmfs.stores.gcs.composing import ComposedUpload
+from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_objects
+from warmfs.stores.gcs.directories import Directories
+from warmfs.stores.gcs.objects import describe_request, put_object, rewrite, to_entry
+from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.resumable import ResumableUpload
+from warmfs.stores.gcs.signing import signed_url
+from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
+from warmfs.stores.http.headers import to_seconds
+from warmfs.stores.http.refusals import as_os_errors
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.http.transport import Reply
+
+_LARGEST_OBJECT = 5 * 1024 * GIB
+
+
+class GcsStore(BucketStore):
+    scheme = "gs"
+    version_suffix = re.compile(r"(?:#|\?generation=)([0-9]+)\Z")
+    version_format = "#{}"
+    limits = Limits(
+        max_whole_copy=_LARGEST_OBJECT, max_copied_part=_LARGEST_OBJECT, max_delete_batch=MOST_PER_BATCH
+    )
+
+    def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
+        self._client = Client(gcs_options, options, stats)
+        self._buckets = Buckets(self._client)
+        self._directories = Directories(self._client, self._buckets)
+        self._is_version_aware = gcs_options.version_aware
+        self.endpoint = f"gs {gcs_options.endpoint_url}"
+
+    def stat(self, name: str) -> Entry:
+        self._require_key(name, errno.ENOENT)
+        with as_os_errors(name):
+            return self._identified(
+                to_entry(name, self._client.call(describe_request(*self.split_version(name))))
+            )
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        self._require_key(name, errno.ENOENT)
+        request = functools.partial(self._request_range, name)
+        return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
+
+    def check_writable(self, name: str) -> None:
+        super().check_writable(name)
+        if "\r" in name or "\n" in name:
+            raise os_error(errno.EINVAL, self.url(name), "GCS allows no line break in a name")
+
+    def _sign(self, name: str, version_id: str, seconds: int) -> str:
+        client = self._client
+        signer = client.retries("Signing", name).run(lambda: client.identity.signer(self.url(name)))
+        query = client.billing(name) | ({"generation": version_id} if version_id else {})
+        return signed_url(client.options.endpoint_url, name, query, signer, seconds)
+
+    def _list_buckets(self, prefix: str, token: str | None) -> Page:
+        query = {"project": self._client.project("", "Listing buckets")} | (
+            {"pageToken": token} if token else {}
+        )
+        with as_os_errors(""):
+            listing = self._client.call(Request("GET", "", BUCKETS, query))
+        entries = [
+            Entry(bucket["name"], mtime=whole_seconds(bucket.get("timeCreated")), is_directory=True)
+            for bucket in listing.get("items", ())
+            if bucket["name"].startswith(prefix)
+        ]
+        return Page(entries, listing.get("nextPageToken"))
+
+    def _list_objects(
+        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None
+    ) -> Page:
+        page = self._directories.list_page(bucket, key, recursive, token, limit)
+        return Page([self._identified(entry) for entry in page.entries], page.next_token)
+
+    def _put(self, draft: Draft, data: memoryview) -> None:
+        put_object(self._client, draft, data)
+
+    def _start_upload(self, draft: Draft, like: Entry | None) -> Upload:
+        base = None
+        if like:
+            with as_os_errors(like.name, pinned=like.name):
+                base = self._client.call(describe_request(like.name, like.version))
+        # An object under a customer's own key does not show its checksum.
+        can_join = base is None or ("crc32c" in base and not is_cold(base))
+        if can_join and self._buckets.suits_composing(split_name(draft.name)[0]):
+            return ComposedUpload(self._client, draft, base)
+        return ResumableUpload(self, self._client, draft, base)
+
+    def _copy(self, source: Entry, draft: Draft) -> bool:
+        rewrite(self._client, source, self.split_version(source.name)[0], draft)
+        return True
+
+    def _delete(self, bucket: str, files: Sequence[Entry]) -> None:
+        delete_objects(self._client, files)
+
+    def _make_bucket(self, bucket: str) -> None:
+        client = self._client
+        location = {"location": client.options.default_location} if client.options.default_location else {}
+        # An emulator takes any project.
+        is_arbitrary = client.options.is_emulated and not client.options.project
+        query = {"project": "emulated" if is_arbitrary else client.project(bucket, "Creating a bucket")}
+        self._buckets.forget(bucket)
+        with as_os_errors(bucket):
+            client.call(Request("POST", bucket, BUCKETS, query, document={"name": bucket} | location))
+
+    def _remove_bucket(self, bucket: str) -> None:
+        self._directories.clear_parts(bucket)
+        self._buckets.forget(bucket)
+        with as_os_errors(bucket):
+            self._client.call(Request("DELETE", bucket, bucket_path(bucket)))
+
+    def _mark_directory(self, name: str) -> None:
+        self.check_writable(name + "/")
+        self._directories.make(name)
+
+    def _unmark_directories(self, bucket: str, directories: Sequence[Entry]) -> None:
+        self._directories.remove(bucket, directories)
+
+    def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
+        plain, generation = self.split_version(name)
+        generation = version or generation
+        query = {"alt": "media"} | ({"generation": generation} if generation else {})
+        # Unless gzip is welcome, the server inflates an object that is stored so, and ignores the range.
+        headers = {"Range": range_header(start, end), "Accept-Encoding": "gzip"}
+
+        def describe() -> Entry:
+            return self._identified(
+                to_entry(name, self._client.call_once(describe_request(plain, generation)))
+            )
+
+        def entry_of(reply: Reply, size: int) -> Entry:
+            stored, sent = (
+                reply.headers.get(n) for n in ("x-goog-stored-content-encoding", "Content-Encoding")
+            )
+            if (stored == "gzip") != (sent == "gzip") and stored:
+                raise os_error(
+                    errno.EIO, self.url(name), "The object was recoded on its way; check any proxy"
+                )
+            if "x-goog-generation" not in reply.headers:
+                reply.give_up_slot()
+                return describe()
+            mtime = to_seconds(reply.headers.get("Last-Modified"))
+            return self._identified(Entry(name, size, reply.headers["x-goog-generation"], mtime))
+
+        with as_os_errors(name, pinned=name if version else None):
+            request = Request("GET", name, f"/download{object_path(plain)}", query, headers)
+            reply = self._client.open_once(request, also=(416,))
+            if reply.status == 416:  # The range is past the end, and this reply names no version.
+                reply.read_all()
+                return Body(describe())
+            if not version and "x-goog-generation" not in reply.headers:
+                # Some emulators leave it out. A stat before the reply and one after it do as well.
+                reply.close()
+                entry = describe()
+                body = self._request_range(name, start, end, entry.version) if entry.size else Body(entry)
+                if body.entry.version == entry.version:
+                    return body
+                raise Transient("the object changed while it was being opened")
+            return to_body(reply, self.url(name), functools.partial(entry_of, reply))
+
+    def _identified(self, entry: Entry) -> Entry:
+        is_wanted = self._is_version_aware and not entry.is_directory
+        return entry._replace(version_id=entry.version) if is_wanted else entry

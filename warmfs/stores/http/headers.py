@@ -1,0 +1,64 @@
+"""Users' text on its way into headers, and what replies' headers say."""
+
+import base64
+import email.utils
+import hashlib
+import re
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from warmfs.options import Parser, parse_mapping
+
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def parse_header_value(value: object) -> str:
+    """It may be a secret, so errors do not repeat it."""
+    if not isinstance(value, str):
+        raise ValueError(f"expected text, not {type(value).__name__}")
+    if not (value.strip().isascii() and value.strip().isprintable()):
+        raise ValueError(
+            "a header takes one line of ASCII; encode the text first, as urllib.parse.quote does"
+        )
+    return value.strip()
+
+
+def parse_headers(value: object, prefix: str = "") -> dict[str, str]:
+    """The names come back in lower case, after `prefix`."""
+    headers = {}
+    for name, text in parse_mapping(value).items():
+        if not isinstance(name, str) or not _TOKEN.fullmatch(name):
+            raise ValueError(f"{name!r} cannot be the name of a header; use ASCII without spaces or colons")
+        try:
+            headers[prefix + name.lower()] = parse_header_value(text)
+        except ValueError as error:
+            raise ValueError(f"in {name!r}: {error}") from None
+    return headers
+
+
+def as_header(name: str) -> Parser:
+    """The parser of an option that is sent as it is."""
+    return lambda value: {name: parse_header_value(value)}
+
+
+def with_query(address: str, query: Mapping[str, str]) -> str:
+    pairs = "&".join(f"{field}={quote(value, safe='')}" for field, value in query.items())
+    return f"{address}?{pairs}" if pairs else address
+
+
+def content_md5(data: memoryview) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def to_seconds(date: str | None) -> float | None:
+    parsed = email.utils.parsedate_tz(date or "")
+    return float(email.utils.mktime_tz(parsed)) if parsed else None
+
+
+def to_version(etag: str | None) -> str:
+    """Servers differ on quoting an ETag, even between their own headers and listings."""
+    return (etag or "").removeprefix("W/").strip('"')
+
+
+def to_etag(version: str) -> str:
+    return f'"{version}"'

@@ -1,0 +1,61 @@
+"""A bearer token, renewed before it expires and when the server rejects it."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from warmfs import forks
+from warmfs.clock import Clock
+from warmfs.errors import logger
+from warmfs.stores.http.retries import Transient
+
+_MARGIN_SECONDS = 200  # Less than the vendors' libraries allow, or they would hand back the same token.
+_PAUSE_SECONDS = 10  # Between tries at renewing a token that still works.
+
+
+class Token(NamedTuple):
+    value: str  # Empty to go without.
+    expires_at: float = math.inf  # In the issuer's time, which no injected clock moves.
+
+
+class Tokens:
+    """`fetch(url)` gets a token for a request to `url`, which its errors name."""
+
+    def __init__(self, fetch: Callable[[str], Token], clock: Clock) -> None:
+        self._fetch = fetch
+        self._clock = clock
+        self._value = ""
+        self._renew_at = self._void_at = -math.inf
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()  # Lets one thread at a time fetch.
+
+    def current(self, url: str) -> str:
+        if self._clock.now_seconds() >= self._renew_at:
+            with self._lock:
+                if self._clock.now_seconds() >= self._renew_at:
+                    self._renew(url)
+        return self._value
+
+    def reject(self, value: str) -> None:
+        if value == self._value:  # Otherwise another thread has seen to it.
+            self._renew_at = self._void_at = -math.inf
+
+    def _renew(self, url: str) -> None:
+        try:
+            token = self._fetch(url)
+        except Transient as failure:
+            if self._clock.now_seconds() < self._void_at:
+                logger.debug("A token could not be renewed yet: %s", failure)
+                self._renew_at = self._clock.now_seconds() + _PAUSE_SECONDS
+                return
+            if self._value:  # The issuer has answered before, so this is an outage and no mistake.
+                failure.attempts = None
+            raise
+        life, now = token.expires_at - time.time(), self._clock.now_seconds()
+        self._value = token.value
+        self._renew_at, self._void_at = now + max(life - _MARGIN_SECONDS, life / 2), now + life

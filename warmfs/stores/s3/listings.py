@@ -1,0 +1,41 @@
+"""The listings that S3 sends."""
+
+from collections.abc import Sequence
+from urllib.parse import unquote_plus
+from xml.etree.ElementTree import Element
+
+from warmfs.stores.base import Entry, Page, implied_directory
+from warmfs.stores.buckets import whole_seconds
+from warmfs.stores.http.headers import to_version
+from warmfs.stores.http.retries import Transient
+
+
+def object_page(listing: Element, bucket: str) -> Page:
+    decode = unquote_plus if listing.findtext("EncodingType") == "url" else str
+    entries = []
+    for item in listing.iterfind("Contents"):
+        name = f"{bucket}/{decode(item.findtext('Key', ''))}"
+        mtime = whole_seconds(item.findtext("LastModified"))
+        if name.endswith("/"):
+            entries.append(Entry(name[:-1], mtime=mtime, is_directory=True))
+        else:
+            entries.append(
+                Entry(name, int(item.findtext("Size", "0")), to_version(item.findtext("ETag")), mtime)
+            )
+    for prefix in listing.iterfind("CommonPrefixes/Prefix"):
+        entries.append(implied_directory(f"{bucket}/{decode(prefix.text or '')}".removesuffix("/")))
+    if listing.findtext("IsTruncated") != "true":
+        return Page(entries)
+    if token := listing.findtext("NextContinuationToken"):
+        return Page(entries, token)
+    raise Transient("the listing is incomplete and has no token to continue from", attempts=1)
+
+
+def bucket_page(listing: Element, prefix: str) -> Page:
+    buckets: Sequence[Element] = listing.findall("Buckets/Bucket")
+    entries = [
+        Entry(name, mtime=whole_seconds(bucket.findtext("CreationDate")), is_directory=True)
+        for bucket in buckets
+        if (name := bucket.findtext("Name", "")).startswith(prefix)
+    ]
+    return Page(entries, listing.findtext("ContinuationToken") or None)

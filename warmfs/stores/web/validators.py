@@ -1,0 +1,34 @@
+"""What a reply says about which version of a resource it holds."""
+
+import hashlib
+from collections.abc import Mapping
+
+from warmfs.stores.base import UNKNOWN_SIZE, Entry, private_version
+from warmfs.stores.http.headers import to_seconds
+
+
+def to_entry(name: str, size: int, headers: Mapping[str, str], *, moved_to: str, has_ranges: bool) -> Entry:
+    """Only a strong ETag is a version. Anything else can show a change, but cannot rule one out."""
+    etag, modified = headers.get("ETag", "").strip(), headers.get("Last-Modified", "")
+    # An ETag tells apart the versions of one resource, and a redirect may lead to another.
+    place = f" {hashlib.sha256(moved_to.encode()).hexdigest()[:16]}" if moved_to else ""
+    if _is_strong(etag):
+        version = etag.strip('"') + place
+    else:
+        version = private_version(f"{etag} {modified} {size}{place}")
+    is_streamed = not has_ranges or size == UNKNOWN_SIZE or not (etag or modified)
+    return Entry(name, size, version, to_seconds(modified), is_streamed=is_streamed, has_ranges=has_ranges)
+
+
+def may_change_unseen(headers: Mapping[str, str]) -> bool:
+    """Whether the ETag is made of the time in seconds, as nginx's is, and that second is not over."""
+    modified, now = to_seconds(headers.get("Last-Modified")), to_seconds(headers.get("Date"))
+    return (
+        modified is not None
+        and modified == now
+        and headers.get("ETag", "").startswith(f'"{int(modified):x}-')
+    )
+
+
+def _is_strong(etag: str) -> bool:
+    return bool(etag.strip('"')) and not etag.startswith("W/")

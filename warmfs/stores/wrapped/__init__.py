@@ -1,0 +1,1 @@
+"""Any other fsspec filesystem as a store."""

@@ -1,0 +1,79 @@
+"""The filesystem underneath, which may be neither safe for threads nor able to survive a fork."""
+
+import contextlib
+import errno
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from warmfs import forks
+from warmfs.cancellation import raise_if_cancelled
+from warmfs.errors import os_error
+from warmfs.stats import Stats
+
+_ERRNO_BY_TYPE = {
+    FileExistsError: errno.EEXIST,
+    FileNotFoundError: errno.ENOENT,
+    IsADirectoryError: errno.EISDIR,
+    NotADirectoryError: errno.ENOTDIR,
+    NotImplementedError: errno.ENOTSUP,
+    PermissionError: errno.EACCES,
+}
+# Closing one in a child could end the session that it shares with the parent.
+_inherited: list[AbstractFileSystem] = []
+
+
+class Inner:
+    """`concurrency` is None unless the user has said that calls may overlap."""
+
+    def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
+        self.original = fs
+        self._current: AbstractFileSystem | None = fs
+        self._stats = stats
+        # FTP has one connection, and tar one file position.
+        is_safe = fs.async_impl or isinstance(fs, LocalFileSystem | MemoryFileSystem)
+        self._concurrency = concurrency or (None if is_safe else 1)
+        self._reset_locks()
+        forks.reset_in_children(self)
+
+    def url(self, name: str) -> str:
+        return str(self.original.unstrip_protocol(name)).partition("?" if "://" in name else "\0")[0]
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self.original), method) is not getattr(AbstractFileSystem, method)
+
+    @contextlib.contextmanager
+    def calling(self, name: str) -> Iterator[Any]:
+        """The filesystem, for one request about `name`. Its errors come out with a code and that name."""
+        with self._turns:
+            raise_if_cancelled()
+            self._stats.requests += 1
+            try:
+                yield self._current or self._remade()
+            except tuple(_ERRNO_BY_TYPE) as error:
+                code = next(code for kind, code in _ERRNO_BY_TYPE.items() if isinstance(error, kind))
+                cause = "" if code == errno.ENOENT else getattr(error, "strerror", None) or str(error)
+                raise os_error(code, self.url(name), cause) from error
+
+    def after_fork(self) -> None:
+        if self._current is not None:
+            _inherited.append(self._current)
+        self._current = None
+        self._reset_locks()
+
+    def _reset_locks(self) -> None:
+        self._remaking = threading.Lock()
+        self._turns = (
+            threading.Semaphore(self._concurrency) if self._concurrency else contextlib.nullcontext()
+        )
+
+    def _remade(self) -> AbstractFileSystem:
+        with self._remaking:
+            if self._current is None:
+                fs = self.original
+                self._current = type(fs)(*fs.storage_args, **fs.storage_options)
+            return self._current

@@ -1,0 +1,173 @@
+import contextlib
+import errno
+from collections.abc import Iterator, Sequence
+
+from fsspec import AbstractFileSystem
+from fsspec.utils import tokenize
+
+from warmfs.errors import object_changed, os_error
+from warmfs.stats import Stats
+from warmfs.stores.base import (
+    Download,
+    Draft,
+    Entry,
+    Limits,
+    Page,
+    Store,
+    Upload,
+    clip,
+    is_changed,
+    is_unfinished,
+)
+from warmfs.stores.wrapped.inner import Inner
+from warmfs.stores.wrapped.versions import to_entry
+from warmfs.stores.wrapped.writing import WrappedUpload, check_target
+
+_MISSING = (FileNotFoundError, NotADirectoryError)
+
+
+class WrappedStore(Store):
+    """Names are the inner filesystem's own. Only its calls that take no pattern are used."""
+
+    limits = Limits(max_delete_batch=8)
+
+    def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
+        self._inner = Inner(fs, concurrency, stats)
+        self.endpoint = f"wrapped {tokenize(type(fs), fs.storage_args, fs.storage_options)}"
+
+    def url(self, name: str) -> str:
+        return self._inner.url(name)
+
+    def stat(self, name: str, *, is_read: bool = False) -> Entry:
+        with self._inner.calling(name) as fs:
+            _forget(fs, name)
+            info = fs.info(name)
+        if info.get("size") is None and info.get("type") != "directory":
+            raise os_error(errno.ENOTSUP, self.url(name), "The filesystem underneath does not know the size")
+        return to_entry(name, info, is_read=is_read)
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        """The filesystem cannot pin a version, so a look after the bytes shows that they were of it."""
+        try:
+            entry = self.stat(name, is_read=True)
+            start, end = clip(start, end, entry.size)
+            data = b""
+            if start < end and not is_changed(version, entry):
+                with self._inner.calling(name) as fs:
+                    data = fs.cat_file(name, start=start, end=end)
+                if is_changed(entry.version, self.stat(name)) or len(data) != end - start:
+                    raise object_changed(self.url(name))
+        except FileNotFoundError:
+            if version is None:
+                raise
+            raise object_changed(self.url(name)) from None
+        if is_changed(version, entry):
+            raise object_changed(self.url(name))
+        return _Download(entry, start, data)
+
+    def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
+        directory, slash, stem = prefix.rpartition("/")
+        directory = directory or slash
+        try:
+            itself = self.stat(directory) if directory.strip("/") else Entry(directory, is_directory=True)
+        except _MISSING:
+            return Page([])
+        if not itself.is_directory:
+            return Page([])
+        if limit == 1 and not stem:
+            return Page([itself])
+        found = [] if stem or not directory.strip("/") else [itself]
+        pending = [entry for entry in self._children(directory) if entry.name.startswith(prefix)]
+        while pending:
+            if not is_unfinished((entry := pending.pop()).name):
+                found.append(entry)
+                if recursive and entry.is_directory and not entry.is_link:
+                    pending += self._children(entry.name)
+        return Page(found)
+
+    def put(self, draft: Draft, data: memoryview) -> None:
+        upload = self.start_upload(draft)
+        try:
+            upload.put_part(1, 0, data)
+            upload.complete()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def start_upload(self, draft: Draft, like: Entry | None = None) -> Upload:
+        return WrappedUpload(self, self._inner, draft)
+
+    def copy(self, source: Entry, draft: Draft) -> bool:
+        """Its own copy is neither pinned to a version nor sure to appear whole."""
+        return False
+
+    def rename(self, source: Entry, draft: Draft) -> bool:
+        if not self._inner.overrides("mv") or self.is_pattern(source.name):
+            return False
+        check_target(self, draft)
+        with self._inner.calling(source.name) as fs:
+            fs.makedirs(fs._parent(draft.name), exist_ok=True)
+            fs.mv(source.name, draft.name)
+        return True
+
+    def delete(self, files: Sequence[Entry]) -> None:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                if file.version and is_changed(file.version, self.stat(file.name)):
+                    raise object_changed(self.url(file.name))
+                with self._inner.calling(file.name) as fs:
+                    fs.rm_file(file.name)
+
+    def make_directory(self, name: str) -> None:
+        with self._inner.calling(name) as fs:
+            fs.makedirs(name, exist_ok=True)
+
+    def remove_directories(self, directories: Sequence[Entry]) -> None:
+        for name, *_ in directories:
+            left = list(self._children(name))
+            if all(is_unfinished(entry.name) for entry in left):  # What killed writers left goes too.
+                self.delete([Entry(entry.name) for entry in left])
+                with contextlib.suppress(FileNotFoundError):
+                    self.stat(name)  # One that was only implied has gone with its last file.
+                    with self._inner.calling(name) as fs:
+                        fs.rmdir(name)
+
+    def sign(self, name: str, seconds: int) -> str | None:
+        if not self._inner.overrides("sign"):
+            return None
+        with self._inner.calling(name) as fs:
+            return str(fs.sign(name, expiration=seconds))
+
+    def _children(self, directory: str) -> Iterator[Entry]:
+        try:
+            with self._inner.calling(directory) as fs:
+                _forget(fs, directory)
+                listed = fs.ls(directory, detail=True)
+        except _MISSING:
+            return
+        prefix = directory if directory in ("", "/") else directory + "/"
+        for info in listed:
+            # Filesystems differ on the slashes around a name, and some list the directory itself.
+            if (name := info["name"].strip("/")) != directory.strip("/"):
+                yield to_entry(prefix + name.rpartition("/")[2], info)
+
+
+class _Download:
+    def __init__(self, entry: Entry, start: int, data: bytes) -> None:
+        self.entry = entry
+        self.position = self._start = start
+        self.end = start + len(data)
+        self._data = memoryview(data)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        self.position = offset + len(target)
+        target[:] = self._data[offset - self._start : self.position - self._start]
+
+    def close(self) -> None:
+        self._data = memoryview(b"")
+
+
+def _forget(fs: AbstractFileSystem, name: str) -> None:
+    """Its own listings never expire, and answer `info` too."""
+    fs.invalidate_cache(name)
+    fs.invalidate_cache(fs._parent(name))

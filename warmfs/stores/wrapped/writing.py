@@ -1,0 +1,88 @@
+"""A write that appears whole: by a rename where there is one, and else by fsspec's deferred commit."""
+
+import contextlib
+import errno
+import uuid
+from typing import Any
+
+from warmfs import forks
+from warmfs.errors import os_error
+from warmfs.stores.base import Draft, Entry, Store, check_condition, unfinished_name
+from warmfs.stores.sequential import SequentialUpload
+from warmfs.stores.wrapped.inner import Inner
+
+_publishing = forks.Lock()  # Makes checking a condition and publishing one step, within this process.
+# fsspec's files publish what they hold when they are collected, which a child must not do for its parent.
+_open_files: set[Any] = set()
+
+
+class WrappedUpload(SequentialUpload):
+    def __init__(self, store: Store, inner: Inner, draft: Draft) -> None:
+        super().__init__(store)
+        self._store = store
+        self._inner = inner
+        self._name, self._condition, _ = draft
+        self._is_renamed = inner.overrides("mv")
+        self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_renamed else self._name
+        with inner.calling(self._name) as fs:
+            try:
+                self._file = fs.open(self._path, "wb", autocommit=self._is_renamed)
+            except FileNotFoundError:
+                fs.makedirs(fs._parent(self._name), exist_ok=True)
+                self._file = fs.open(self._path, "wb", autocommit=self._is_renamed)
+        _open_files.add(self._file)
+
+    def complete(self) -> None:
+        if self._is_renamed:
+            with self._inner.calling(self._name):
+                self._file.close()
+        with _publishing if self._condition else contextlib.nullcontext():
+            if self._is_renamed or self._condition:
+                check_target(self._store, Draft(self._name, self._condition))
+            with self._inner.calling(self._name) as fs:
+                if self._is_renamed:
+                    fs.mv(self._path, self._name)
+                else:
+                    _commit(self._file)
+                fs.invalidate_cache(self._name)
+        _open_files.discard(self._file)
+
+    def abort(self) -> None:
+        _open_files.discard(self._file)
+        with contextlib.suppress(FileNotFoundError), self._inner.calling(self._name) as fs:
+            if self._is_renamed:
+                try:
+                    self._file.close()
+                finally:
+                    fs.rm_file(self._path)
+            else:
+                _discard(self._file)
+
+    def _append(self, data: memoryview) -> None:
+        with self._inner.calling(self._name):
+            self._file.write(data.tobytes())  # It may keep what it is given, and our buffer is reused.
+
+
+def check_target(store: Store, draft: Draft) -> None:
+    """Renaming onto a directory may move the file into it."""
+    current: Entry | None = None
+    with contextlib.suppress(FileNotFoundError):
+        current = store.stat(draft.name)
+    check_condition(draft.condition, current, store.url(draft.name))
+    if current and current.is_directory:
+        raise os_error(errno.EISDIR, store.url(draft.name))
+
+
+def _commit(file: Any) -> None:
+    file.close()
+    if hasattr(file, "commit"):
+        file.commit()
+
+
+def _discard(file: Any) -> None:
+    try:
+        if hasattr(file, "discard"):
+            file.discard()
+    finally:
+        with contextlib.suppress(AttributeError):
+            file.closed = True  # So that it is not flushed when it is collected.
