@@ -71,15 +71,22 @@ class GcsBucket:
         from google.cloud import storage
 
         self.endpoint, self.name, self.fake = endpoint, new_name(), fake
-        self.client = storage.Client("project", AnonymousCredentials(), client_options={"api_endpoint": endpoint})
+        self.client = storage.Client(
+            "project", AnonymousCredentials(), client_options={"api_endpoint": endpoint}
+        )
         self.bucket = self.client.bucket(self.name)
         fake.create_bucket(self.name, **settings) if fake else self.client.create_bucket(self.bucket)
 
     def options(self, endpoint=None):
-        return {"endpoint_url": endpoint or self.endpoint, "token": "anon", "project": "project"}
+        patience = (
+            {} if self.fake else {"max_concurrency": 4}
+        )  # The emulator lets only five connections wait.
+        return {"endpoint_url": endpoint or self.endpoint, "token": "anon", "project": "project"} | patience
 
     def pending_uploads(self, prefix=""):
-        sessions = [name for name in self.fake.open_sessions() if name.startswith(prefix)] if self.fake else []
+        sessions = (
+            [name for name in self.fake.open_sessions() if name.startswith(prefix)] if self.fake else []
+        )
         return sessions + [key for key in self.keys(prefix) if ".warmfs-" in key]
 
     def keys(self, prefix=""):
@@ -137,11 +144,15 @@ class AzureContainer:
 
     def get(self, key):
         found = self.client.download_blob(key)
-        return Stored(found.readall(), found.properties.content_settings.content_type, found.properties.metadata)
+        return Stored(
+            found.readall(), found.properties.content_settings.content_type, found.properties.metadata
+        )
 
     @staticmethod
     def error(status, reply_status=None):
-        code = {403: "AuthorizationPermissionMismatch", 500: "OperationTimedOut", 503: "ServerBusy"}.get(status, "")
+        code = {403: "AuthorizationPermissionMismatch", 500: "OperationTimedOut", 503: "ServerBusy"}.get(
+            status, ""
+        )
         return faults.error(reply_status or status, code)
 
     @staticmethod

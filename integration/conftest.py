@@ -67,7 +67,9 @@ def certificates(tmp_path_factory):
 
     folder, authority = tmp_path_factory.mktemp("certificates"), trustme.CA()
     authority.cert_pem.write_to_path(folder / "authority.pem")
-    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(folder / "own.pem")
+    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(
+        folder / "own.pem"
+    )
     return folder / "authority.pem", folder / "own.pem"
 
 

@@ -174,7 +174,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             self.connection.shutdown(socket.SHUT_RDWR)
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = relay
 
     def _send(self, response: Response) -> None:
         headers = {n: v for n, v in response.headers.items() if n not in ("connection", "transfer-encoding")}

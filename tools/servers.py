@@ -62,7 +62,9 @@ def azurite(certificate: Path | None = None) -> Iterator[str]:
     command = [_find("azurite-blob", _INSTALLED / "azurite/node_modules/.bin"), "--blobHost", "127.0.0.1"]
     command += ["--blobPort", str(port), "--inMemoryPersistence", "--disableTelemetry", "--silent"]
     command += ["--skipApiVersionCheck"]
-    command += ["--oauth", "basic", "--cert", str(certificate), "--key", str(certificate)] if certificate else []
+    command += (
+        ["--oauth", "basic", "--cert", str(certificate), "--key", str(certificate)] if certificate else []
+    )
     with _serving(command, port, settings={"AZURITE_ACCOUNTS": f"{ACCOUNT}:{ACCOUNT_KEY}"}) as url:
         yield url.replace("http", "https") if certificate else url
 
@@ -73,7 +75,9 @@ def nginx(root: Path, certificate: Path, locations: str = "") -> Iterator[tuple[
     program = _find("nginx", _INSTALLED / "nginx/usr/sbin", Path("/usr/sbin"))
     plain, secure = free_port(), free_port()
     with tempfile.TemporaryDirectory(prefix="warmfs-nginx-") as folder:
-        scratch = "".join(f"{use}_temp_path {folder};" for use in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi"))
+        scratch = "".join(
+            f"{use}_temp_path {folder};" for use in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi")
+        )
         Path(folder, "nginx.conf").write_text(f"""
             daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}}
             http {{

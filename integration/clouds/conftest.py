@@ -63,7 +63,9 @@ def clock():
 @pytest.fixture
 def connect(bucket, proxy, clock):
     defaults = {"clock": clock, "part_size": bucket.part_size, "skip_instance_cache": True}
-    return lambda **options: warmfs.filesystem(bucket.protocol, **bucket.options(proxy.url) | defaults | options)
+    return lambda **options: warmfs.filesystem(
+        bucket.protocol, **bucket.options(proxy.url) | defaults | options
+    )
 
 
 @pytest.fixture

@@ -72,7 +72,9 @@ def pytest_generate_tests(metafunc):
         for name, lacks in LACKS.items()
         if name not in spared
     ]
-    metafunc.parametrize("site", ["cloud"] if metafunc.config.getoption("--cloud-path") else stores, indirect=True)
+    metafunc.parametrize(
+        "site", ["cloud"] if metafunc.config.getoption("--cloud-path") else stores, indirect=True
+    )
 
 
 @pytest.fixture
@@ -110,7 +112,9 @@ def _writable_site(request, directory, scratch):
         return Site(protocol, str(root), {}, lambda: [os.fspath(path) for path in root.rglob(".warmfs-*")])
     bucket = request.getfixturevalue(request.param)
     root = f"{bucket.name}/{directory}"
-    return Site(bucket.protocol, root, bucket.options(), lambda: bucket.pending_uploads(directory), bucket.part_size)
+    return Site(
+        bucket.protocol, root, bucket.options(), lambda: bucket.pending_uploads(directory), bucket.part_size
+    )
 
 
 @pytest.fixture

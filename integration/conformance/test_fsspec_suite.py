@@ -34,6 +34,7 @@ class TestPut(abstract.AbstractPutTests, Fixtures):
     pass
 
 
+@pytest.mark.needs("conditions")
 class TestPipe(abstract.AbstractPipeTests, Fixtures):
     pass
 

@@ -55,7 +55,9 @@ def test_sizes_around_a_part(fs, root, parts, more, part, large):
 
 @pytest.mark.parametrize("size", [1, None])
 @pytest.mark.parametrize(("mode", "compression"), [("wb", None), ("w", None), ("wb", "gzip"), ("w", "gzip")])
-def test_an_exception_in_a_with_block_keeps_the_old_object(fs, path, opener, mode, compression, size, caplog, large):
+def test_an_exception_in_a_with_block_keeps_the_old_object(
+    fs, path, opener, mode, compression, size, caplog, large
+):
     with pytest.raises(Boom), opener(mode, compression=compression, encoding="latin-1") as file:  # noqa: PT012
         file.write(large[:size] if "b" in mode else large[:size].decode("latin-1"))
         raise Boom

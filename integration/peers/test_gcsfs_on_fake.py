@@ -1,14 +1,5 @@
 """gcsfs works against the fake GCS, so the fake is not merely what warmfs expects."""
 
-import os
-
-# Read at import. The extended filesystem asks Google's gRPC hosts about each bucket, whatever the endpoint.
-os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
-os.environ["GCSFS_NO_TELEMETRY"] = "true"
-os.environ["NO_GCE_CHECK"] = "true"
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ["AZURE_TOKEN_CREDENTIALS"] = "EnvironmentCredential"
-
 import random
 
 import gcsfs.core

@@ -9,19 +9,17 @@ from warmfs.stats import Stats
 from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
 from warmfs.stores.buckets import BucketStore, split_name, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets, is_cold
-from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path, object_path
+from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path
 from warmfs.stores.gcs.composing import ComposedUpload
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_objects
 from warmfs.stores.gcs.directories import Directories
 from warmfs.stores.gcs.objects import describe_request, put_object, rewrite, to_entry
 from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.reading import request_range
 from warmfs.stores.gcs.resumable import ResumableUpload
 from warmfs.stores.gcs.signing import signed_url
-from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
-from warmfs.stores.http.headers import to_seconds
+from warmfs.stores.http.download import Body, HttpDownload
 from warmfs.stores.http.refusals import as_os_errors
-from warmfs.stores.http.retries import Transient
-from warmfs.stores.http.transport import Reply
 
 _LARGEST_OBJECT = 5 * 1024 * GIB
 
@@ -129,45 +127,10 @@ class GcsStore(BucketStore):
 
     def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
         plain, generation = self.split_version(name)
-        generation = version or generation
-        query = {"alt": "media"} | ({"generation": generation} if generation else {})
-        # Unless gzip is welcome, the server inflates an object that is stored so, and ignores the range.
-        headers = {"Range": range_header(start, end), "Accept-Encoding": "gzip"}
-
-        def describe() -> Entry:
-            return self._identified(
-                to_entry(name, self._client.call_once(describe_request(plain, generation)))
-            )
-
-        def entry_of(reply: Reply, size: int) -> Entry:
-            stored, sent = (
-                reply.headers.get(n) for n in ("x-goog-stored-content-encoding", "Content-Encoding")
-            )
-            if (stored == "gzip") != (sent == "gzip") and stored:
-                raise os_error(
-                    errno.EIO, self.url(name), "The object was recoded on its way; check any proxy"
-                )
-            if "x-goog-generation" not in reply.headers:
-                reply.give_up_slot()
-                return describe()
-            mtime = to_seconds(reply.headers.get("Last-Modified"))
-            return self._identified(Entry(name, size, reply.headers["x-goog-generation"], mtime))
-
-        with as_os_errors(name, pinned=name if version else None):
-            request = Request("GET", name, f"/download{object_path(plain)}", query, headers)
-            reply = self._client.open_once(request, also=(416,))
-            if reply.status == 416:  # The range is past the end, and this reply names no version.
-                reply.read_all()
-                return Body(describe())
-            if not version and "x-goog-generation" not in reply.headers:
-                # Some emulators leave it out. A stat before the reply and one after it do as well.
-                reply.close()
-                entry = describe()
-                body = self._request_range(name, start, end, entry.version) if entry.size else Body(entry)
-                if body.entry.version == entry.version:
-                    return body
-                raise Transient("the object changed while it was being opened")
-            return to_body(reply, self.url(name), functools.partial(entry_of, reply))
+        body = request_range(
+            self._client, name, plain, version or generation, start, end, is_pinned=bool(version)
+        )
+        return body._replace(entry=self._identified(body.entry))
 
     def _identified(self, entry: Entry) -> Entry:
         is_wanted = self._is_version_aware and not entry.is_directory

@@ -6,6 +6,7 @@ dot segments, follow redirects, and let `.netrc` replace a signature.
 
 import errno
 import http.client
+import io
 import os
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -49,6 +50,7 @@ class Reply:
         self.headers = response.headers
         self._raw = response.raw
         self._body = _socket_reader(response)
+        self._loaded: io.BytesIO | None = None
 
     @property
     def is_cut_short(self) -> bool:
@@ -59,10 +61,14 @@ class Reply:
         """For a reply that stays open while its holder does other things, which may need a slot."""
         self._release()
 
+    def load(self) -> None:
+        """Take in the body now, which leaves the server free to answer something else."""
+        self._loaded = io.BytesIO(self.read_all())
+
     def read_some(self, target: memoryview) -> int:
         """Receive straight into `target`. Short or 0 means that the body has ended, whole or not."""
         try:
-            return self._body.readinto(target)
+            return (self._loaded or self._body).readinto(target)
         except _NETWORK_ERRORS as error:
             self._raw.close()
             raise _transient(error) from None

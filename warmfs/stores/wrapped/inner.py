@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -44,7 +45,9 @@ class Inner:
         return str(self.original.unstrip_protocol(name)).partition("?" if "://" in name else "\0")[0]
 
     def overrides(self, method: str) -> bool:
-        return getattr(type(self.original), method) is not getattr(AbstractFileSystem, method)
+        """Whether the filesystem has that method of its own, and not just fsspec's default."""
+        owner = next((cls for cls in type(self.original).__mro__ if method in vars(cls)), AbstractFileSystem)
+        return owner not in (AbstractFileSystem, AsyncFileSystem)
 
     @contextlib.contextmanager
     def calling(self, name: str) -> Iterator[Any]:

@@ -28,7 +28,9 @@ def to_entry(name: str, info: Mapping[str, Any], *, is_read: bool = False) -> En
     if identity and not identity.startswith("W/"):
         version = identity.strip('"')
     else:
-        version = " ".join(map(str, [identity, size, fields.get("ino", ""), *times]))
+        version = " ".join(
+            map(str, [identity, size, fields.get("ino", ""), *(_seconds(each) or each for each in times)])
+        )
         if not times or not _has_settled(times, may_wait=is_read):
             version = private_version(version)
     return Entry(name, size, version, mtime, is_link=is_link)

@@ -1,4 +1,7 @@
-"""A write that appears whole: by a rename where there is one, and else by fsspec's deferred commit."""
+"""A write goes to a hidden name, and is then renamed or copied into place.
+
+fsspec's deferred commit is the last resort, since filesystems are free to ignore it, and some do.
+"""
 
 import contextlib
 import errno
@@ -22,35 +25,38 @@ class WrappedUpload(SequentialUpload):
         self._store = store
         self._inner = inner
         self._name, self._condition, _ = draft
-        self._is_renamed = inner.overrides("mv")
-        self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_renamed else self._name
+        self._is_staged = any(map(inner.overrides, ("mv", "cp_file", "_cp_file")))
+        self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_staged else self._name
         with inner.calling(self._name) as fs:
             try:
-                self._file = fs.open(self._path, "wb", autocommit=self._is_renamed)
+                self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
             except FileNotFoundError:
                 fs.makedirs(fs._parent(self._name), exist_ok=True)
-                self._file = fs.open(self._path, "wb", autocommit=self._is_renamed)
+                self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
         _open_files.add(self._file)
 
     def complete(self) -> None:
-        if self._is_renamed:
+        if self._is_staged:
             with self._inner.calling(self._name):
                 self._file.close()
         with _publishing if self._condition else contextlib.nullcontext():
-            if self._is_renamed or self._condition:
+            if self._is_staged or self._condition:
                 check_target(self._store, Draft(self._name, self._condition))
             with self._inner.calling(self._name) as fs:
-                if self._is_renamed:
+                if not self._is_staged:
+                    _commit(self._file)
+                elif self._inner.overrides("mv"):
                     fs.mv(self._path, self._name)
                 else:
-                    _commit(self._file)
+                    fs.cp_file(self._path, self._name)
+                    fs.rm_file(self._path)
                 fs.invalidate_cache(self._name)
         _open_files.discard(self._file)
 
     def abort(self) -> None:
         _open_files.discard(self._file)
         with contextlib.suppress(FileNotFoundError), self._inner.calling(self._name) as fs:
-            if self._is_renamed:
+            if self._is_staged:
                 try:
                     self._file.close()
                 finally:

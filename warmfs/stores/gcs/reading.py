@@ -1,0 +1,59 @@
+"""One attempt at a range of an object's stored bytes."""
+
+import errno
+
+from warmfs.errors import os_error
+from warmfs.stores.base import Entry, clip
+from warmfs.stores.gcs.client import Client, Request, object_path
+from warmfs.stores.gcs.objects import describe_request, to_entry
+from warmfs.stores.http.download import Body, range_header, to_body
+from warmfs.stores.http.headers import to_seconds
+from warmfs.stores.http.refusals import as_os_errors
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.http.transport import Reply
+
+_GENERATION = "x-goog-generation"
+
+
+def request_range(
+    client: Client, name: str, plain_name: str, generation: str, start: int, end: int, *, is_pinned: bool
+) -> Body:
+    """`name` may end in a generation, and `plain_name` does not."""
+
+    def get(start: int, end: int) -> Reply:
+        query = {"alt": "media"} | ({"generation": generation} if generation else {})
+        # Unless gzip is welcome, the server inflates an object that is stored so, and ignores the range.
+        headers = {"Range": range_header(start, end), "Accept-Encoding": "gzip"}
+        return client.open_once(
+            Request("GET", name, f"/download{object_path(plain_name)}", query, headers), also=(416,)
+        )
+
+    def describe() -> Entry:
+        return to_entry(name, client.call_once(describe_request(plain_name, generation)))
+
+    with as_os_errors(name, pinned=name if is_pinned else None):
+        reply = get(start, end)
+        if reply.status == 416:  # The range is past the end, and this reply names no version.
+            reply.read_all()
+            return Body(describe())
+        if _GENERATION in reply.headers:
+            return to_body(reply, f"gs://{name}", lambda size: _entry(name, size, reply))
+        # Some emulators leave it out. A stat before the bytes and one after them do as well.
+        reply.close()
+        before = describe()
+        start, end = clip(start, end, before.size)
+        if start >= end:
+            return Body(before)
+        (reply := get(start, end)).load()
+        if describe().version != before.version:
+            raise Transient("the object changed while it was being read")
+        return to_body(reply, f"gs://{name}", lambda _: before)
+
+
+def _entry(name: str, size: int, reply: Reply) -> Entry:
+    stored, sent = (
+        reply.headers.get(each) for each in ("x-goog-stored-content-encoding", "Content-Encoding")
+    )
+    if stored and (stored == "gzip") != (sent == "gzip"):
+        raise os_error(errno.EIO, f"gs://{name}", "The object was recoded on its way; check any proxy")
+    return Entry(name, size, reply.headers[_GENERATION], to_seconds(reply.headers.get("Last-Modified")))
