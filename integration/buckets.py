@@ -101,8 +101,8 @@ class GcsBucket:
         blob.upload_from_string(data, content_type)
 
     def get(self, key):
-        blob = self.bucket.get_blob(key)
-        return Stored(blob.download_as_bytes(checksum="crc32c"), blob.content_type, blob.metadata or {})
+        blob, data = self.bucket.get_blob(key), self.bucket.blob(key).download_as_bytes(checksum="crc32c")
+        return Stored(data, blob.content_type, blob.metadata or {})
 
     @staticmethod
     def error(status, reply_status=None):

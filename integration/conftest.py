@@ -1,5 +1,7 @@
 """Servers start on first use. One that is missing fails its tests."""
 
+import socket
+
 import pytest
 
 from integration.buckets import AzureContainer, GcsBucket, S3Bucket
@@ -89,3 +91,19 @@ def nginx(nginx_pair):
 @pytest.fixture
 def nginx_tls(nginx_pair):
     return nginx_pair[1]
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """For tests of credentials, whose libraries know the addresses of real services."""
+    resolve, refused = socket.getaddrinfo, []
+
+    def resolve_loopback(host, *others, **named):
+        if host not in ("127.0.0.1", "localhost"):
+            refused.append(host)
+            raise socket.gaierror(f"{host} is not loopback")
+        return resolve(host, *others, **named)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)
+    yield
+    assert refused == []

@@ -8,6 +8,7 @@ import pytest
 
 import warmfs
 from tests.helpers import in_threads, run_python
+from tools.isolation import NOWHERE
 
 
 def test_the_public_names():
@@ -46,15 +47,25 @@ def test_entry_points_need_no_import_and_plain_schemes_need_register():
         print(*(fsspec.get_filesystem_class("warm+" + name).__name__ for name in ("s3", "s3a", "file")))
         print("s3" in fsspec.registry)
         sys.modules["warmfs"].register()
-        print(fsspec.filesystem("s3") is fsspec.filesystem("s3a") is fsspec.filesystem("warm+s3"))
+        clouds = ["s3 s3a warm+s3a", "gs gcs warm+gs warm+gcs", "az abfs abfss warm+az warm+abfs warm+abfss"]
+        print(*(len({id(fsspec.filesystem(name)) for name in names.split()}) for names in clouds))
     """
     lines = run_python(script).stdout.splitlines()
-    assert lines == ["hello False", "S3FileSystem S3FileSystem LocalFileSystem", "False", "True"]
+    assert lines == ["hello False", "S3FileSystem S3FileSystem LocalFileSystem", "False", "1 1 1"]
 
 
-def test_a_missing_extra_is_named():
-    result = run_python("import sys; sys.modules['botocore'] = None; import warmfs; warmfs.open('s3://b/k')")
-    assert "ImportError: S3 needs botocore, which is not installed. Install warmfs[s3]" in result.stderr
+@pytest.mark.parametrize(
+    ("module", "scheme", "package", "extra"),
+    [
+        ("botocore", "s3", "botocore", "s3"),
+        ("google", "gs", "google-auth", "gcs"),
+        ("azure", "az", "azure-identity", "azure"),
+    ],
+)
+def test_a_missing_extra_is_named(module, scheme, package, extra):
+    script = f"import sys; sys.modules['{module}'] = None; import warmfs; warmfs.open('{scheme}://b/k')"
+    result = run_python(script, AZURE_STORAGE_CONNECTION_STRING=f"BlobEndpoint={NOWHERE}/account")
+    assert f"needs {package}, which is not installed. Install warmfs[{extra}]" in result.stderr
 
 
 def test_equal_options_give_one_filesystem_until_the_environment_changes(monkeypatch):
@@ -108,6 +119,12 @@ def test_open_takes_local_paths(tmp_path, monkeypatch):
         ("s3://key:hush@b/k", "holds no credentials"),
         ("s3://key:hush/hush/hush/hush/hush@b/k", "holds no credentials"),
         ("s3://127.0.0.1:9000/b/k", "endpoint_url"),
+        ("gs://b/../other/k", "out of the bucket"),
+        ("gs:///k", "bucket is missing"),
+        ("az://c/k?sv=1&sig=hush", "sas_token"),
+        ("abfs://c@account.example.com/k", "container@account.dfs.core.windows.net"),
+        ("https:///k?hush", "Malformed URL"),
+        ("https://me:hush@host:port/k", "Malformed URL"),
         ("", "empty"),
     ],
 )

@@ -1,10 +1,13 @@
+import asyncio
 import math
 
 import pytest
 
 import warmfs
 from tests.helpers import KIB, MIB
+from warmfs.filesystems.azure import AzureFileSystem
 from warmfs.options import Options
+from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.s3.options import S3Options
 
 
@@ -120,3 +123,78 @@ def test_empty_aws_variables_count_as_unset(monkeypatch):
     for name in ("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION", "AWS_SESSION_TOKEN", "AWS_CA_BUNDLE"):
         monkeypatch.setenv(name, "")
     assert "testkey%2F" in warmfs.filesystem("s3").sign("bucket/key")
+
+
+KEY = "a2V5"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options", "named"),
+    [
+        ("s3", {"session": object()}, "session"),
+        ("s3", {"config_kwargs": {"signature_version": "s3"}}, "signature_version"),
+        ("s3", {"config_kwargs": {"s3": {"use_accelerate_endpoint": True}}}, "use_accelerate_endpoint"),
+        ("s3", {"config_kwargs": {"client_cert": "a.pem"}}, "client_cert"),
+        ("s3", {"s3_additional_kwargs": {"ObjectLockMode": "COMPLIANCE"}}, "ObjectLockMode"),
+        ("s3", {"s3_additional_kwargs": {"SSECustomerKey": "hush"}}, "SSECustomerKey"),
+        ("gs", {"token": "browser"}, "token"),
+        ("gs", {"token": 7}, "token"),
+        ("gs", {"token": "hush", "anon": True}, "anon"),
+        ("gs", {"session_kwargs": {"connector": object()}}, "connector"),
+        ("gs", {"projekt": "a"}, "Did you mean 'project'"),
+        ("az", {"location_mode": "secondary"}, "location_mode"),
+        ("az", {"request_session": object()}, "request_session"),
+        ("az", {"account_key": "hush!"}, "account_key"),
+        ("az", {"sas_token": "hush"}, "sas_token"),
+        ("az", {"connection_string": "AccountKey=hush"}, "connection_string"),
+        ("az", {"account_name": "a.blob.core.windows.net"}, "account_host"),
+        (
+            "az",
+            {"account_name": "b", "connection_string": f"AccountName=a;AccountKey={KEY}"},
+            "not for the account",
+        ),
+        ("az", {"client_secret": "hush"}, "go together"),
+        ("az", {"credential": type("Aio", (), {"get_token": asyncio.sleep})()}, "credential.*aio"),
+        ("az", {"account_name": "a", "account_host": "http://example.com"}, "plain HTTP"),
+        ("http", {"get_client": object()}, "get_client"),
+        ("memory", {"content_type": "a/b"}, "content_type"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(protocol, options, named):
+    with pytest.raises(ValueError, match=named) as caught:
+        warmfs.filesystem(protocol, **options)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "endpoint"),
+    [
+        ({"account_name": " Mine "}, "https://mine.blob.core.windows.net"),
+        ({"account_host": "mine.blob.core.usgovcloudapi.net"}, "https://mine.blob.core.usgovcloudapi.net"),
+        ({"connection_string": "UseDevelopmentStorage=true"}, "http://127.0.0.1:10000/devstoreaccount1"),
+        (
+            {"connection_string": f"AccountName=mine;AccountKey={KEY};EndpointSuffix=core.chinacloudapi.cn"},
+            "https://mine.blob.core.chinacloudapi.cn",
+        ),
+        (
+            AzureFileSystem._get_kwargs_from_urls("abfss://c@mine.dfs.core.chinacloudapi.cn/a"),
+            "https://mine.blob.core.chinacloudapi.cn",
+        ),
+    ],
+)
+def test_azure_endpoints(given, endpoint):
+    assert AzureOptions.parse(given).endpoint == endpoint
+
+
+def test_one_accounts_secrets_in_the_environment_are_not_sent_to_another(monkeypatch):
+    assert AzureOptions.parse({"account_name": "other"}).account_key is None
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    with pytest.raises(ValueError, match="No Azure account is named"):
+        warmfs.open("az://container/a")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "mine")
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "?sv=1&sig=hush")
+    assert [AzureOptions.parse({"account_name": name}).sas_token for name in (None, "mine", "other")] == [
+        *["sv=1&sig=hush"] * 2,
+        None,
+    ]
+    assert "hush" not in repr(AzureOptions.parse({}))

@@ -29,6 +29,18 @@ def test_addresses(name, region, address):
     )
 
 
+@pytest.mark.parametrize(
+    ("endpoint", "address"),
+    [
+        (Endpoint("https://host:9000", "virtual"), "https://bucket.host:9000/a"),
+        (Endpoint("http://127.0.0.1:9000", "virtual"), "http://127.0.0.1:9000/bucket/a"),
+        (Endpoint(None, "path", secure=False), "http://s3.us-east-1.amazonaws.com/bucket/a"),
+    ],
+)
+def test_addressing_styles(endpoint, address):
+    assert endpoint.address("bucket/a", {}, "us-east-1") == address
+
+
 class Stopped(Exception):
     pass
 

@@ -4,7 +4,7 @@
         proxy.spoil(cut_after(70_000), method="GET", times=1)
 
 A fault is a function `(request, forward) -> Response | None`. `forward(request)` asks the real server;
-returning None hangs up without a word.
+returning None hangs up without a word. Given a function for an endpoint, the proxy is a mock server.
 """
 
 import contextlib
@@ -42,6 +42,7 @@ class Response:
     body: bytes = b""
     headers: dict[str, str] = dataclasses.field(default_factory=dict)  # Names in lower case.
     cut_after: int | None = None
+    is_chunked: bool = False  # Sent without a length.
 
 
 Forward = Callable[[Request], Response]
@@ -67,7 +68,9 @@ def lose_reply(request: Request, forward: Forward) -> None:
 
 
 def flip_a_byte(request: Request, forward: Forward) -> Response:
-    return forward(dataclasses.replace(request, body=bytes([request.body[0] ^ 1]) + request.body[1:]))
+    body = bytearray(request.body)
+    body[len(body) // 2] ^= 1
+    return forward(dataclasses.replace(request, body=bytes(body)))
 
 
 def without_headers(*names: str) -> Fault:
@@ -90,12 +93,12 @@ class _Rule:
 class FaultProxy(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, upstream: str, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, upstream: str | Forward, tls: ssl.SSLContext | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
-        self._upstream = urlsplit(upstream).netloc
+        self._upstream = upstream
         self._lock = threading.Lock()  # Guards the rules and the counts.
         self._rules: list[_Rule] = []
         self._in_flight = 0
@@ -152,7 +155,10 @@ class FaultProxy(ThreadingHTTPServer):
         """Clients hang up on unwanted bodies; a fault that raises shows as a hang-up."""
 
     def _forward(self, request: Request) -> Response:
-        with contextlib.closing(http.client.HTTPConnection(self._upstream, timeout=60)) as connection:
+        if callable(self._upstream):
+            return self._upstream(request)
+        server = urlsplit(self._upstream).netloc
+        with contextlib.closing(http.client.HTTPConnection(server, timeout=60)) as connection:
             connection.request(request.method, request.target, request.body or None, request.headers)
             reply = connection.getresponse()
             return Response(reply.status, reply.read(), {name.lower(): v for name, v in reply.getheaders()})
@@ -178,11 +184,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, response: Response) -> None:
         headers = {n: v for n, v in response.headers.items() if n not in ("connection", "transfer-encoding")}
-        if self.command != "HEAD":
-            headers["content-length"] = str(len(response.body))
+        body = response.body
+        if response.is_chunked:
+            headers["transfer-encoding"] = "chunked"
+            chunks = [*(body[start : start + 1000] for start in range(0, len(body), 1000)), b""]
+            body = b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks)
+        elif self.command != "HEAD":
+            headers["content-length"] = str(len(body))
         self.send_response_only(response.status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(response.body[: response.cut_after])
+            self.wfile.write(body[: response.cut_after])

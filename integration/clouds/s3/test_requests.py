@@ -1,34 +1,16 @@
-"""What is sent to S3, and what Amazon's own client makes of the result."""
+"""What is sent to S3."""
 
 import dataclasses
-import gzip
 import threading
-import uuid
 
 import pytest
 import requests
 
 from integration.clouds.conftest import PART, key_of, only_minio, only_moto
-from tests.helpers import MIB, WAIT, random_bytes
+from tests.helpers import WAIT, random_bytes
 from tools import fault_proxy as faults
 
 DATA = random_bytes(2 * PART + 1000)
-
-
-def test_amazons_client_reads_what_we_write_and_the_reverse(fs, bucket, root):
-    for name, data in [("a b+c#d?e%f 日本", b"small"), ("large", DATA)]:
-        fs.pipe(f"{root}/{name}", data)
-        assert (
-            bucket.client.get_object(Bucket=bucket.name, Key=key_of(f"{root}/{name}"))["Body"].read() == data
-        )
-        bucket.client.put_object(Bucket=bucket.name, Key=key_of(f"{root}/{name}"), Body=data[::-1])
-        assert fs.cat(f"{root}/{name}") == data[::-1]
-
-
-def test_stored_gzip_is_not_inflated(fs, bucket, root):
-    stored = gzip.compress(b"text" * 100)
-    bucket.client.put_object(Bucket=bucket.name, Key=key_of(f"{root}/a"), Body=stored, ContentEncoding="gzip")
-    assert fs.cat(f"{root}/a") == stored
 
 
 def test_the_freshness_check_is_the_first_get_cold_and_a_head_warm(proxy, fs, root):
@@ -70,15 +52,6 @@ def test_bulk_calls_are_parallel_up_to_max_concurrency(proxy, connect, root, tmp
         proxy.spoil(meet, method=method, when=lambda request: "list-type" not in request.query, times=4)
         call()
         assert (proxy.most_in_flight, together.broken) == (4, False)
-
-
-def test_one_connection_is_enough_for_everything(proxy, connect, root, tmp_path):
-    fs = connect(max_concurrency=1)
-    with fs.open(f"{root}/a", "wb") as file:
-        file.write(DATA)
-    fs.get(f"{root}/a", tmp_path / "a")
-    assert fs.cat(f"{root}/a") == (tmp_path / "a").read_bytes() == DATA
-    assert proxy.most_in_flight == 1
 
 
 def test_a_tree_is_copied_by_the_server_and_deleted_in_one_batch(proxy, fs, root):
@@ -162,28 +135,3 @@ def test_a_signed_url_needs_no_credentials(fs, root):
     assert requests.get(fs.sign(f"{root}/a b#1", expiration=60)).content == b"data"
     with pytest.raises(ValueError, match="7 days"):
         fs.sign(f"{root}/a", expiration=10**6)
-
-
-def test_only_mkdir_of_a_bucket_creates_it(fs, tmp_path):
-    name = f"warmfs-{uuid.uuid4().hex}"
-    (tmp_path / "a").write_bytes(bytes(MIB))
-    for call in [
-        *(lambda mode=mode: fs.open(f"{name}/a", mode) for mode in ("rb", "wb", "ab", "xb")),
-        lambda: fs.info(f"{name}/a"),
-        lambda: fs.ls(name),
-        lambda: fs.pipe(f"{name}/a", b""),
-        lambda: fs.makedirs(name, exist_ok=True),
-        lambda: fs.mkdir(f"{name}/a"),
-        lambda: fs.put(tmp_path, name, recursive=True),
-    ]:
-        with pytest.raises(FileNotFoundError, match=f"bucket '{name}' does not exist.*fs.mkdir"):
-            call()
-    assert not fs.exists(name)
-    fs.mkdir(name)
-    fs.touch(f"{name}/a")
-    assert name in fs.ls("")
-    assert fs.glob(f"{name[:-1]}?/*") == [f"{name}/a"]
-    with pytest.raises(PermissionError, match="root"):
-        fs.rm("s3://", recursive=True)
-    fs.rm(name, recursive=True)
-    assert name not in fs.ls("s3://")

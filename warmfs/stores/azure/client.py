@@ -30,6 +30,7 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     body: memoryview | None = None
     silence: float | None = None
+    has_fallback: bool = False  # The caller has another way, should the server not know this one.
 
 
 def head(name: str, version_id: str = "") -> Request:
@@ -82,7 +83,9 @@ class Client:
         if refusal.status == 401 and not refusal.is_source_unreadable and self.identity.reject(headers):
             cause = f"{refusal}; check or renew the credentials"
             raise Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)
-        raise _judge(refusal, reply)
+        raise (
+            Refused(refusal) if request.has_fallback and refusal.is_unimplemented else _judge(refusal, reply)
+        )
 
     def _read_document(self, reply: Reply) -> Element | None:
         body = reply.read_all()

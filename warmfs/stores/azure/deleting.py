@@ -50,7 +50,8 @@ def _send_batch(client: Client, container: str, blobs: Sequence[Entry]) -> dict[
     content_type, body = batches.encode([call(blob) for blob in blobs])
     query = {"restype": "container", "comp": "batch"}
     try:
-        reply = client.open_once(Request("POST", container, query, {"Content-Type": content_type}, body))
+        request = Request("POST", container, query, {"Content-Type": content_type}, body, has_fallback=True)
+        reply = client.open_once(request)
     except Refused:  # Not every kind of account or SAS allows batches.
         return _send_singly(client, blobs)
     results = batches.decode(reply.headers.get("Content-Type", ""), reply.read_all(), len(blobs))

@@ -61,9 +61,14 @@ class AzureRefusal(Refusal):
         return self.status == 404 and self.code in ("", "BlobNotFound", "PathNotFound", _SOURCE_REFUSED)
 
     @property
+    def is_unimplemented(self) -> bool:
+        """Azurite says so with a 500 that has no code, which the service's own always has."""
+        return self.status == 501 or (self.status == 500 and not self.code)
+
+    @property
     def is_source_unreadable(self) -> bool:
         """The service would not fetch a copy's source, as behind a firewall, though we can."""
-        return self.status == 501 or (self.code == _SOURCE_REFUSED and self.status in (401, 403))
+        return self.is_unimplemented or (self.code == _SOURCE_REFUSED and self.status in (401, 403))
 
     def explain(self, name: str) -> OSError:
         url = self.prefix + name

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import errno
 import os
 import uuid
@@ -54,18 +55,17 @@ class BlockUpload:
             self._blocks[number] = [self._stage_bytes(data)] if data else []
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
-        def headers() -> dict[str, str]:
-            return {
-                **self._client.identity.source_of_copy(
-                    *self._store.split_version(source.name), is_fetched=True
-                ),
-                "x-ms-source-range": f"bytes={offset}-{offset + size - 1}",
-                "x-ms-source-if-match": to_etag(source.version),
-            }
+        def request() -> Request:
+            headers = self._client.identity.source_of_copy(
+                *self._store.split_version(source.name), is_fetched=True
+            )
+            headers["x-ms-source-range"] = f"bytes={offset}-{offset + size - 1}"
+            headers["x-ms-source-if-match"] = to_etag(source.version)
+            return Request("PUT", self._name, {}, headers, EMPTY, SLOW_OPERATION_SECONDS, has_fallback=True)
 
         with as_os_errors(self._name, pinned=source.name):
             try:
-                self._blocks[number] = [self._stage(headers, EMPTY, SLOW_OPERATION_SECONDS)]
+                self._blocks[number] = [self._stage(request)]
             except Refused as refused:
                 if not (isinstance(refused.refusal, AzureRefusal) and refused.refusal.is_source_unreadable):
                     raise
@@ -87,16 +87,16 @@ class BlockUpload:
         """Azure has no abort. Staged blocks are invisible, and go with the next commit or after a week."""
 
     def _stage_bytes(self, data: memoryview) -> str:
-        checksum = {"Content-MD5": content_md5(data)}
-        return self._stage(lambda: checksum, data)
+        request = Request("PUT", self._name, headers={"Content-MD5": content_md5(data)}, body=data)
+        return self._stage(lambda: request)
 
-    def _stage(
-        self, headers: Callable[[], Mapping[str, str]], body: memoryview, silence: float | None = None
-    ) -> str:
+    def _stage(self, request: Callable[[], Request]) -> str:
+        """The request is made anew for each attempt, since it may hold a token."""
+
         def send(id_bytes: int) -> str:
             query = {"comp": "block", "blockid": base64.b64encode(os.urandom(id_bytes)).decode()}
             self._client.retries("PUT", self._name).run(
-                lambda: self._client.call_once(Request("PUT", self._name, query, headers(), body, silence))
+                lambda: self._client.call_once(dataclasses.replace(request(), query=query))
             )
             return query["blockid"]
 

@@ -76,7 +76,7 @@ class Directories:
             yield from listing.get("items", ())
 
     def _object_page(self, bucket: str, key: str, query: dict[str, str], recursive: bool) -> Page:
-        has_folders = self._buckets.is_hierarchical(bucket)
+        has_folders = self._buckets.is_hierarchical(f"{bucket}/{key}")
         if not recursive:
             query |= {"delimiter": "/"} | ({"includeFoldersAsPrefixes": "true"} if has_folders else {})
         listing = self._list(bucket, _OBJECTS, query | {"fields": _FIELDS})

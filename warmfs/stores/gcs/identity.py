@@ -122,7 +122,7 @@ class Identity:
         return credentials
 
     def _from_info(self, info: Any, request: Request) -> Any:
-        if not isinstance(info, Mapping):
+        if not isinstance(info, Mapping) or not {"type", "private_key", "refresh_token"} & info.keys():
             raise ValueError("expected the JSON object of a key file")
         self._found_project = info.get("project_id") or info.get("quota_project_id")
         if "private_key" in info:

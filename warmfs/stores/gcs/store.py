@@ -7,7 +7,7 @@ from warmfs.errors import os_error
 from warmfs.options import GIB, Options
 from warmfs.stats import Stats
 from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
-from warmfs.stores.buckets import BucketStore, split_name, whole_seconds
+from warmfs.stores.buckets import BucketStore, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets, is_cold
 from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path
 from warmfs.stores.gcs.composing import ComposedUpload
@@ -91,7 +91,7 @@ class GcsStore(BucketStore):
                 base = self._client.call(describe_request(like.name, like.version))
         # An object under a customer's own key does not show its checksum.
         can_join = base is None or ("crc32c" in base and not is_cold(base))
-        if can_join and self._buckets.suits_composing(split_name(draft.name)[0]):
+        if can_join and self._buckets.suits_composing(draft.name):
             return ComposedUpload(self._client, draft, base)
         return ResumableUpload(self, self._client, draft, base)
 

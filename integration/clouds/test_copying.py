@@ -1,0 +1,63 @@
+"""`warmfs.copy` from one cloud to another."""
+
+import uuid
+
+import fsspec
+import pytest
+
+import warmfs
+from integration.clouds.conftest import key_of, only
+from tests.helpers import KIB
+
+
+@pytest.fixture
+def there(gcs):
+    directory = uuid.uuid4().hex
+    yield f"gs://{gcs.name}/{directory}"
+    assert gcs.pending_uploads(directory) == []
+
+
+@only("minio", "azurite", "gcs_resumable")
+def test_a_tree_goes_there_and_back(bucket, direct, gcs, root, there, large):
+    content = {"a b#1": b"small", "empty": b"", "sub/large": large}
+    direct.pipe({f"{root}/d/{name}": data for name, data in content.items()})
+    direct.mkdir(f"{root}/d/bare")
+    ours, theirs = (each.options() | {"part_size": each.part_size} for each in (bucket, gcs))
+    here, callback = f"{bucket.protocol}://{root}", fsspec.Callback()
+    warmfs.copy(f"{here}/d", there, recursive=True, source_options=ours, target_options=theirs)
+    warmfs.copy(
+        there, f"{here}/back", recursive=True, source_options=theirs, target_options=ours, callback=callback
+    )
+    assert {name: bucket.get(key_of(f"{root}/back/{name}")).data for name in content} == content
+    assert (direct.isdir(f"{root}/back/bare"), callback.value) == (True, callback.size)
+    with pytest.raises(FileExistsError):
+        warmfs.copy(
+            f"{there}/sub/*", f"{here}/back/sub/", overwrite=False, source_options=theirs, target_options=ours
+        )
+
+
+@only("gcs")
+def test_a_source_that_changes_is_copied_afresh_and_one_that_fails_leaves_the_target(
+    proxy, bucket, direct, root, there
+):
+    def is_later(request):
+        return not request.headers.get("range", "bytes=0-").startswith("bytes=0-")
+
+    def copy():
+        source = bucket.options(proxy.url) | {"clock": warmfs.FakeClock(0), "cache_block_size": KIB}
+        warmfs.copy(
+            f"gs://{root}/a",
+            there,
+            source_options=source,
+            target_options=bucket.options() | {"part_size": KIB},
+        )
+
+    direct.pipe(f"{root}/a", b"A" * 5 * KIB)
+    proxy.spoil(lambda *_: direct.pipe(f"{root}/a", b"B" * 6 * KIB), when=is_later, times=1)
+    copy()
+    assert direct.cat(there) == b"B" * 6 * KIB
+    direct.pipe(f"{root}/a", b"C" * 5 * KIB)
+    proxy.spoil(bucket.error(403), when=is_later)
+    with pytest.raises(PermissionError, match=root):
+        copy()
+    assert direct.cat(there) == b"B" * 6 * KIB

@@ -1,0 +1,169 @@
+"""`warm::` over filesystems that are less well behaved than those of the conformance suite."""
+
+import io
+import os
+import pickle
+import tarfile
+import threading
+import time
+import uuid
+import zipfile
+
+import fsspec
+import pytest
+from fsspec.spec import AbstractBufferedFile
+
+import warmfs
+from tests.helpers import KIB, in_threads, random_bytes, start_fork
+
+DATA = random_bytes(100 * KIB)
+
+
+class Bare(fsspec.AbstractFileSystem):
+    """It has no rename or copy, lists once for good, and allows one call at a time, in one process."""
+
+    protocol = "bare"
+    cachable = False
+
+    def __init__(self, objects, **facts):
+        super().__init__()
+        self.objects, self.facts, self.busy, self.owner = objects, facts, threading.Lock(), os.getpid()
+
+    def ls(self, path, detail=True, **kwargs):
+        if "" not in self.dircache:
+            self.dircache[""] = [
+                {"name": n, "size": len(d), "type": "file", **self.facts} for n, d in self.objects.items()
+            ]
+        return [info for info in self.dircache[""] if path in ("", info["name"])]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.clear()
+
+    def cat_file(self, path, start=None, end=None):
+        assert (self.busy.acquire(blocking=False), self.owner) == (True, os.getpid())
+        os.sched_yield()
+        self.busy.release()
+        return self.objects[path][start:end]
+
+    def _open(self, path, mode, **kwargs):
+        return BareFile(self, path, mode, **kwargs | {"block_size": 5 * KIB})
+
+
+class BareFile(AbstractBufferedFile):
+    sent = b""
+
+    def _upload_chunk(self, final=False):
+        self.sent += self.buffer.getvalue()
+        if final:
+            self.fs.objects[self.path] = self.sent
+
+
+def over(inner, **options):
+    return warmfs.filesystem(
+        "warm", fs=inner, **{"clock": warmfs.FakeClock(0), "cache_block_size": KIB} | options
+    )
+
+
+def test_a_chain_gives_one_filesystem_and_one_cache_for_all_its_files():
+    top, clock = f"/{uuid.uuid4().hex}", warmfs.FakeClock(0)
+    fsspec.filesystem("memory").pipe({f"{top}/a": DATA, f"{top}/b": b"b"})
+    for _ in range(2):
+        files = fsspec.open_files(f"warm::memory://{top}/*", warm={"clock": clock})
+        assert [file.open().read() for file in files] == [DATA, b"b"]
+    fs, path = fsspec.url_to_fs(f"warm::memory://{top}/b", clock=clock)
+    assert (fs is files.fs, fs.stats().bytes_fetched) == (True, len(DATA) + 1)
+    assert fsspec.open(pickle.loads(pickle.dumps(fs)).unstrip_protocol(path)).open().read() == b"b"
+
+
+def test_archives_under_and_over(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("d/a", DATA)
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        member = tarfile.TarInfo("d/a")
+        member.size = len(DATA)
+        archive.addfile(member, io.BytesIO(DATA))
+    for kind in ("zip", "tar"):
+        source = f"file://{tmp_path}/a.{kind}"
+        for url in (
+            f"warm::{kind}://d/a::{source}",
+            f"{kind}://d/a::warm::{source}",
+            f"{kind}://d/a::warm+{source}",
+        ):
+            with fsspec.open(url) as file:
+                assert file.read() == DATA
+        fs = fsspec.url_to_fs(f"warm::{kind}://d::{source}")[0]
+        assert (fs.find(""), fs.ls("d"), fs.isdir("d")) == (["d/a"], ["d/a"], True)
+
+
+def test_over_one_of_our_own_there_is_one_cache(root):
+    with warmfs.open(f"warm::warm+memory://{root}/a", "wb", cache_bytes="3MiB") as file:
+        file.write(DATA)
+    fs, path = fsspec.url_to_fs(f"warm::warm+memory://{root}/a", cache_bytes="3MiB")
+    before = fs.fs.stats()
+    assert fs.cat(path) == DATA
+    assert fs.fs.stats().requests == before.requests
+
+
+@pytest.mark.parametrize(
+    ("facts", "is_shared"),
+    [
+        ({}, False),
+        ({"mtime": int(time.time())}, False),
+        ({"ETag": 'W/"1"'}, False),
+        ({"mtime": 1000}, True),
+        ({"modify": "20200101000000"}, True),
+        ({"ETag": '"1"'}, True),
+    ],
+)
+def test_bytes_are_shared_between_opens_only_under_a_version(monkeypatch, facts, is_shared):
+    monkeypatch.setattr(
+        time, "time", lambda: facts.get("mtime", 0) + 1000 * is_shared + 0.5 + 2e9 * ("modify" in facts)
+    )
+    fs = over(Bare(objects := {"a": DATA}, **facts))
+    assert fs.cat("a") == fs.open("a").read() == DATA
+    assert fs.stats().bytes_fetched == len(DATA) * (1 if is_shared else 2)
+    objects["a"] = b"longer" + DATA if is_shared and "ETag" not in facts else DATA[::-1]
+    fs.fs.facts = facts | ({"ETag": '"2"'} if is_shared and "ETag" in facts else {})
+    assert fs.cat("a") == objects["a"]
+
+
+def test_a_change_while_bytes_are_fetched_is_noticed():
+    class Changing(Bare):
+        def cat_file(self, path, start=None, end=None):
+            self.facts = {"etag": str(start)}
+            return super().cat_file(path, start, end)
+
+    with pytest.raises(warmfs.ObjectChangedError):
+        over(Changing({"a": DATA}, etag="0")).open("a").read()
+
+
+def test_calls_do_not_overlap_and_a_child_has_a_filesystem_of_its_own():
+    fs = over(Bare({str(index): DATA for index in range(8)}, etag="1"), cache_bytes=0)
+
+    def read_all():
+        assert (
+            in_threads(8, lambda index: [fs.cat_file(str(index), at, at + 9) for at in range(50)][-1])
+            == [DATA[49:58]] * 8
+        )
+
+    start_fork(read_all)()
+    read_all()
+
+
+def test_without_a_rename_a_write_is_still_held_back_until_it_is_closed():
+    fs = over(Bare(objects := {"a": b"old"}), part_size=10 * KIB)
+    with pytest.raises(ZeroDivisionError), fs.open("a", "wb") as file:  # noqa: PT012
+        file.write(DATA)
+        file._outgoing.stage()
+        raise ZeroDivisionError
+    del file
+    assert objects == {"a": b"old"}
+    with fs.open("a", "ab") as file:
+        file.write(DATA)
+    assert objects == {"a": b"old" + DATA}
+
+
+@pytest.mark.parametrize("options", [{}, {"fs": "s3"}, {"fs": Bare({}), "target_protocol": "memory"}])
+def test_it_needs_one_filesystem_underneath(options):
+    with pytest.raises(ValueError, match="one filesystem underneath"):
+        warmfs.filesystem("warm", **options)
