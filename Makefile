@@ -1,7 +1,10 @@
-# Each target installs what it needs under .venv. Only Python 3.11+ and make must be there already.
+# Each target installs what it needs under .venv. Only Python 3.11+ and make must be there already,
+# and for `make integration` Node.js, and nginx or else apt.
 PYTHON ?= python3
 DEV := .venv/dev
 BENCH := .venv/bench
+PEERS := .venv/peers
+SERVERS := .venv/minio/bin/minio .venv/azurite/installed .venv/nginx/installed
 
 # Only a URL on the command line leads past loopback, never one that happens to be in the environment.
 ifneq ($(origin URL),command line)
@@ -12,7 +15,7 @@ export AZURE_TOKEN_CREDENTIALS := EnvironmentCredential
 endif
 export URL
 
-.PHONY: run test integration lint bench clean
+.PHONY: run test integration peers lint bench clean
 
 run: $(DEV)/test.installed
 	$(DEV)/bin/python -m examples.train $${URL:+"$$URL"}
@@ -20,8 +23,11 @@ run: $(DEV)/test.installed
 test: $(DEV)/test.installed
 	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m "not full" $${URL:+--cloud-path="$$URL"} $(ARGS)
 
-integration: $(DEV)/integration.installed .venv/minio/bin/minio
+integration: $(DEV)/integration.installed $(SERVERS)
 	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m full $(ARGS)
+
+peers: $(PEERS)/installed $(SERVERS)
+	$(PEERS)/bin/python -m pytest -q -n 2 --dist worksteal integration/peers $(ARGS)
 
 lint: $(DEV)/lint.installed
 	$(DEV)/bin/ruff check .
@@ -34,16 +40,27 @@ bench: $(BENCH)/installed
 clean:
 	rm -rf .venv
 
-$(DEV)/pyvenv.cfg $(BENCH)/pyvenv.cfg:
+$(DEV)/pyvenv.cfg $(BENCH)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
 $(DEV)/%.installed: requirements/%.txt requirements/test.txt pyproject.toml $(DEV)/pyvenv.cfg
-	$(DEV)/bin/python -m pip install -q -r requirements/test.txt -r $<
+	$(DEV)/bin/python -m pip install -q --no-compile -r requirements/test.txt -r $<
 	touch $@
 
-$(BENCH)/installed: requirements/bench.txt pyproject.toml $(BENCH)/pyvenv.cfg
-	$(BENCH)/bin/python -m pip install -q -r $<
+$(BENCH)/installed $(PEERS)/installed: .venv/%/installed: requirements/%.txt pyproject.toml .venv/%/pyvenv.cfg
+	$(@D)/bin/python -m pip install -q --no-compile -r $<
 	touch $@
 
 .venv/minio/bin/minio: | $(DEV)/integration.installed
 	$(DEV)/bin/python -m tools.install_minio
+
+.venv/azurite/installed:
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-package-lock --loglevel error azurite@3.37.0
+	touch $@
+
+# Debian's package is unpacked and not installed, which needs no root and starts no service.
+APT = apt-get -qq -o Dir::State::Lists="$$PWD/lists" -o Dir::Cache="$$PWD" -o APT::Sandbox::User="$$(id -un)"
+.venv/nginx/installed:
+	mkdir -p $(@D)/lists/partial
+	PATH="$$PATH:/usr/sbin" command -v nginx || (cd $(@D) && $(APT) update && $(APT) download nginx && dpkg -x nginx_*.deb .)
+	touch $@

@@ -44,6 +44,7 @@ class Site:
     pending_uploads: Callable[[], list] = list  # Empty where there is no independent way to look.
     part_size: int = 64 * KIB
     publisher: object = None  # What changes a store that its clients cannot.
+    may_keep_versions: bool = False  # So that an open file may read on after its object is replaced.
 
     def client(self, **options):
         """A filesystem that shares nothing with another: a clock of its own gives it a cache of its own."""
@@ -103,7 +104,7 @@ def _writable_site(request, directory, scratch):
     if request.param == "cloud":
         url = warmfs.paths.join(request.config.getoption("--cloud-path").strip(), directory)
         protocol = warmfs.paths.parse_url(url).scheme.lower().removeprefix("warm+") or "file"
-        return Site(protocol, url, warmfs.api.locate(url, {}).storage_options, part_size=5 * MIB)
+        return Site(protocol, url, warmfs.api.locate(url, {}).storage_options, part_size=5 * MIB, may_keep_versions=True)
     protocol = request.param.replace("wrapped_", "warm::")
     if protocol.endswith("memory"):
         return Site(protocol, f"/{directory}")

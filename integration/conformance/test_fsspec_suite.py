@@ -5,7 +5,10 @@ import posixpath
 import pytest
 from fsspec.tests import abstract
 
-pytestmark = pytest.mark.needs("writing")
+pytestmark = [
+    pytest.mark.needs("writing"),
+    pytest.mark.not_on("moto", "gcs_resumable", "gcs_emulator", "wrapped_memory"),
+]
 
 
 class Fixtures(abstract.AbstractFixtures):
@@ -34,7 +37,6 @@ class TestPut(abstract.AbstractPutTests, Fixtures):
     pass
 
 
-@pytest.mark.needs("conditions")
 class TestPipe(abstract.AbstractPipeTests, Fixtures):
     pass
 

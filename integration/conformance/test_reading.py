@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import io
 import itertools
@@ -200,23 +201,28 @@ def test_own_changes_show_at_once_whatever_the_ttl(site, rival, root):
 
 
 @pytest.mark.parametrize("change", ["replaced", "deleted"])
-def test_an_open_file_never_mixes_versions(fs, rival, path, change):
+def test_an_open_file_never_mixes_versions(fs, site, rival, path, change):
     with fs.open(path) as file:
         assert file.read(10) == DATA[:10]
         rival.pipe(path, DATA[::-1]) if change == "replaced" else rival.rm(path)
+        if site.may_keep_versions:
+            with contextlib.suppress(warmfs.ObjectChangedError):
+                assert file.read() == DATA[10:]
+            return
         with pytest.raises(warmfs.ObjectChangedError, match=path):
             file.read()
         assert file.tell() == 10
 
 
-def test_get_never_mixes_versions(fs, rival, root, tmp_path):
+def test_get_never_mixes_versions(fs, site, rival, root, tmp_path):
     path, pending = f"{root}/a", [b"B" * 9 * MIB]
     rival.pipe(path, b"A" * 9 * MIB)
     callback = fsspec.Callback(
         hooks={"rival": lambda size, value: pending and rival.pipe(path, pending.pop())}
     )
     fs.get_file(path, tmp_path / "a", callback=callback)
-    assert [set(file.read_bytes()) for file in tmp_path.iterdir()] == [set(b"B")]
+    (got,) = [bytes(set(file.read_bytes())) for file in tmp_path.iterdir()]
+    assert got == b"B" or (got == b"A" and site.may_keep_versions)
     assert callback.value == callback.size == 9 * MIB
 
 

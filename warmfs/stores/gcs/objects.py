@@ -35,6 +35,10 @@ class Description(NamedTuple):
     @classmethod
     def of(cls, client: Client, draft: Draft, like: Resource | None = None) -> "Description":
         kept = {name: value for name, value in (like or {}).items() if name in _KEPT_FIELDS}
+        if (
+            "metadata" in kept
+        ):  # Google's testbench notes checksums there, and would hold the new bytes to them.
+            kept["metadata"] = {n: v for n, v in kept["metadata"].items() if not n.startswith("x_emulator_")}
         if like and "kmsKeyName" in like:
             kept["kmsKeyName"] = like["kmsKeyName"].partition("/cryptoKeyVersions/")[0]
         resource = {"name": split_name(draft.name)[1], "contentType": "application/octet-stream"}
@@ -57,7 +61,10 @@ def to_entry(name: str, resource: Resource) -> Entry:
     if "generation" not in resource:
         raise os_error(errno.EIO, f"gs://{name}", "The reply has no generation; is the endpoint a GCS API?")
     return Entry(
-        name, int(resource["size"]), str(resource["generation"]), whole_seconds(resource.get("updated"))
+        name,
+        int(resource.get("size", 0)),
+        str(resource["generation"]),
+        whole_seconds(resource.get("updated")),
     )
 
 

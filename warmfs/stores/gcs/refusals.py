@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from warmfs.errors import bad_credentials
 from warmfs.stores.http.refusals import Refusal, one_line
 
-_CHECKSUM_MISMATCH = re.compile(r"\b(crc32c|md5)\b.*\bmatch|checksum", re.IGNORECASE)
+_CHECKSUM_MISMATCH = re.compile(r"\b(crc32c|md5|md5hash|checksum)\b.*(match|validation)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class GcsRefusal(Refusal):
 
     @property
     def is_damaged_in_transit(self) -> bool:
-        return self.status in (400, 412) and bool(_CHECKSUM_MISMATCH.search(self.message))
+        is_about_the_body = self.status in (400, 412) and self.code != "conditionNotMet"
+        return is_about_the_body and bool(_CHECKSUM_MISMATCH.search(self.message))
 
     @property
     def is_failed_condition(self) -> bool:

@@ -14,7 +14,7 @@ from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, clip, is_changed, i
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, body_cut_short
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (-?\d+)-(\d+)/(\d+|\*)")
 
 
 class Body(NamedTuple):
@@ -50,7 +50,8 @@ def _locate(reply: Reply, url: str) -> tuple[int, int]:
         is_known = length.isdecimal() and "Transfer-Encoding" not in reply.headers
         return 0, int(length) if is_known else UNKNOWN_SIZE
     if match := _CONTENT_RANGE.fullmatch(content_range):
-        return int(match[1]), UNKNOWN_SIZE if match[3] == "*" else int(match[3])
+        # Some servers count back past the start for a suffix that is longer than the object.
+        return max(int(match[1]), 0), UNKNOWN_SIZE if match[3] == "*" else int(match[3])
     if content_range.endswith("/0"):
         return 0, 0  # MinIO's answer to a suffix range of an empty object is `bytes 0--1/0`.
     raise os_error(errno.EIO, url, "The server's partial reply does not say which bytes it holds")

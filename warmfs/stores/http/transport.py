@@ -208,7 +208,10 @@ class Transport:
 def _pieces(views: Sequence[memoryview]) -> Iterator[memoryview]:
     for view in views:
         for start in range(0, len(view), _SEND_BYTES):
-            raise_if_cancelled()
+            if (
+                len(view) - start > _SMALL_BODY_BYTES
+            ):  # A server may act, late, on a body that is all but whole.
+                raise_if_cancelled()
             yield view[start : start + _SEND_BYTES]
 
 
