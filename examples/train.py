@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 
+import fsspec
 import numpy as np
 
 import warmfs
@@ -71,7 +72,9 @@ def main(url=None):
     with contextlib.ExitStack() as stack:
         if url:
             allow_cloud()
-            fs = warmfs.filesystem(warmfs.paths.parse_url(url).scheme or "file")
+            fs = fsspec.url_to_fs(
+                f"warm+{url.removeprefix('warm+')}" if "://" in url else f"warm+file://{url}"
+            )[0]
         else:
             isolate()
             fs = warmfs.filesystem("s3", endpoint_url=stack.enter_context(servers.moto()))

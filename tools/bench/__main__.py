@@ -17,7 +17,6 @@ from tools.isolation import isolate
 MIB = 2**20
 SPEED_TARGET = 4
 UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
-GROWTH_TARGET = 112 * MIB
 
 SPEED = {
     "whole_read": "`cat_file`, 512 MiB",
@@ -26,7 +25,13 @@ SPEED = {
     "streamed_write": "`write(4 MiB)` through 512 MiB",
     "torch_load": "`torch.load`, 384 MiB",
 }
-MEMORY = {"long_read": "`read(1 MiB)` through 4 GiB", "long_write": "`write(4 MiB)` through 4 GiB"}
+OVER_HTTP = ("whole_read", "streamed_read")
+# With the most growth allowed: 48 MiB beyond the cache, the parts in flight, or both.
+MEMORY = {
+    "long_read": ("`read(1 MiB)` through 4 GiB", 112 * MIB),
+    "long_write": ("`write(4 MiB)` through 4 GiB", 112 * MIB),
+    "long_copy": ("`warmfs.copy` of 4 GiB from HTTP to S3", 176 * MIB),
+}
 SWEEPS = {
     "cache_block_size": (["256KiB", "1MiB", "4MiB"], ["streamed_read", "torch_load", "random_reads"]),
     "max_concurrency": ([8, 16, 32, 64], ["whole_read", "streamed_read", "streamed_write"]),
@@ -60,9 +65,11 @@ class Bench:
             "Origin CPU s",
             "MiB grown",
         )
-        for workload, label in SPEED.items():
-            peer, ours = self.measure(workload, ("s3", {}), ("warm+s3", {}))
-            for title, client, run in [(label, "s3fs", peer), ("", "warmfs", ours)]:
+        rows = [(workload, label, "s3", "s3fs") for workload, label in SPEED.items()]
+        rows += [(workload, f"{SPEED[workload]}, plain HTTP", "http", "fsspec") for workload in OVER_HTTP]
+        for workload, label, protocol, rival in rows:
+            peer, ours = self.measure(workload, (protocol, {}), (f"warm+{protocol}", {}))
+            for title, client, run in [(label, rival, peer), ("", "warmfs", ours)]:
                 _row(
                     title,
                     client,
@@ -75,15 +82,15 @@ class Bench:
                     f"{run['growth'] / MIB:.0f}",
                 )
             if workload not in UNTARGETED and peer["seconds"] < SPEED_TARGET * ours["seconds"]:
-                self.misses.append(f"{label} is less than {SPEED_TARGET}x as fast as s3fs")
+                self.misses.append(f"{label} is less than {SPEED_TARGET}x as fast as {rival}")
 
     def memory(self) -> None:
         _table("Work, with `cache_bytes` at 64 MiB", "Seconds", "Most MiB grown")
-        for workload, label in MEMORY.items():
+        for workload, (label, limit) in MEMORY.items():
             (run,) = self.measure(workload, ("warm+s3", {"cache_bytes": "64MiB"}))
             _row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
-            if run["most_growth"] > GROWTH_TARGET:
-                self.misses.append(f"{label} grew the process by more than {GROWTH_TARGET // MIB} MiB")
+            if run["most_growth"] > limit:
+                self.misses.append(f"{label} grew the process by more than {limit // MIB} MiB")
 
     def sweep(self) -> None:
         labels = SPEED | {"random_reads": "50 random reads of 4 KiB"}
@@ -126,7 +133,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     isolate()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "s3fs", "torch"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "fsspec", "s3fs", "torch"))
     print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
     with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
         subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)

@@ -37,14 +37,16 @@ def make_data(folder: Path) -> None:
 
 
 class Workloads:
-    def __init__(self, fs: fsspec.AbstractFileSystem, folder: Path) -> None:
+    def __init__(self, fs: fsspec.AbstractFileSystem, folder: Path, endpoint: str) -> None:
         self.fs = fs
+        self.endpoint = endpoint
+        self.root = f"{endpoint}/bench" if "http" in fs.protocol else "bench"
         self.folder = folder
         self.chunk = random.Random(1).randbytes(4 * MIB)
         self.report: dict = {}
 
     def whole_read(self, name: str = "object") -> Check:
-        data = self.fs.cat_file(f"bench/{name}")
+        data = self.fs.cat_file(f"{self.root}/{name}")
         return lambda: data == self.stored(name)
 
     def half_read(self) -> Check:
@@ -52,7 +54,7 @@ class Workloads:
 
     def streamed_read(self, repeats: int = 1) -> Check:
         checksum = 0
-        with self.fs.open(f"bench/object.x{repeats}", "rb") as file:
+        with self.fs.open(f"{self.root}/object.x{repeats}", "rb") as file:
             while data := file.read(MIB):
                 checksum = crc(data, checksum)
 
@@ -71,20 +73,18 @@ class Workloads:
         with self.fs.open("bench/written", "wb") as file:
             for _ in range(size // len(self.chunk)):
                 file.write(self.chunk)
-
-        def check() -> bool:
-            offset = 0
-            for _, (length, checksum) in self.report["parts"]:
-                skip = offset % len(self.chunk)
-                if crc((self.chunk * (length // len(self.chunk) + 2))[skip : skip + length]) != checksum:
-                    return False
-                offset += length
-            return offset == size
-
-        return check
+        return lambda: self.was_uploaded(self.chunk, size)
 
     def long_write(self) -> Check:
         return self.streamed_write(8 * OBJECT_BYTES)
+
+    def long_copy(self) -> Check:
+        import warmfs
+
+        options = self.fs.storage_options
+        source, cache = f"{self.endpoint}/bench/object.x8", {"cache_bytes": options["cache_bytes"]}
+        warmfs.copy(source, "s3://bench/written", source_options=cache, target_options=options)
+        return lambda: self.was_uploaded(self.stored(), 8 * OBJECT_BYTES)
 
     def torch_load(self) -> Check:
         torch = sys.modules["torch"]
@@ -113,6 +113,18 @@ class Workloads:
 
         return check
 
+    def was_uploaded(self, period: bytes, size: int) -> bool:
+        """Whether the parts were `size` bytes of `period`, repeated."""
+        offset = 0
+        for _, (length, checksum) in self.report["parts"]:
+            expected, end = 0, offset + length
+            while offset < end:
+                piece = memoryview(period)[offset % len(period) :][: end - offset]
+                expected, offset = crc(piece, expected), offset + len(piece)
+            if expected != checksum:
+                return False
+        return offset == size
+
     def stored(self, name: str = "object") -> bytes:
         return (self.folder / name).read_bytes()
 
@@ -128,9 +140,10 @@ def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
     options = json.loads(options_json)
     if workload == "torch_load":
         import torch  # noqa: F401
-    workloads = Workloads(fsspec.filesystem(protocol, **options), Path(folder))
-    workloads.fs.cat_file("bench/tiny")
-    requests.get(f"{options['endpoint_url']}/report")
+    endpoint = options.pop("endpoint_url") if "http" in protocol else options["endpoint_url"]
+    workloads = Workloads(fsspec.filesystem(protocol, **options), Path(folder), endpoint)
+    workloads.fs.cat_file(f"{workloads.root}/tiny")
+    requests.get(f"{endpoint}/report")
     memory, cpu, started = _peak_memory(), time.process_time(), time.perf_counter()
     check = getattr(workloads, workload)()
     result = {
@@ -138,7 +151,7 @@ def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
         "cpu": time.process_time() - cpu,
         "growth": _peak_memory() - memory,
     }
-    report = workloads.report = requests.get(f"{options['endpoint_url']}/report").json()
+    report = workloads.report = requests.get(f"{endpoint}/report").json()
     if not check():
         sys.exit(f"{workload} on {protocol} moved the wrong bytes")
     print(
