@@ -1,10 +1,10 @@
 import re
 from pathlib import Path
 
-from warmfs import paths
+from integration.peers.differences import DIFFERENCES
+from warmfs import api, paths
 from warmfs.options import OPTION_PARSERS
 from warmfs.stats import Stats
-from warmfs.stores.s3.options import S3_OPTION_PARSERS
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -20,7 +20,21 @@ def test_the_building_blocks_work_as_shown():
 
 
 def test_every_option_and_statistic_is_described():
-    page = (DOCS / "options.md").read_text()
-    assert [
-        name for name in [*OPTION_PARSERS, *S3_OPTION_PARSERS, *Stats().to_dict()] if f"`{name}`" not in page
-    ] == []
+    options, migrating = ((DOCS / f"{name}.md").read_text() for name in ("options", "migrating"))
+    names = [*OPTION_PARSERS, *Stats().to_dict()]
+    for cls in set(api._BY_SCHEME.values()):
+        names += [*cls._store_options, *cls._write_arguments]
+    names = [re.sub(r"exclude_\w+_credential", "exclude_*_credential", name) for name in names]
+    refused = migrating.partition("### What is missing")[2]
+    assert [name for name in names if not re.search(f"`{re.escape(name)}[`=]", options + refused)] == []
+
+
+def test_every_difference_from_a_peer_is_described():
+    page = (DOCS / "migrating.md").read_text()
+    rows = [
+        line for line in page.partition("### Call by call")[2].partition("###")[0].splitlines() if "|" in line
+    ]
+    assert rows[2:] == [
+        f"| {each.call} | {'All' if len(each.peers) == 3 else ', '.join(each.peers)} | {each.there} | {each.here} |"
+        for each in DIFFERENCES
+    ]

@@ -58,6 +58,7 @@ def test_content_type_and_metadata_are_written_and_survive_copies_and_appends(
     for name in fs.ls(root):
         stored = bucket.get(key_of(name))
         assert (stored.content_type, own_metadata(stored)) == tuple(described.values()), name
+        assert fs.metadata(name) == described["metadata"]
         assert stored.data == data + b"!" * name.endswith("appended")
 
 
@@ -112,7 +113,7 @@ def test_a_cold_read_is_one_request_and_so_is_a_warm_one(proxy, fs, root):
 @only("minio", "azurite")
 def test_a_signed_url_is_read_by_anyone_and_by_our_http_store(fs, root, large):
     fs.pipe(f"{root}/a b#1", large)
-    url = fs.sign(f"{root}/a b#1", expiration=60)
+    url = fs.url(f"{root}/a b#1", expires=60)
     with warmfs.open(url, cache_block_size="16KiB") as file:
         assert file.read() == requests.get(url).content == large
     with pytest.raises(PermissionError) as caught:

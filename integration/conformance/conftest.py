@@ -104,7 +104,13 @@ def _writable_site(request, directory, scratch):
     if request.param == "cloud":
         url = warmfs.paths.join(request.config.getoption("--cloud-path").strip(), directory)
         protocol = warmfs.paths.parse_url(url).scheme.lower().removeprefix("warm+") or "file"
-        return Site(protocol, url, warmfs.api.locate(url, {}).storage_options, part_size=5 * MIB, may_keep_versions=True)
+        return Site(
+            protocol,
+            url,
+            warmfs.api.locate(url, {}).storage_options,
+            part_size=5 * MIB,
+            may_keep_versions=True,
+        )
     protocol = request.param.replace("wrapped_", "warm::")
     if protocol.endswith("memory"):
         return Site(protocol, f"/{directory}")

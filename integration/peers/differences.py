@@ -38,7 +38,7 @@ DIFFERENCES: list[Difference] = [
             "Lists only what is inside",
         ),
         (
-            "todo-mkdir-existing",
+            "mkdir-existing",
             _ALL,
             "`mkdir` or `makedirs` of an existing directory, without `exist_ok`",
             "Does nothing",
@@ -116,7 +116,7 @@ DIFFERENCES: list[Difference] = [
             "Does nothing",
         ),
         (
-            "todo-rm-missing",
+            "rm-missing",
             ("s3fs",),
             "`rm` or `rm_file` of a missing file",
             "Does nothing",

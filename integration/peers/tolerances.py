@@ -137,7 +137,7 @@ def _marker_in_listing(case):
     return _peer_result(case, [name for name in case.there.result if name.rstrip("/") != _name(case)])
 
 
-@_explains("todo-mkdir-existing", "mkdir", "makedirs")
+@_explains("mkdir-existing", "mkdir", "makedirs")
 def _mkdir_existing(case):
     insists = not case.call.options.get("exist_ok")
     return insists and _is_directory(case) and _only_results(case, FileExistsError, None)
@@ -267,7 +267,7 @@ def _missing(case):
     return [name for name in case.call.sources if "*" not in name and name.rstrip("/") not in existing]
 
 
-@_explains("todo-rm-missing", "rm", "rm_file")
+@_explains("rm-missing", "rm", "rm_file")
 def _rm_missing(case):
     return _missing(case) == case.call.sources and _only_results(case, FileNotFoundError, None)
 

@@ -64,7 +64,7 @@ class AzureFileSystem(BucketFileSystem):
 
     def _vendor_details(self, entry: Entry) -> dict[str, Any]:
         return {
-            "etag": entry.version,
+            "etag": f'"{entry.version}"',
             "last_modified": to_datetime(entry.mtime),
             "version_id": entry.version_id or None,
         }

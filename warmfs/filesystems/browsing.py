@@ -54,13 +54,18 @@ _CALL_HINTS = {
     "size",
     "timeout",
 }
+_SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
 _VERSION_ARGUMENTS = ("version_id", "generation")
 
 
 def refuse_arguments(arguments: Mapping[str, Any], known: Collection[str] = ()) -> None:
     """One that is None, as wrappers pass for what they were not given, asks for nothing."""
     if arguments:
-        asked = [name for name, value in arguments.items() if value is not None]
+        asked = [
+            name
+            for name, value in arguments.items()
+            if value is not None and not (value is False and name in _SWITCHES_LEFT_OFF)
+        ]
         refuse_unknown(asked, {*_CALL_HINTS, *known}, "argument")
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from warmfs.filesystems.base import WarmFileSystem
 from warmfs.filesystems.urls import split_scheme
-from warmfs.stores.buckets import refuse_dot_segments
+from warmfs.stores.buckets import BucketStore, refuse_dot_segments
 
 _CREDENTIALS = re.compile(r"[^/]*@|[^/:]+:[A-Za-z0-9/+=%]{20,}@")  # A secret may hold slashes.
 _HOST_AND_PORT = re.compile(r"[^/]+:\d+(/|$)")
@@ -15,6 +15,16 @@ _HOST_AND_PORT = re.compile(r"[^/]+:\d+(/|$)")
 class BucketFileSystem(WarmFileSystem):
     _endpoint_option: ClassVar[str] = "endpoint_url"
     _version_in_url: ClassVar[re.Pattern[str]]
+
+    def metadata(self, path: Any, refresh: bool = False) -> dict[str, str]:
+        """What was written as `metadata`. It is never cached."""
+        store = self._backend.store
+        assert isinstance(store, BucketStore)
+        return store.metadata(self._strip_protocol(path))
+
+    def url(self, path: Any, expires: int = 3600) -> str:
+        """s3fs's and adlfs's name for `sign`."""
+        return self.sign(path, expires)
 
     @classmethod
     def _get_kwargs_from_urls(cls, path: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from warmfs.errors import os_error
 from warmfs.options import Parser, parse_all
 from warmfs.stores.base import Attributes, Draft, Entry, Page, Store, Upload
+from warmfs.stores.http.refusals import as_os_errors
 
 WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
 
@@ -119,6 +120,13 @@ class BucketStore(Store):
         self._require_key(name, errno.EISDIR)
         return self._sign(*self.split_version(name), seconds)
 
+    def metadata(self, name: str) -> dict[str, str]:
+        """What users have said of the object."""
+        self._require_key(name, errno.EISDIR)
+        with as_os_errors(name):
+            found = self._metadata(*self.split_version(name))
+        return {key: value for key, value in found.items() if key.lower().replace("_", "-") != WRITE_ID}
+
     def is_bucket(self, name: str) -> bool:
         return "/" not in name
 
@@ -153,6 +161,9 @@ class BucketStore(Store):
         if not split_name(name)[1]:
             cause = f"This names a bucket, not an object; use {self.scheme}://bucket/key"
             raise os_error(code, self.url(name), cause)
+
+    def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
+        raise NotImplementedError
 
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         raise NotImplementedError

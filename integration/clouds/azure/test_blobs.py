@@ -241,3 +241,23 @@ def test_a_name_that_azure_may_store_as_another_is_refused(fs, root, name):
         with pytest.raises(OSError, match="use another name"):
             call(f"{root}/{name}")
     assert fs.find(root) == [f"{root}/a"]
+
+
+def test_an_append_blob_from_adlfs_is_appended_to_once_and_whole(proxy, fs, bucket, root, large):
+    def append(data, meanwhile=None):
+        with fs.open(f"{root}/log", "ab") as file:
+            file.write(data)
+            file._outgoing.stage()
+            if meanwhile:
+                proxy.spoil(lambda *_: blob.append_block(meanwhile) and None, method="PUT", times=1)
+
+    blob = bucket.client.get_blob_client(key_of(f"{root}/log"))
+    blob.create_append_blob()
+    append(b"first")
+    proxy.spoil(faults.lose_reply, method="PUT", times=1)
+    append(large)
+    with pytest.raises(warmfs.ObjectChangedError):
+        append(b"loser", meanwhile=b"rival")
+    with pytest.raises(OSError, match="4 MiB at a time"):
+        append(bytes(4 * 2**20 + 1))
+    assert fs.cat(f"{root}/log") == b"first" + large + b"rival"

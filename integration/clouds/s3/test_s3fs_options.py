@@ -91,7 +91,13 @@ def test_a_typical_set_of_options(proxy, root):
         session=None,
     )
     fs.pipe(f"{root}/a", b"data", chunksize=2**26, max_concurrency=4)
-    assert fs.open(f"{root}/a", block_size=5, cache_type="none", version_id=None).read() == b"data"
+    assert (
+        fs.open(f"{root}/a", block_size=5, cache_type="none", version_id=None, requester_pays=False).read()
+        == b"data"
+    )
+    assert fs.ls(root, versions=False) == [f"{root}/a"]
+    with pytest.raises(ValueError, match="versions"):
+        fs.ls(root, versions=True)
     info = fs.info(f"{root}/a")
     assert (info["ETag"], info["LastModified"]) == (
         '"8d777f385d3dfec8815d20f7496026dc"',

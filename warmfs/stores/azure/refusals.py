@@ -22,7 +22,7 @@ _ANONYMITY_REFUSED = errno.EACCES, "the container is not public; pass credential
 _MEANINGS = {
     "BlobArchived": (errno.EIO, "rehydrate the blob first"),
     "ContainerAlreadyExists": (errno.EEXIST, ""),
-    "InvalidBlobType": (errno.EINVAL, "warmfs writes block blobs only; remove the append or page blob first"),
+    "InvalidBlobType": (errno.EINVAL, "a blob cannot change its type; remove the append or page blob first"),
     "InvalidResourceName": (
         errno.EINVAL,
         "a container's name is 3 to 63 lower-case letters, digits and hyphens",

@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote
 
-from warmfs.errors import os_error
+from warmfs.errors import object_changed, os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
 from warmfs.stores.azure import blobs
-from warmfs.stores.azure.attributes import METADATA
+from warmfs.stores.azure.appending import AppendUpload
+from warmfs.stores.azure.attributes import METADATA, kept_from
 from warmfs.stores.azure.client import EMPTY, Client, Request, head
 from warmfs.stores.azure.copying import copy_to_new
 from warmfs.stores.azure.deleting import MOST_PER_BATCH, delete_blobs
@@ -19,7 +20,7 @@ from warmfs.stores.azure.writing import BlockUpload, put_blob
 from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload, clip
 from warmfs.stores.buckets import BucketStore
 from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
-from warmfs.stores.http.headers import to_etag
+from warmfs.stores.http.headers import to_etag, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
 
 _CONTAINER = {"restype": "container"}
@@ -67,6 +68,9 @@ class AzureStore(BucketStore):
         plain, version_id = super().split_version(name)
         return plain, unquote(version_id)  # An id is a time, whose colons URLs often escape.
 
+    def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
+        return with_prefix(METADATA, self._client.call(head(name, version_id)))
+
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         return self._client.identity.presign(name, version_id, seconds)
 
@@ -96,7 +100,16 @@ class AzureStore(BucketStore):
         put_blob(self._client, draft, data)
 
     def _start_upload(self, draft: Draft, like: Entry | None) -> Upload:
-        return BlockUpload(self, self._client, draft, like)
+        if like is None:
+            return BlockUpload(self, self._client, draft, {})
+        with as_os_errors(like.name, pinned=like.name):
+            headers = self._client.call(head(*self.split_version(like.name)))
+        if to_version(headers.get("ETag")) != like.version:
+            raise object_changed(self.url(like.name))
+        blobs.refuse_unfinished_copy(like.name, headers)
+        if like.name == draft.name and headers.get("x-ms-blob-type") == "AppendBlob":
+            return AppendUpload(self, self._client, draft, like)
+        return BlockUpload(self, self._client, draft, kept_from(headers))
 
     def _copy(self, source: Entry, draft: Draft) -> bool:
         # An empty source may be an unfinished copy itself, which the way through blocks notices.

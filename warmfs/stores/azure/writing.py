@@ -11,16 +11,15 @@ from collections.abc import Callable, Mapping
 from requests.structures import CaseInsensitiveDict
 
 from warmfs.buffers import allocate
-from warmfs.errors import object_changed, os_error
+from warmfs.errors import os_error
 from warmfs.options import MIB
-from warmfs.stores.azure.attributes import METADATA, kept_from
-from warmfs.stores.azure.blobs import refuse_unfinished_copy
+from warmfs.stores.azure.attributes import METADATA
 from warmfs.stores.azure.client import EMPTY, Client, Request, head
 from warmfs.stores.azure.refusals import AzureRefusal
 from warmfs.stores.base import Draft, Entry, IfVersion, check_condition
 from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type
 from warmfs.stores.http import xml
-from warmfs.stores.http.headers import content_md5, to_etag, to_version
+from warmfs.stores.http.headers import content_md5, to_etag
 from warmfs.stores.http.refusals import Refused, as_os_errors, commit
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 
@@ -41,14 +40,14 @@ def put_blob(client: Client, draft: Draft, data: memoryview) -> None:
 class BlockUpload:
     """All writers of a name stage their blocks in one place, so the ids are random."""
 
-    def __init__(self, store: BucketStore, client: Client, draft: Draft, like: Entry | None) -> None:
+    def __init__(self, store: BucketStore, client: Client, draft: Draft, kept: Mapping[str, str]) -> None:
         self._store = store
         self._client = client
         self._draft = draft
         self._name = draft.name
         self._id_bytes = _ID_BYTES
         self._blocks: dict[int, list[str]] = {}  # By part.
-        self._headers = _blob_headers(client, draft, self._kept_headers(like) if like else {})
+        self._headers = _blob_headers(client, draft, kept)
 
     def put_part(self, number: int, offset: int, data: memoryview) -> None:
         with as_os_errors(self._name):
@@ -133,14 +132,6 @@ class BlockUpload:
         with contextlib.suppress(FileNotFoundError):
             return self._store.stat(self._name)
         return None
-
-    def _kept_headers(self, source: Entry) -> dict[str, str]:
-        with as_os_errors(source.name, pinned=source.name):
-            headers = self._client.call(head(*self._store.split_version(source.name)))
-        if to_version(headers.get("ETag")) != source.version:
-            raise object_changed(f"az://{source.name}")
-        refuse_unfinished_copy(source.name, headers)
-        return kept_from(headers)
 
 
 def _blob_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict[str, str]:

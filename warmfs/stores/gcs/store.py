@@ -1,7 +1,7 @@
 import errno
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from warmfs.errors import os_error
 from warmfs.options import GIB, Options
@@ -55,6 +55,9 @@ class GcsStore(BucketStore):
         super().check_writable(name)
         if "\r" in name or "\n" in name:
             raise os_error(errno.EINVAL, self.url(name), "GCS allows no line break in a name")
+
+    def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
+        return dict(self._client.call(describe_request(name, version_id)).get("metadata", {}))
 
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         client = self._client

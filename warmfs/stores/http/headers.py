@@ -41,6 +41,11 @@ def as_header(name: str) -> Parser:
     return lambda value: {name: parse_header_value(value)}
 
 
+def with_prefix(prefix: str, headers: Mapping[str, str]) -> dict[str, str]:
+    """The headers whose names start so, by the rest of their names."""
+    return {name[len(prefix) :]: text for name, text in headers.items() if name.lower().startswith(prefix)}
+
+
 def with_query(address: str, query: Mapping[str, str]) -> str:
     pairs = "&".join(f"{field}={quote(value, safe='')}" for field, value in query.items())
     return f"{address}?{pairs}" if pairs else address

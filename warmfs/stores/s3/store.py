@@ -10,7 +10,7 @@ from warmfs.stats import Stats
 from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
 from warmfs.stores.buckets import BucketStore, split_name
 from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
-from warmfs.stores.http.headers import to_etag, to_seconds, to_version
+from warmfs.stores.http.headers import to_etag, to_seconds, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.s3 import listings
 from warmfs.stores.s3.client import DEFAULT_REGION, Client, Request, build_document, version_query
@@ -51,6 +51,10 @@ class S3Store(BucketStore):
         self._require_key(name, errno.ENOENT)
         request = functools.partial(self._request_range, name)
         return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
+
+    def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
+        headers = self._client.call(self._client.head(name, version_id)).headers
+        return {key.lower(): value for key, value in with_prefix("x-amz-meta-", headers).items()}
 
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         if self._client.endpoint.custom_url is None:
