@@ -34,7 +34,6 @@ def test_every_difference_from_a_peer_is_described():
     rows = [
         line for line in page.partition("### Call by call")[2].partition("###")[0].splitlines() if "|" in line
     ]
-    assert rows[2:] == [
-        f"| {each.call} | {'All' if len(each.peers) == 3 else ', '.join(each.peers)} | {each.there} | {each.here} |"
-        for each in DIFFERENCES
-    ]
+    peers = ["All" if len(each.peers) == 3 else ", ".join(each.peers) for each in DIFFERENCES]
+    pairs = zip(DIFFERENCES, peers, strict=True)
+    assert rows[2:] == [f"| {each.call} | {who} | {each.there} | {each.here} |" for each, who in pairs]

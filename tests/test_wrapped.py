@@ -91,6 +91,7 @@ def test_archives_under_and_over(tmp_path):
         ):
             with fsspec.open(url) as file:
                 assert file.read() == DATA
+        assert warmfs.open(f"warm::{kind}://d/a::{source}").read() == DATA
         fs = fsspec.url_to_fs(f"warm::{kind}://d::{source}")[0]
         assert (fs.find(""), fs.ls("d"), fs.isdir("d")) == (["d/a"], ["d/a"], True)
 

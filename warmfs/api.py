@@ -62,7 +62,8 @@ def copy(
 ) -> None:
     """Copy a file, a pattern or a tree between any two stores, by the rules of `fs.copy`."""
     origin, destination = locate(source, source_options or {}), locate(target, target_options or {})
-    steps = plan(origin._route(source, destination, target), recursive=recursive, maxdepth=None)
+    route = origin._route(source, destination, target)
+    steps = plan(route, recursive=recursive, maxdepth=None, may_skip_directories=False)
     origin._copier(destination, overwrite=overwrite).copy(steps, Progress(callback), ignore_missing=recursive)
 
 

@@ -30,6 +30,8 @@ def test_a_tree_goes_there_and_back(bucket, direct, gcs, root, there, large):
     )
     assert {name: bucket.get(key_of(f"{root}/back/{name}")).data for name in content} == content
     assert (direct.isdir(f"{root}/back/bare"), callback.value) == (True, callback.size)
+    with pytest.raises(IsADirectoryError, match="recursive=True"):
+        warmfs.copy(there, f"{here}/back", source_options=theirs, target_options=ours)
     with pytest.raises(FileExistsError):
         warmfs.copy(
             f"{there}/sub/*", f"{here}/back/sub/", overwrite=False, source_options=theirs, target_options=ours

@@ -7,7 +7,8 @@ from fsspec.tests import abstract
 
 pytestmark = [
     pytest.mark.needs("writing"),
-    pytest.mark.not_on("moto", "gcs_resumable", "gcs_emulator", "wrapped_memory"),
+    # One server for each store. MinIO runs these twice over in test_shared_bucket.py.
+    pytest.mark.not_on("moto", "minio", "gcs_resumable", "gcs_emulator", "wrapped_memory"),
 ]
 
 

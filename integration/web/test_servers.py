@@ -171,3 +171,8 @@ def test_an_etag_made_of_this_second_is_not_trusted_until_the_second_is_over(ser
         assert fs.cat(url) == resource.data
     resource.validators["date"] = later
     assert (clock.now_seconds(), fs.info(url)["version"]) == (2, "5e0be100-19007")
+
+
+def test_a_server_that_takes_every_range_but_a_suffix(fs, server, url):
+    server.spoil(faults.without_headers("range"), when=lambda request: "=-" in request.headers["range"])
+    assert (fs.tail(url, 8), fs.stats().bytes_fetched) == (DATA[-8:], BLOCK + 7)

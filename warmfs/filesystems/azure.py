@@ -18,7 +18,7 @@ _WITH_ACCOUNT = re.compile(
     r"(?P<path>/.*|)",
     re.IGNORECASE | re.DOTALL,
 )
-_SAS_IN_URL = re.compile(r"\?(.*&)?sig=")
+_SAS_IN_URL = re.compile(r"\?(?=.*\bsv=).*\bsig=")
 
 
 class AzureFileSystem(BucketFileSystem):

@@ -36,9 +36,8 @@ class BucketFileSystem(WarmFileSystem):
         if _CREDENTIALS.match(name):
             raise ValueError("This kind of URL holds no credentials; pass them as options instead")
         if scheme and name and path.startswith("/"):
-            raise ValueError(
-                f"Malformed URL '{scheme}://{path}': the bucket is missing; expected {scheme}://bucket/key"
-            )
+            url = f"{scheme}://{path}"
+            raise ValueError(f"Malformed URL {url!r}: the bucket is missing; expected {scheme}://bucket/key")
         if _HOST_AND_PORT.match(name):
             server = name.partition("/")[0]
             raise ValueError(f"{server!r} is a server, not a bucket; pass it as {cls._endpoint_option}=")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +31,13 @@ class Route(NamedTuple):
 
 
 def plan(
-    route: Route, *, recursive: bool, maxdepth: int | None, moving: bool = False, missing_ok: bool = False
+    route: Route,
+    *,
+    recursive: bool,
+    maxdepth: int | None,
+    moving: bool = False,
+    missing_ok: bool = False,
+    may_skip_directories: bool = True,
 ) -> list[Step]:
     """Directories are among the steps only if the call is recursive without limit."""
     sources = [route.sources] if isinstance(route.sources, Place) else route.sources
@@ -43,7 +50,8 @@ def plan(
         missing_ok=missing_ok,
     )
     for selection in selections:
-        if moving and not recursive and selection.named and selection.named.is_directory:
+        is_left_out = not recursive and selection.named and selection.named.is_directory
+        if is_left_out and (moving or not may_skip_directories):
             cause = "Is a directory; pass recursive=True"
             raise os_error(errno.EISDIR, route.source_tree.store.url(selection.name), cause)
     if not recursive or maxdepth is not None:
@@ -53,6 +61,7 @@ def plan(
     else:
         steps = _into_each(route.source_tree.store, selections, route.targets)
     steps = _without_collisions(route, steps)
+    _refuse_escapes(route, steps)
     _refuse_file_as_directory(route, steps)
     return steps
 
@@ -117,6 +126,20 @@ def _without_collisions(route: Route, steps: list[Step]) -> list[Step]:
             url = route.target_tree.store.url(step.target)
             raise ValueError(f"Both {first!r} and {second!r} would be written to {url!r}")
     return list(unique.values())
+
+
+def _refuse_escapes(route: Route, steps: list[Step]) -> None:
+    """Any `..` beyond those that the user typed has come from a listed name."""
+
+    def climbs(name: str) -> int:
+        return name.replace(os.sep, "/").split("/").count("..") if ".." in name else 0
+
+    targets = [route.targets] if isinstance(route.targets, Place) else route.targets
+    typed = max((climbs(target.name) for target in targets), default=0)
+    for source, target in steps:
+        if climbs(target) > typed:
+            url = route.source_tree.store.url(source.name)
+            raise ValueError(f"The name {url!r} could lead out of the target folder; nothing was copied")
 
 
 def _refuse_file_as_directory(route: Route, steps: list[Step]) -> None:

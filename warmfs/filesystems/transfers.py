@@ -35,10 +35,6 @@ def download_all(backend: Backend, lookups: Lookups, steps: Sequence[Step], prog
         else:
             download(backend, lookups, step.source.name, step.target, branch)
 
-    for source, target in steps:
-        if ".." in target.replace(os.sep, "/").split("/"):  # Only a listed name can have put it there.
-            url = backend.store.url(source.name)
-            raise ValueError(f"The name {url!r} could lead out of the local folder; nothing was downloaded")
     progress.run(backend.workers, steps, download_one)
 
 

@@ -10,7 +10,7 @@ from warmfs.paths import parse_url
 
 # Taken for a local path, one of these would be read or written somewhere unintended.
 _NEARLY_A_URL = re.compile(
-    r"""[\s"']*(?:warm\+\w+|s3a?|gc?s|az|abfss?|https?|memory)(?::[/\\]|//)""", re.IGNORECASE
+    r"""[\s"']*(?:warm\+\w+|s3a?|gc?s|az|abfss?|https?|memory)(?::[/\\]|//)|warm::""", re.IGNORECASE
 )
 
 

@@ -42,10 +42,9 @@ class WrappedFileSystem(WarmFileSystem, ChainedFileSystem):  # type: ignore[misc
         return {name: value for name, value in options.items() if name != "fo"}
 
     def _own_name(self, path: Any) -> str:
-        name = str(
-            self.fs._strip_protocol(stringify_path(path).removeprefix("warm::").removeprefix("warm://"))
-        )
-        return name.rstrip("/") or self.root_marker
+        text = stringify_path(path)
+        inner = text.split("::")[1] if text.startswith("warm::") else text.removeprefix("warm://")
+        return str(self.fs._strip_protocol(inner).rstrip("/") or self.root_marker)
 
     def _parent(self, path: Any) -> str:
         return str(self.fs._parent(self._own_name(path)))

@@ -1,11 +1,13 @@
 """What is sent to S3."""
 
 import dataclasses
+import functools
 import threading
 
 import pytest
 import requests
 
+import warmfs
 from integration.clouds.conftest import PART, key_of, only_minio, only_moto
 from tests.helpers import WAIT, random_bytes
 from tools import fault_proxy as faults
@@ -123,10 +125,11 @@ def test_control_characters_in_keys_stay_text(fs, bucket, root):
 
 
 @only_moto
-def test_a_listed_name_cannot_lead_get_out_of_its_folder(fs, bucket, root, tmp_path):
+def test_a_listed_name_cannot_lead_a_copy_out_of_its_folder(fs, bucket, root, tmp_path):
     bucket.client.put_object(Bucket=bucket.name, Key=key_of(f"{root}/d/../../escaped"), Body=b"x")
-    with pytest.raises(ValueError, match="out of the local folder"):
-        fs.get(f"{root}/d", tmp_path / "a/b", recursive=True)
+    for copy in (fs.get, functools.partial(warmfs.copy, source_options=bucket.options())):
+        with pytest.raises(ValueError, match="out of the target folder"):
+            copy(f"s3://{root}/d", tmp_path / "a/b", recursive=True)
     assert list(tmp_path.iterdir()) == []
 
 

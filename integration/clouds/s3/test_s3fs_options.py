@@ -4,6 +4,7 @@ import base64
 import datetime
 
 import botocore
+import pytest
 
 import warmfs
 from integration.clouds.conftest import key_of, only_minio, only_moto

@@ -96,7 +96,10 @@ class Client:
             self.identity.reject(headers)
             is_signed_in = "Authorization" in headers
             advice = "Check or renew the credentials" if is_signed_in else f"No credentials. {HOW_TO_SIGN_IN}"
-            raise Transient(f"{refusal}. {advice}", kind=CredentialsError, code=errno.EACCES, attempts=4)
+            attempts = 4 if is_signed_in else 2  # Each search that finds none can take seconds.
+            raise Transient(
+                f"{refusal}. {advice}", kind=CredentialsError, code=errno.EACCES, attempts=attempts
+            )
         raise Refused(refusal)
 
 

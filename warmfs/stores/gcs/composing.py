@@ -94,7 +94,7 @@ class ComposedUpload:
         request = self._compose(Draft(name, IfAbsent()), resource, pieces)
         try:
             merged = self._make(request, resource, sum(piece.size for piece in pieces))
-        except FileExistsError:
+        except FileNotFoundError:
             raise self._missing_source() from None
         self._clear([piece.name for piece in pieces if piece.name in self._temporary])
         return merged

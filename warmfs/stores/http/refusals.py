@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from warmfs.errors import object_changed, os_error
-from warmfs.stores.base import Draft, Entry, condition_failed
+from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.http.retries import Retries, Transient
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -45,7 +45,7 @@ class Refusal:
     @property
     def is_lost_race(self) -> bool:
         """Whether a conditional write failed because of what another writer did."""
-        return self.is_failed_condition or self.is_missing_object
+        return self.is_failed_condition
 
     def __str__(self) -> str:
         return f"HTTP {self.status} {self.code}".strip() + (f" ({self.message})" if self.message else "")
@@ -126,7 +126,8 @@ def commit(
                 return
         if source and refusal.is_missing_object:
             raise object_changed(refusal.prefix + source) from None
-        if draft.condition and refusal.is_lost_race:
+        is_gone = isinstance(draft.condition, IfVersion) and refusal.is_missing_object
+        if draft.condition and (refusal.is_lost_race or is_gone):
             raise condition_failed(draft.condition, refusal.prefix + draft.name) from None
         raise refusal.to_error(draft.name) from None
 

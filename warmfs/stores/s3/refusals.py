@@ -63,7 +63,7 @@ class S3Refusal(Refusal):
 
     @property
     def is_lost_race(self) -> bool:
-        return self.status == 412 or self.code in ("PreconditionFailed", "NoSuchKey")
+        return self.status == 412 or self.code == "PreconditionFailed"
 
     def explain(self, name: str) -> OSError:
         if self.code == "NoSuchBucket":

@@ -103,6 +103,9 @@ class WebStore(Store):
     def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
         body = self._settled(name, start, end, version)
         entry, reply = body.entry, body.reply
+        if reply and reply.status != 206 and 0 < -start < entry.size:
+            reply.close()  # Azure's servers take any range but a suffix.
+            return self._request_range(name, entry.size + start, entry.size, version)
         if not (entry.is_streamed and reply and reply.status == 206) or start < 0 or end >= entry.size:
             return body
         reply.close()  # A stream is one request, to the very end.

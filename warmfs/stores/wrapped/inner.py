@@ -15,6 +15,7 @@ from warmfs import forks
 from warmfs.cancellation import raise_if_cancelled
 from warmfs.errors import os_error
 from warmfs.stats import Stats
+from warmfs.stores.web.addresses import redacted
 
 _ERRNO_BY_TYPE = {
     FileExistsError: errno.EEXIST,
@@ -42,7 +43,7 @@ class Inner:
         forks.reset_in_children(self)
 
     def url(self, name: str) -> str:
-        return str(self.original.unstrip_protocol(name)).partition("?" if "://" in name else "\0")[0]
+        return redacted(name) if "://" in name else str(self.original.unstrip_protocol(name))
 
     def overrides(self, method: str) -> bool:
         """Whether the filesystem has that method of its own, and not just fsspec's default."""

@@ -55,6 +55,7 @@ class WrappedStore(Store):
             if start < end and not is_changed(version, entry):
                 with self._inner.calling(name) as fs:
                     data = fs.cat_file(name, start=start, end=end)
+                data = data[start:end] if len(data) == entry.size else data  # It may ignore the range.
                 if is_changed(entry.version, self.stat(name)) or len(data) != end - start:
                     raise object_changed(self.url(name))
         except FileNotFoundError:
