@@ -138,6 +138,18 @@ def test_a_change_while_bytes_are_fetched_is_noticed():
         over(Changing({"a": DATA}, etag="0")).open("a").read()
 
 
+@pytest.mark.parametrize("failure", [PermissionError, ConnectionError])
+def test_a_failure_is_never_read_as_missing(failure):
+    class Failing(Bare):
+        def ls(self, path, detail=True, **kwargs):
+            raise failure
+
+    fs = over(Failing({}))
+    for look in (fs.exists, fs.isfile, fs.isdir, fs.find, fs.cat, lambda key: fs.get_mapper("")[key]):
+        with pytest.raises(failure):
+            look("a")
+
+
 def test_calls_do_not_overlap_and_a_child_has_a_filesystem_of_its_own():
     fs = over(Bare({str(index): DATA for index in range(8)}, etag="1"), cache_bytes=0)
 

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import gzip
 import io
 import pickle
@@ -51,6 +52,17 @@ def test_sizes_around_a_part(fs, root, parts, more, part, large):
     with fs.open(f"{root}/written", "wb") as file:
         file.write(large[:size])
     assert fs.cat(f"{root}/piped") == fs.cat(f"{root}/written") == large[:size]
+
+
+@pytest.mark.not_on("moto")
+def test_a_stream_longer_than_the_most_parts_of_the_first_size_completes(site, root, part):
+    fs = site.client(part_size=None)
+    store = fs._backend.store
+    store.limits = dataclasses.replace(store.limits, max_parts=5, first_part_size=part)
+    with fs.open(f"{root}/a", "wb") as file:
+        for index in range(6):
+            file.write(bytes([index]) * part)
+    assert fs.cat(f"{root}/a") == b"".join(bytes([index]) * part for index in range(6))
 
 
 @pytest.mark.parametrize("size", [1, None])

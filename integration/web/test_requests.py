@@ -4,11 +4,13 @@ import base64
 import errno
 import gzip
 import logging
+from urllib.parse import quote
 
 import fsspec
 import pytest
 
 import warmfs
+from integration.conformance.test_directories import ODD_NAMES
 from integration.web.conftest import DATA, Resource
 from tools.fault_proxy import FaultProxy, Response
 from tools.isolation import NOWHERE
@@ -154,3 +156,10 @@ def test_nginx_without_ranges_or_etags(nginx, fs, place):
     for data in (DATA, DATA[::-1], b""):
         nginx.pipe(url, data)
         assert (fs.cat_file(url, 100, 150), fs.tail(url, 4), fs.cat(url)) == (data[100:150], data[-4:], data)
+
+
+@pytest.mark.full
+def test_odd_names_are_distinct_once_they_are_escaped(nginx, fs):
+    content = {f"{nginx.endpoint}/odd/{quote(name)}": name.encode() for name in ODD_NAMES}
+    nginx.pipe(content)
+    assert fs.cat(list(content)) == content

@@ -14,7 +14,15 @@ from fsspec.utils import isfilelike, stringify_path
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
 from warmfs.filesystems import cat, directories, transfers
-from warmfs.filesystems.browsing import Browsing, asks_for_version, is_many, refuse_arguments, to_places
+from warmfs.filesystems.arguments import (
+    asks_for_version,
+    check_choice,
+    is_many,
+    refuse_arguments,
+    take_condition,
+    to_places,
+)
+from warmfs.filesystems.browsing import Browsing
 from warmfs.filesystems.copying import Copier
 from warmfs.filesystems.layers import Readable, add_layers
 from warmfs.filesystems.lookups import Lookups
@@ -29,7 +37,7 @@ from warmfs.filesystems.transactions import Transaction, Transactions
 from warmfs.filesystems.urls import local_name
 from warmfs.filesystems.writer import Writer
 from warmfs.options import Parser
-from warmfs.stores.base import Attributes, Condition, Draft, IfAbsent
+from warmfs.stores.base import Attributes, Draft, IfAbsent
 from warmfs.stores.buckets import parse_attributes
 
 _MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
@@ -100,7 +108,7 @@ class WarmFileSystem(Browsing):
     ) -> Any:
         path = self._name_to_read(path, kwargs) if asks_for_version(kwargs) else path
         refuse_arguments(kwargs)
-        _check_choice("on_error", on_error, "raise", "omit", "return")
+        check_choice("on_error", on_error, "raise", "omit", "return")
         given = self._places(path)
         names = expand(self._backend.tree, given, recursive=recursive, maxdepth=maxdepth, to_read=True)
         span = cat.to_span(start, end)
@@ -122,7 +130,7 @@ class WarmFileSystem(Browsing):
         **kwargs: Any,
     ) -> list[bytes | Exception]:
         refuse_arguments(kwargs)
-        _check_choice("on_error", on_error, "raise", "return")
+        check_choice("on_error", on_error, "raise", "return")
         if not is_many(paths):
             raise TypeError("cat_ranges takes a list of paths, one for each range")
         names = [self._strip_protocol(path) for path in paths]
@@ -151,7 +159,7 @@ class WarmFileSystem(Browsing):
         self.pipe({path: value}, mode=mode, **kwargs)
 
     def pipe(self, path: Any, value: Any = None, *, mode: str = "overwrite", **kwargs: Any) -> None:
-        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
+        condition, attributes = take_condition(mode, kwargs), self._attributes(kwargs)
         values = path if isinstance(path, Mapping) else {path: value}
         items = [
             (Draft(self._file_name(p), condition, attributes), as_bytes(data)) for p, data in values.items()
@@ -203,7 +211,7 @@ class WarmFileSystem(Browsing):
     def put_file(
         self, lpath: Any, rpath: Any, callback: Any = None, mode: str = "overwrite", **kwargs: Any
     ) -> None:
-        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
+        condition, attributes = take_condition(mode, kwargs), self._attributes(kwargs)
         path = local_name(lpath)
         name = self._strip_protocol(rpath) if os.path.isdir(path) else self._file_name(rpath)
         if not os.path.isdir(path) and is_directory(self._backend, name):
@@ -222,7 +230,7 @@ class WarmFileSystem(Browsing):
         mode: str = "overwrite",
         **kwargs: Any,
     ) -> None:
-        condition, attributes = _condition(mode, kwargs), self._attributes(kwargs)
+        condition, attributes = take_condition(mode, kwargs), self._attributes(kwargs)
         backend, transaction = self._backend, self._transactions.current()
         route = Route(
             self._local_tree,
@@ -253,7 +261,7 @@ class WarmFileSystem(Browsing):
     ) -> None:
         """`on_error="ignore"` skips missing sources. A recursive copy skips what vanishes anyway."""
         refuse_arguments(kwargs)
-        _check_choice("on_error", on_error, None, "raise", "ignore")
+        check_choice("on_error", on_error, None, "raise", "ignore")
         route = self._route(path1, self, path2)
         steps = plan(route, recursive=recursive, maxdepth=maxdepth, missing_ok=on_error == "ignore")
         ignore_missing = recursive if on_error is None else on_error == "ignore"
@@ -330,14 +338,3 @@ class WarmFileSystem(Browsing):
         if is_directory(other._backend, step.target):
             raise os_error(errno.EISDIR, other._backend.store.url(step.target))
         return step
-
-
-def _condition(mode: str, arguments: dict[str, Any]) -> Condition:
-    """Takes adlfs's `overwrite` out of `arguments`."""
-    _check_choice("mode", mode, "overwrite", "create")
-    return IfAbsent() if arguments.pop("overwrite", True) is False or mode == "create" else None
-
-
-def _check_choice(name: str, value: str | None, *choices: str | None) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

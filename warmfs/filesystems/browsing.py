@@ -1,128 +1,26 @@
-"""The half of fsspec's interface that only looks: paths, listings and metadata."""
+"""The half of fsspec's interface that only looks: listings and metadata."""
 
 import dataclasses
 import datetime
 import errno
-import os
-from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from fsspec import AbstractFileSystem
 from fsspec.utils import stringify_path, tokenize
 
 from warmfs.errors import os_error
 from warmfs.filesystems import patterns
-from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.instances import SharedInstances, forget_instances
-from warmfs.filesystems.selection import Place, expand
+from warmfs.filesystems.arguments import (
+    refuse_arguments,
+)
+from warmfs.filesystems.foundation import Details, Foundation
+from warmfs.filesystems.selection import expand
 from warmfs.filesystems.tree import MISSING, Tree, check_depth, prefix_of
-from warmfs.filesystems.urls import split_scheme
-from warmfs.options import OPTION_PARSERS, Options, Parser, is_unset, refuse_unknown
 from warmfs.stats import Stats
-from warmfs.stores.base import Entry, Store, is_private
-
-Details = dict[str, Any]
-
-# What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
-_FILESYSTEM_HINTS = {
-    "asynchronous",
-    "auto_mkdir",
-    "batch_size",
-    "block_size",
-    "cache_options",
-    "cache_type",
-    "default_block_size",
-    "default_cache_type",
-    "default_fill_cache",
-    "listings_expiry_time",
-    "loop",
-    "max_paths",
-    "use_listings_cache",
-}
-_CALL_HINTS = {
-    "batch_size",
-    "batchsize",
-    "block_size",
-    "buffering",
-    "cache_options",
-    "cache_type",
-    "chunksize",
-    "concurrency",
-    "consistency",
-    "fill_cache",
-    "max_concurrency",
-    "size",
-    "timeout",
-}
-_SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
-_VERSION_ARGUMENTS = ("version_id", "generation")
+from warmfs.stores.base import Entry
 
 
-def refuse_arguments(arguments: Mapping[str, Any], known: Collection[str] = ()) -> None:
-    """One that is None, as wrappers pass for what they were not given, asks for nothing."""
-    if arguments:
-        asked = [
-            name
-            for name, value in arguments.items()
-            if value is not None and not (value is False and name in _SWITCHES_LEFT_OFF)
-        ]
-        refuse_unknown(asked, {*_CALL_HINTS, *known}, "argument")
-
-
-def asks_for_version(arguments: Mapping[str, Any]) -> bool:
-    return any(arguments.get(name) is not None for name in _VERSION_ARGUMENTS)
-
-
-class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[misc]
-    protocol: ClassVar[tuple[str, ...]]
-    _store_options: ClassVar[Mapping[str, Parser]] = {}
-
-    def __init__(self, **options: Any) -> None:
-        refuse_unknown(options.keys() - _FILESYSTEM_HINTS, {*OPTION_PARSERS, *self._store_options})
-        super().__init__()
-        parsed, stats = Options.parse(options), Stats()
-        self._backend = Backend(self._make_store(options, parsed, stats), parsed, stats)
-        if type(self)._own_name is not Browsing._own_name:  # fsspec calls this on classes too.
-            self._strip_protocol = self._strip_own  # type: ignore[method-assign]
-
-    def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
-        raise NotImplementedError
-
-    @classmethod
-    def _to_name(cls, path: str, *, scheme: str) -> str:
-        """The store's name for a path whose scheme, if it had one, is gone."""
-        raise NotImplementedError
-
-    @classmethod
-    def _strip_protocol(cls, path: Any) -> Any:
-        if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
-        scheme, rest = split_scheme(path)
-        if scheme and scheme not in cls.protocol:
-            advice = "use warmfs.open, or warmfs.copy between stores"
-            raise ValueError(f"A {cls.protocol[0]} filesystem cannot open a {scheme}:// URL; {advice}")
-        return cls._to_name(rest, scheme=scheme)
-
-    def _own_name(self, path: Any) -> str:
-        """For a filesystem whose names depend on its options."""
-        return str(type(self)._strip_protocol(path))
-
-    def _strip_own(self, path: Any) -> Any:
-        return list(map(self._own_name, path)) if isinstance(path, list) else self._own_name(path)
-
-    @classmethod
-    def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that make one filesystem differ from another."""
-        return dict(options)
-
-    def _vendor_details(self, entry: Entry) -> Details:
-        """A file's facts again, under the keys that users of the store's usual library know."""
-        return {}
-
-    @classmethod
-    def clear_instance_cache(cls) -> None:
-        forget_instances(cls)
-
+class Browsing(Foundation):
     def stats(self) -> Stats:
         """A snapshot of what this filesystem has done."""
         pool = self._backend.pool
@@ -294,31 +192,10 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
             raise os_error(errno.ENOENT, ", ".join(self._backend.store.url(place.name) for place in places))
         return sorted(found)
 
-    def _places(self, paths: Any) -> list[Place]:
-        places = to_places(paths, self._strip_protocol)
-        return [places] if isinstance(places, Place) else places
-
     def _entry(self, path: Any, refresh: bool = False, arguments: Mapping[str, Any] = {}) -> Entry:
         others = dict(arguments)
         name = self._name_to_read(path, others)
         return self._tree(name, refresh, others).info(name)
-
-    def _name_to_read(self, path: Any, arguments: dict[str, Any]) -> str:
-        """Takes the arguments that ask for a version out of `arguments`."""
-        name: str = self._strip_protocol(path)
-        for version_id in [arguments.pop(each) for each in _VERSION_ARGUMENTS if each in arguments]:
-            if not is_unset(version_id):
-                name = self._backend.store.name_of_version(name, str(version_id))
-        return name
-
-    def _details(self, entry: Entry) -> Details:
-        kind = "directory" if entry.is_directory else "file"
-        details: Details = {"name": entry.name, "size": entry.known_size, "type": kind}
-        if entry.mtime is not None:
-            details["mtime"] = entry.mtime
-        if entry.version and not entry.is_directory and not is_private(entry.version):
-            details |= {"version": entry.version} | self._vendor_details(entry)
-        return details
 
     def _report(self, entries: list[Entry], detail: bool) -> Any:
         by_name = {entry.name: entry for entry in entries}
@@ -332,15 +209,3 @@ class Browsing(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[m
         if refresh:
             self._backend.tree.forget_under(name)
         return self._backend.tree
-
-
-def is_many(paths: Any) -> bool:
-    return isinstance(paths, list | tuple | set | frozenset | Iterator | KeysView)
-
-
-def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
-    def place(path: Any) -> Place:
-        last_segment = stringify_path(path).replace(os.sep, "/").rpartition("/")[2]
-        return Place(to_name(path), last_segment in ("", ".", ".."))
-
-    return [place(path) for path in paths] if is_many(paths) else place(paths)

@@ -1,0 +1,83 @@
+"""The arguments of fsspec's calls, and those that other libraries add to them."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping
+from typing import Any
+
+from fsspec.utils import stringify_path
+
+from warmfs.filesystems.selection import Place
+from warmfs.options import refuse_unknown
+from warmfs.stores.base import Condition, IfAbsent
+
+# What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
+FILESYSTEM_HINTS = {
+    "asynchronous",
+    "auto_mkdir",
+    "batch_size",
+    "block_size",
+    "cache_options",
+    "cache_type",
+    "default_block_size",
+    "default_cache_type",
+    "default_fill_cache",
+    "listings_expiry_time",
+    "loop",
+    "max_paths",
+    "use_listings_cache",
+}
+_CALL_HINTS = {
+    "batch_size",
+    "batchsize",
+    "block_size",
+    "buffering",
+    "cache_options",
+    "cache_type",
+    "chunksize",
+    "concurrency",
+    "consistency",
+    "fill_cache",
+    "max_concurrency",
+    "size",
+    "timeout",
+}
+_SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
+VERSION_ARGUMENTS = ("version_id", "generation")
+
+
+def refuse_arguments(arguments: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """One that is None, as wrappers pass for what they were not given, asks for nothing."""
+    if arguments:
+        asked = [
+            name
+            for name, value in arguments.items()
+            if value is not None and not (value is False and name in _SWITCHES_LEFT_OFF)
+        ]
+        refuse_unknown(asked, {*_CALL_HINTS, *known}, "argument")
+
+
+def asks_for_version(arguments: Mapping[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in VERSION_ARGUMENTS)
+
+
+def is_many(paths: Any) -> bool:
+    return isinstance(paths, list | tuple | set | frozenset | Iterator | KeysView)
+
+
+def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
+    def place(path: Any) -> Place:
+        last_segment = stringify_path(path).replace(os.sep, "/").rpartition("/")[2]
+        return Place(to_name(path), last_segment in ("", ".", ".."))
+
+    return [place(path) for path in paths] if is_many(paths) else place(paths)
+
+
+def take_condition(mode: str, arguments: dict[str, Any]) -> Condition:
+    """Takes adlfs's `overwrite` out of `arguments`."""
+    check_choice("mode", mode, "overwrite", "create")
+    return IfAbsent() if arguments.pop("overwrite", True) is False or mode == "create" else None
+
+
+def check_choice(name: str, value: str | None, *choices: str | None) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

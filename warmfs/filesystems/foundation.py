@@ -1,0 +1,89 @@
+"""How a filesystem is made, and how it names and describes things. Each store's class fills in the hooks."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from fsspec import AbstractFileSystem
+
+from warmfs.filesystems.arguments import FILESYSTEM_HINTS, VERSION_ARGUMENTS, to_places
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.instances import SharedInstances, forget_instances
+from warmfs.filesystems.selection import Place
+from warmfs.filesystems.urls import split_scheme
+from warmfs.options import OPTION_PARSERS, Options, Parser, is_unset, refuse_unknown
+from warmfs.stats import Stats
+from warmfs.stores.base import Entry, Store, is_private
+
+Details = dict[str, Any]
+
+
+class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[misc]
+    protocol: ClassVar[tuple[str, ...]]
+    _store_options: ClassVar[Mapping[str, Parser]] = {}
+
+    def __init__(self, **options: Any) -> None:
+        refuse_unknown(options.keys() - FILESYSTEM_HINTS, {*OPTION_PARSERS, *self._store_options})
+        super().__init__()
+        parsed, stats = Options.parse(options), Stats()
+        self._backend = Backend(self._make_store(options, parsed, stats), parsed, stats)
+        if type(self)._own_name is not Foundation._own_name:  # fsspec calls this on classes too.
+            self._strip_protocol = self._strip_own  # type: ignore[method-assign]
+
+    def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
+        raise NotImplementedError
+
+    @classmethod
+    def _to_name(cls, path: str, *, scheme: str) -> str:
+        """The store's name for a path whose scheme, if it had one, is gone."""
+        raise NotImplementedError
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        scheme, rest = split_scheme(path)
+        if scheme and scheme not in cls.protocol:
+            advice = "use warmfs.open, or warmfs.copy between stores"
+            raise ValueError(f"A {cls.protocol[0]} filesystem cannot open a {scheme}:// URL; {advice}")
+        return cls._to_name(rest, scheme=scheme)
+
+    def _own_name(self, path: Any) -> str:
+        """For a filesystem whose names depend on its options."""
+        return str(type(self)._strip_protocol(path))
+
+    def _strip_own(self, path: Any) -> Any:
+        return list(map(self._own_name, path)) if isinstance(path, list) else self._own_name(path)
+
+    @classmethod
+    def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that make one filesystem differ from another."""
+        return dict(options)
+
+    def _vendor_details(self, entry: Entry) -> Details:
+        """A file's facts again, under the keys that users of the store's usual library know."""
+        return {}
+
+    @classmethod
+    def clear_instance_cache(cls) -> None:
+        forget_instances(cls)
+
+    def _places(self, paths: Any) -> list[Place]:
+        places = to_places(paths, self._strip_protocol)
+        return [places] if isinstance(places, Place) else places
+
+    def _name_to_read(self, path: Any, arguments: dict[str, Any]) -> str:
+        """Takes the arguments that ask for a version out of `arguments`."""
+        name: str = self._strip_protocol(path)
+        for version_id in [arguments.pop(each) for each in VERSION_ARGUMENTS if each in arguments]:
+            if not is_unset(version_id):
+                name = self._backend.store.name_of_version(name, str(version_id))
+        return name
+
+    def _details(self, entry: Entry) -> Details:
+        kind = "directory" if entry.is_directory else "file"
+        details: Details = {"name": entry.name, "size": entry.known_size, "type": kind}
+        if entry.mtime is not None:
+            details["mtime"] = entry.mtime
+        if entry.version and not entry.is_directory and not is_private(entry.version):
+            details |= {"version": entry.version} | self._vendor_details(entry)
+        return details
