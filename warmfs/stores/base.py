@@ -31,9 +31,7 @@ class Entry(NamedTuple):
     is_directory: bool = False
     is_implied: bool = False  # A directory known only from the names under it.
     is_link: bool = False
-    version_id: str = (
-        ""  # Under which the store keeps this version once it is replaced, if asked to use that.
-    )
+    version_id: str = ""  # With `version_aware`: what names this version once it is replaced.
     is_streamed: bool = False  # To be read in order through one request, not as parallel ranges.
     has_ranges: bool = True  # If not, every download starts at the first byte.
 
