@@ -72,6 +72,7 @@ def test_lines_keep_their_carriage_returns(path):
 def test_positions_are_bytes_and_a_character_is_never_split(path):
     with gfile.GFile(path) as file:
         assert (file.read(1), file.tell(), file.read(2), file.size()) == ("é", 2, "\r\n", 12)
+        assert gfile.GFile(path).readline(1) == "é"
         assert pickle.loads(pickle.dumps(file)).read(1) == "b"
         for arguments, rest in [
             ({"offset": -4, "whence": 2}, "last"),
@@ -145,5 +146,8 @@ def test_relative_local_paths_stay_relative(tmp_path, monkeypatch):
     inode = (tmp_path / "[here]/d").stat().st_ino
     gfile.rename("d", "moved")
     assert (tmp_path / "[here]/moved").stat().st_ino == inode
+    gfile.makedirs("other/old")
+    with pytest.raises(OSError, match="not empty"):
+        gfile.rename("moved", "other", overwrite=True)
     with pytest.raises(ValueError, match="Unknown protocol 'hdfs'"):
         gfile.exists("hdfs://host/a")

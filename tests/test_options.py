@@ -8,6 +8,7 @@ from tests.helpers import KIB, MIB
 from warmfs.filesystems.azure import AzureFileSystem
 from warmfs.options import Options
 from warmfs.stores.azure.options import AzureOptions
+from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.s3.options import S3Options
 
 
@@ -198,3 +199,38 @@ def test_one_accounts_secrets_in_the_environment_are_not_sent_to_another(monkeyp
         None,
     ]
     assert "hush" not in repr(AzureOptions.parse({}))
+
+
+@pytest.mark.parametrize(
+    ("given", "variables", "used"),
+    [
+        (
+            {"connection_string": f"AccountName=a;AccountKey={KEY}", "anon": True, "client_id": "c"},
+            {},
+            {"account_key"},
+        ),
+        ({"connection_string": "AccountName=a", "sas_token": "sig=1"}, {"ACCOUNT_KEY": KEY}, {"sas_token"}),
+        ({"account_key": KEY}, {"CLIENT_SECRET": "s", "SAS_TOKEN": "sig=1", "ANON": "t"}, {"account_key"}),
+        (
+            {"client_id": "c"},
+            {"CLIENT_SECRET": "s", "TENANT_ID": "t", "ACCOUNT_KEY": KEY},
+            {"client_id", "client_secret"},
+        ),
+        ({"anon": True}, {"ACCOUNT_KEY": KEY}, set()),
+        ({}, {"ACCOUNT_KEY": KEY, "CLIENT_SECRET": "s", "ANON": "f"}, {"account_key"}),
+    ],
+)
+def test_which_azure_credentials_count(monkeypatch, given, variables, used):
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AZURE_STORAGE_{name}", value)
+    options = AzureOptions.parse({"account_name": "a"} | given)
+    assert {
+        name for name in ("account_key", "sas_token", "client_id", "client_secret") if getattr(options, name)
+    } == used
+
+
+def test_another_universe_of_googles(monkeypatch):
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setenv("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "example.test")
+    assert GcsOptions.parse({}).endpoint_url == "https://storage.example.test"

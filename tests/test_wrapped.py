@@ -10,7 +10,11 @@ import uuid
 import zipfile
 
 import fsspec
+import pyarrow.fs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 import warmfs
@@ -96,6 +100,47 @@ def test_archives_under_and_over(tmp_path):
         assert (fs.find(""), fs.ls("d"), fs.isdir("d")) == (["d/a"], ["d/a"], True)
 
 
+def test_an_archive_that_is_replaced_is_read_afresh(tmp_path):
+    for content in (b"one", b"two"):
+        with tarfile.open(tmp_path / "a.tar", "w") as archive:
+            member = tarfile.TarInfo("a")
+            member.size = 3
+            archive.addfile(member, io.BytesIO(content))
+        held = warmfs.open(f"warm::tar://a::{tmp_path}/a.tar")
+        assert held.read() == content
+
+
+def test_over_pyarrow_and_under_a_directory(tmp_path):
+    for inner in (ArrowFSWrapper(pyarrow.fs.LocalFileSystem()), fsspec.filesystem("memory")):
+        fs = over(DirFileSystem(str(tmp_path), inner))
+        fs.pipe("run[1]/a", DATA)
+        fs.mv("run[1]/a", "run[1]/b")
+        assert (fs.cat("run[1]/b"), fs.cat_file("run[1]/b", -5), fs.find("")) == (
+            DATA,
+            DATA[-5:],
+            ["run[1]/b"],
+        )
+
+
+def test_a_link_that_only_a_listing_shows_is_not_followed_by_rm_or_mv(tmp_path):
+    class LikeSftp(LocalFileSystem):
+        def info(self, path, **kwargs):
+            return super().info(path) | {"islink": False}
+
+        def ls(self, path, detail=True, **kwargs):
+            names = super().ls(path, detail=False)
+            return [self.info(name) | ({"type": "link"} if os.path.islink(name) else {}) for name in names]
+
+    fs = over(LikeSftp())
+    fs.pipe(f"{tmp_path}/real/a", b"data")
+    (tmp_path / "run").mkdir()
+    for link in ("latest", "run/link"):
+        (tmp_path / link).symlink_to(tmp_path / "real")
+    fs.mv(f"{tmp_path}/latest", f"{tmp_path}/previous", recursive=True)
+    fs.rm([f"{tmp_path}/previous", f"{tmp_path}/run"], recursive=True)
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "real", tmp_path / "real/a"]
+
+
 def test_over_one_of_our_own_there_is_one_cache(root):
     with warmfs.open(f"warm::warm+memory://{root}/a", "wb", cache_bytes="3MiB") as file:
         file.write(DATA)
@@ -151,7 +196,7 @@ def test_a_failure_is_never_read_as_missing(failure):
 
 
 def test_calls_do_not_overlap_and_a_child_has_a_filesystem_of_its_own():
-    fs = over(Bare({str(index): DATA for index in range(8)}, etag="1"), cache_bytes=0)
+    fs = over(DirFileSystem("d", Bare({f"d/{index}": DATA for index in range(8)}, etag="1")), cache_bytes=0)
 
     def read_all():
         assert (

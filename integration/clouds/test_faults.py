@@ -126,6 +126,15 @@ def test_a_failure_is_never_read_as_missing(proxy, fs, bucket, root, path, statu
         assert not isinstance(caught.value, FileNotFoundError)
 
 
+@each_cloud
+def test_a_gateways_not_found_page_is_not_a_missing_object(proxy, fs, path):
+    proxy.spoil(lambda *_: Response(404, b"<!DOCTYPE html><html>No route</html>"))
+    for look in (fs.exists, fs.cat, fs.ls):
+        with pytest.raises(OSError, match="check the endpoint") as caught:
+            look(path)
+        assert not isinstance(caught.value, FileNotFoundError)
+
+
 @pytest.mark.parametrize("mode", ["wb", "xb", "ab"])
 @pytest.mark.parametrize("size", [1, None])
 def test_a_write_succeeds_once_though_the_reply_to_each_of_its_requests_is_lost(

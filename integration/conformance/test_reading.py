@@ -256,6 +256,21 @@ def test_forked_workers_use_the_filesystem_and_its_open_file(fs, path):
         work()
 
 
+@pytest.mark.parametrize("cache", ["blockcache", "filecache", "simplecache"])
+def test_fsspecs_own_caches_work_on_top(fs, path, cache, tmp_path):
+    for _ in range(2):
+        with fsspec.filesystem(cache, fs=fs, cache_storage=str(tmp_path), skip_instance_cache=True).open(
+            path
+        ) as file:
+            file.seek(5)
+            assert (file.read(10), file.readinto(rest := bytearray(len(DATA)))) == (
+                DATA[5:15],
+                len(DATA) - 15,
+            )
+            assert rest[:-15] == DATA[15:]
+    assert DATA in [file.read_bytes() for file in tmp_path.iterdir()]
+
+
 @pytest.mark.needs("writing")
 def test_archives_and_arrays(fs, site, root):
     with fs.open(f"{root}/a.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:

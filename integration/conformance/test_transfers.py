@@ -135,6 +135,17 @@ def test_a_version_that_arrives_during_a_move_stays(fs, rival, root, monkeypatch
     assert fs.cat(f"{root}/*") == {f"{root}/a": b"new", f"{root}/b": b"old"}
 
 
+def test_a_write_in_progress_survives_a_move_or_rmdir_of_its_directory(fs, rival, root, large):
+    rival.pipe(f"{root}/from/a", b"a")
+    with fs.open(f"{root}/from/late", "wb") as file:
+        file.write(large)
+        file._outgoing.stage()
+        rival.mv(f"{root}/from", f"{root}/to", recursive=True)
+        with pytest.raises(OSError, match=r"not empty|No such file"):
+            rival.rmdir(f"{root}/from")
+    assert fs.cat(root, recursive=True) == {f"{root}/from/late": large, f"{root}/to/a": b"a"}
+
+
 def test_a_mapper(fs, root):
     mapping = fs.get_mapper(root)
     mapping.setitems({"a": b"1", "b/c": b"2"})

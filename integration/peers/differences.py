@@ -218,7 +218,7 @@ DIFFERENCES: list[Difference] = [
         (
             "replace-append-blob",
             ("adlfs",),
-            "Mode `w` on a file created in mode `a`",
+            "Mode `w` on a file that the same library created in mode `a`",
             "`FileExistsError`",
             "Replaces it",
         ),

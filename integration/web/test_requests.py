@@ -11,7 +11,7 @@ import pytest
 
 import warmfs
 from integration.conformance.test_directories import ODD_NAMES
-from integration.web.conftest import DATA, Resource
+from integration.web.conftest import DATA
 from tools.fault_proxy import FaultProxy, Response
 from tools.isolation import NOWHERE
 
@@ -48,10 +48,14 @@ def test_a_redirects_expired_target_is_asked_for_again(fs, server, url):
         assert file.read() == DATA
 
 
-def test_equal_etags_of_different_targets_are_different_versions(fs, url):
-    with FaultProxy(Resource(DATA[::-1])) as other, FaultProxy(redirect(f"{other.url}/newer")) as front:
-        front.spoil(redirect(url), times=1)
-        assert (fs.cat(front.url + "/latest"), fs.cat(front.url + "/latest")) == (DATA, DATA[::-1])
+@pytest.mark.parametrize(
+    ("query", "fetches"), [("id=2&Expires=1", 2), ("id=1&Expires=2&X-Amz-Signature=b", 1)]
+)
+def test_an_etag_is_of_one_target_however_that_is_signed(fs, url, query, fetches):
+    with FaultProxy(redirect(f"{url}?{query}")) as front:
+        front.spoil(redirect(f"{url}?id=1&Expires=1"), times=1)
+        assert fs.cat(front.url + "/latest") == fs.cat(front.url + "/latest") == DATA
+    assert fs.stats().bytes_fetched == fetches * len(DATA)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +94,9 @@ def test_errors_are_honest_and_show_no_secret(fs, server, url, status, error, ca
         fs.cat(secret)
     assert isinstance(caught.value, FileNotFoundError) == (status == 404)
     assert "hush" not in str(caught.value) + repr(opened) + caplog.text
+    server.reset()
+    with pytest.raises(NotADirectoryError, match=r"//127.*\?\.\.\.'"):
+        warmfs.gfile.listdir(secret)
 
 
 def test_nothing_is_written_or_listed(fs, server, url, tmp_path):

@@ -176,3 +176,14 @@ def test_an_etag_made_of_this_second_is_not_trusted_until_the_second_is_over(ser
 def test_a_server_that_takes_every_range_but_a_suffix(fs, server, url):
     server.spoil(faults.without_headers("range"), when=lambda request: "=-" in request.headers["range"])
     assert (fs.tail(url, 8), fs.stats().bytes_fetched) == (DATA[-8:], BLOCK + 7)
+
+
+@kinds("strong", "unversioned")
+def test_a_server_that_caps_its_ranges(fs, server, url):
+    def cap(request, forward):
+        start = int(request.headers["range"].removeprefix("bytes=").partition("-")[0])
+        request.headers["range"] = f"bytes={start}-{start + 9999}"
+        return forward(request)
+
+    server.spoil(cap)
+    assert (fs.cat(url), fs.stats().retries) == (DATA, 0)

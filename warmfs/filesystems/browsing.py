@@ -70,10 +70,11 @@ class Browsing(Foundation):
     def checksum(self, path: Any) -> int:
         return int(self.ukey(path), 16)
 
-    def sign(self, path: Any, expiration: int = 100, **kwargs: Any) -> str:
+    def sign(self, path: Any, expiration: int | datetime.timedelta = 100, **kwargs: Any) -> str:
         name = self._name_to_read(path, kwargs)
         refuse_arguments(kwargs)
-        signed = self._backend.store.sign(name, int(expiration))
+        seconds = expiration.total_seconds() if isinstance(expiration, datetime.timedelta) else expiration
+        signed = self._backend.store.sign(name, int(seconds))
         if signed is None:
             raise NotImplementedError(f"A {self.protocol[0]} filesystem has no signed URLs")
         return signed
@@ -180,6 +181,9 @@ class Browsing(Foundation):
     ) -> Any:
         found = self.find(path, maxdepth, withdirs, detail=True, **kwargs)
         sizes = {name: details["size"] for name, details in found.items()}
+        if total and None in sizes.values():
+            url = self._backend.store.url(self._strip_protocol(path))
+            raise os_error(errno.ENOTSUP, url, "The server does not say how large it is")
         return sum(sizes.values()) if total else sizes
 
     def expand_path(

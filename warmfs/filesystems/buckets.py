@@ -22,9 +22,9 @@ class BucketFileSystem(WarmFileSystem):
         assert isinstance(store, BucketStore)
         return store.metadata(self._strip_protocol(path))
 
-    def url(self, path: Any, expires: int = 3600) -> str:
+    def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
         """s3fs's and adlfs's name for `sign`."""
-        return self.sign(path, expires)
+        return self.sign(path, expires, **kwargs)
 
     @classmethod
     def _get_kwargs_from_urls(cls, path: Any) -> dict[str, Any]:

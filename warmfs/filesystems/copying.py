@@ -85,7 +85,19 @@ class Copier(NamedTuple):
         if source.is_directory:
             url = self.source.store.url(source.name)
             raise os_error(errno.EXDEV, url, "Cannot move a link to another device")
+        if not self.is_one_store and self._may_be_one_object(step):
+            cause = "The target has this object's name and version, so it may be this object, which stays"
+            raise os_error(errno.EINVAL, self.source.store.url(source.name), cause)
         return self._copy_file(step, progress)
+
+    def _may_be_one_object(self, step: Step) -> bool:
+        """Two filesystems can reach one store, where a copy onto itself may leave the version as it is."""
+        source, target = step
+        try:
+            is_alike = target.endswith(source.name) or source.name.endswith(target)
+            return is_alike and not is_changed(source.version, self.target.store.stat(target))
+        except FileNotFoundError:
+            return False
 
     def _copy_directory(self, step: Step) -> None:
         if not step.source.is_implied and not self.target.store.is_bucket(step.target):

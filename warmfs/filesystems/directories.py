@@ -15,7 +15,7 @@ _SMALLEST_BATCH = 8
 
 def make_directory(backend: Backend, name: str, *, exist_ok: bool, create_parents: bool = True) -> None:
     tree, store = backend.fresh_tree, backend.store
-    if tree.directory(name):
+    if tree.shows_directory(name):
         if not exist_ok:
             raise os_error(errno.EEXIST, store.url(name))
         return
@@ -51,6 +51,9 @@ def remove_directory(backend: Backend, name: str) -> None:
     if not entry.is_directory or entry.is_link:
         raise os_error(errno.ENOTDIR, url)
     delete(backend, [entry])
+    if not backend.store.is_bucket(name) and tree.directory(name):
+        cause = "Directory not empty; it may hold an unfinished write, which rm with recursive=True removes"
+        raise os_error(errno.ENOTEMPTY, url, cause)
 
 
 def remove_file(backend: Backend, name: str) -> None:
@@ -80,6 +83,7 @@ def remove(
         )
         if recursive and len(places) == 1 and selection.named and not selection.named.is_directory:
             doomed += tree.find(selection.name, maxdepth)  # A directory may share the file's name.
+    backend.workers.map(backend.store.sweep, list(filter(_is_real_directory, doomed)))
     if keep_buckets or maxdepth is not None:  # What lies deeper stays, and so must its bucket.
         doomed = [entry for entry in doomed if not backend.store.is_bucket(entry.name)]
     delete(backend, [entry if _is_real_directory(entry) else entry._replace(version="") for entry in doomed])

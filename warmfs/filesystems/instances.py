@@ -24,6 +24,7 @@ _lock = forks.Lock()
 class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
     def __call__(cls, *args: Any, skip_instance_cache: bool = False, **options: Any) -> Any:
         options = cls._identifying(apply_config(cls, options))
+        skip_instance_cache = skip_instance_cache or not getattr(options.get("fs"), "cachable", True)
         variables = {name: os.environ.get(name) for name in os.environ if _is_a_setting(name.upper())}
         # Objects that print alike, such as two credentials, need not be alike.
         identities = [id(options.get(name)) for name in _OBJECTS if hasattr(options.get(name), "__dict__")]

@@ -10,7 +10,7 @@ from warmfs.errors import object_changed, os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.ranges import ObjectVersion
 from warmfs.filesystems.readahead import ReadAhead
-from warmfs.options import KIB
+from warmfs.options import KIB, MIB
 from warmfs.stores.base import Entry, is_changed
 
 _LINE_BUFFER_BYTES = 16 * KIB
@@ -22,6 +22,9 @@ class Described:
     fs: Any
     path: str
     _entry: Entry
+    # fsspec's `blockcache::` gives a file a cache of its own, which it fills through `_fetch_range`.
+    blocksize = 4 * MIB
+    cache: Any = None
 
     @property
     def details(self) -> dict[str, Any]:
@@ -30,6 +33,14 @@ class Described:
     @property
     def full_name(self) -> str:
         return str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def closed(self) -> bool:
+        return bool(super().closed)  # type: ignore[misc]
+
+    @closed.setter
+    def closed(self, value: bool) -> None:
+        """`blockcache::` sets it, after closing the file."""
 
     def info(self) -> dict[str, Any]:
         return self.details
@@ -62,7 +73,8 @@ class Reader(Described, io.BufferedIOBase):
         return self.readable()
 
     def tell(self) -> int:
-        self._check_open()
+        if not self._is_ready:
+            self._check_open()
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
@@ -104,6 +116,9 @@ class Reader(Described, io.BufferedIOBase):
         if start == end:
             return 0
         try:
+            if self.cache is not None:
+                view[: end - start] = self._read(start, end)
+                return end - start
             self._ahead.observe(start, end)
             self._source.read_into(start, view[: end - start], self._ahead.streak)
         except BaseException:
@@ -154,7 +169,12 @@ class Reader(Described, io.BufferedIOBase):
         self._position = end
         return start, end
 
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._source.read(start, min(end, self.size))
+
     def _read(self, start: int, end: int) -> bytes:
+        if self.cache is not None:
+            return bytes(self.cache._fetch(start, end))
         self._ahead.observe(start, end)
         data = self._source.read(start, end, self._ahead.streak)
         if end - start > self._block_size:

@@ -41,10 +41,9 @@ def select(
         if not recursive or not entry.is_directory or depth == 0 or (entry.is_link and not enter_links):
             return [entry]
         found = tree.find(entry.name, depth)
-        # A listing may not know of the marker that a stat has found.
-        return [entry if other.is_implied and other.name == entry.name else other for other in found] or [
-            entry
-        ]
+        if not entry.is_implied:  # A listing may not know of the marker that a stat has found.
+            found = [entry if other.is_implied and other.name == entry.name else other for other in found]
+        return found or [entry]
 
     def select_matches(place: Place, error: OSError) -> Selection:
         name = place.name
@@ -67,6 +66,8 @@ def select(
             with contextlib.suppress(*(MISSING if missing_ok else ())):
                 return select_matches(place, found)
             return Selection(place.name, None, [])
+        if found.is_directory and not enter_links:
+            found = tree.store.unfollowed(found)
         return Selection(place.name, found, with_contents(found, maxdepth))
 
     entries = tree.info_many([place.name for place in places])

@@ -28,6 +28,9 @@ class StreamReader(Described, io.BufferedReader):
         """None until the end has been reached, if the server does not say."""
         return self._stream.size
 
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._stream.read_span(slice(start, end))
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _reopen, (self.fs, self._entry, self.tell(), self._stream.checksums)
 

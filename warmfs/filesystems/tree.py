@@ -216,23 +216,24 @@ def _by_name(entry: Entry) -> tuple[str, bool]:
 
 
 def _once_each(entries: Iterable[Entry]) -> tuple[Entry, ...]:
-    """Of a directory that comes more than once, what says most about it."""
+    """Of a directory that comes more than once, all that is said about it."""
     files: list[Entry] = []
     directories: dict[str, Entry] = {}
     for entry in entries:
         if not entry.is_directory:
             files.append(entry)
-        elif (other := directories.get(entry.name)) is None or other.is_implied or entry.version:
-            directories[entry.name] = entry
+        elif (other := directories.setdefault(entry.name, entry)) is not entry:
+            fuller = entry if other.is_implied or entry.version else other
+            directories[entry.name] = fuller._replace(holds_drafts=entry.holds_drafts or other.holds_drafts)
     return *files, *directories.values()
 
 
 def _with_directories(entries: list[Entry], top: str) -> list[Entry]:
     """Each directory once, up to `top`, those that are only implied included."""
     files = [entry for entry in entries if not entry.is_directory]
-    directories = {e.name: e for e in _once_each(entries) if e.is_directory and not e.is_implied}
+    directories = {entry.name: entry for entry in _once_each(entries) if entry.is_directory}
     for entry in entries:
-        name = entry.name if entry.is_implied else parent_of(entry.name)
+        name = parent_of(entry.name)
         while name not in directories and len(name) >= len(top):
             directories[name] = implied_directory(name)
             name = parent_of(name)

@@ -14,9 +14,8 @@ from typing import Any
 from warmfs.filesystems.unwinding import is_interrupting_warmfs
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()
-_handed_off: set[Callable[[], None]] = (
-    set()
-)  # Finalizers that other threads are running; exit waits for them.
+# Finalizers that other threads are running; exit waits for them.
+_handed_off: set[Callable[[], None]] = set()
 
 
 def track(writer: Any) -> None:

@@ -19,12 +19,7 @@ class WrappedFileSystem(WarmFileSystem, ChainedFileSystem):  # type: ignore[misc
     _store_options = dict.fromkeys(["fs", "target_protocol", "target_options", "fo"], hint)
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
-        inner, protocol = given.get("fs"), given.get("target_protocol")
-        if (inner is None) == (protocol is None) or not isinstance(inner, fsspec.AbstractFileSystem | None):
-            raise ValueError(
-                "warm needs one filesystem underneath: write warm::sftp://host/path, or pass fs="
-            )
-        self.fs = inner = inner or fsspec.filesystem(protocol, **given.get("target_options") or {})
+        self.fs = inner = given["fs"]
         self.root_marker = inner.root_marker
         if isinstance(inner, WarmFileSystem):  # One cache is enough.
             self._write_arguments = inner._write_arguments
@@ -38,8 +33,14 @@ class WrappedFileSystem(WarmFileSystem, ChainedFileSystem):  # type: ignore[misc
 
     @classmethod
     def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """fsspec passes each file's path as `fo`, which would make a filesystem for each."""
-        return {name: value for name, value in options.items() if name != "fo"}
+        """The filesystem underneath is made first, so that this one is shared exactly as that one is."""
+        others = {name: value for name, value in options.items() if name not in cls._store_options}
+        inner, protocol = options.get("fs"), options.get("target_protocol")
+        if (inner is None) == (protocol is None) or not isinstance(inner, fsspec.AbstractFileSystem | None):
+            raise ValueError(
+                "warm needs one filesystem underneath: write warm::sftp://host/path, or pass fs="
+            )
+        return others | {"fs": inner or fsspec.filesystem(protocol, **options.get("target_options") or {})}
 
     def _own_name(self, path: Any) -> str:
         text = stringify_path(path)

@@ -50,23 +50,13 @@ class GFile:
 
     def read(self, n: int | None = -1) -> Any:
         """`n` counts bytes. In text, a character that they end in is read whole."""
-        reader = self._reader()
-        data = reader.read(n)
-        if "b" in self._mode:
-            return data
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        text = decoder.decode(data)
-        while decoder.getstate()[0]:
-            rest = reader.read(1)
-            text += decoder.decode(rest, final=not rest)
-        return text
+        return self._decoded(self._reader().read(n))
 
     def readinto(self, buffer: Any) -> int:
         return int(self._reader().readinto(buffer))
 
     def readline(self, size: int | None = -1) -> Any:
-        line = self._reader().readline(size)
-        return line if "b" in self._mode else line.decode()
+        return self._decoded(self._reader().readline(size))
 
     def readlines(self) -> list[Any]:
         return list(self)
@@ -117,6 +107,16 @@ class GFile:
     def __exit__(self, *exception: object) -> None:
         self._file.__exit__(*exception)
         self.close()
+
+    def _decoded(self, data: bytes) -> bytes | str:
+        if "b" in self._mode:
+            return data
+        text, used = codecs.utf_8_decode(data)
+        while used < len(data):
+            data = data[used:] + (more := self._reader().read(1))
+            rest, used = codecs.utf_8_decode(data, None, not more)
+            text += rest
+        return text
 
     def _reader(self) -> Any:
         if self._direction == "r":

@@ -61,7 +61,7 @@ def listdir(path: Path) -> list[str]:
     fs, text = locate(path)
     _, subdirectories, files = next(fs.walk(text, on_error="raise"))
     if files == _A_FILE:
-        raise os_error(errno.ENOTDIR, text)
+        raise _error(errno.ENOTDIR, fs, text)
     return sorted({*subdirectories, *files})
 
 
@@ -73,7 +73,7 @@ def walk(
     name = fs._strip_protocol(text)
     for directory, subdirectories, files in fs.walk(text, topdown=topdown, on_error=_only_missing(onerror)):
         if files == _A_FILE:
-            _only_missing(onerror)(os_error(errno.ENOTDIR, text))
+            _only_missing(onerror)(_error(errno.ENOTDIR, fs, text))
         else:
             below = directory[len(prefix_of(name)) :]
             yield join(text, below) if below else text, subdirectories, files
@@ -136,7 +136,11 @@ def rename(src: Path, dst: Path, overwrite: bool = False) -> None:
     _refuse_existing(destination, target, overwrite)
     if not entry.is_directory:
         steps = [origin._file_step(source, destination, target)]
-    elif _is_renamed_whole(origin, destination, target) and backend.store.rename(entry, Draft(name)):
+    elif (
+        origin is destination
+        and isinstance(origin, LocalFileSystem)
+        and backend.store.rename(entry, Draft(name))
+    ):
         origin.invalidate_cache()
         return
     else:
@@ -185,8 +189,8 @@ def _translated(piece: re.Match[str]) -> str:
 def _refuse_existing(fs: WarmFileSystem, target: str, overwrite: bool) -> None:
     """This spares the copying. It is the condition on the write that settles a race."""
     if not overwrite and fs.exists(target, refresh=True):
-        raise os_error(errno.EEXIST, fs._backend.store.url(fs._strip_protocol(target)))
+        raise _error(errno.EEXIST, fs, target)
 
 
-def _is_renamed_whole(origin: WarmFileSystem, destination: WarmFileSystem, target: str) -> bool:
-    return origin is destination and isinstance(origin, LocalFileSystem) and not origin.exists(target)
+def _error(code: int, fs: WarmFileSystem, text: str) -> OSError:
+    return os_error(code, fs._backend.store.url(fs._strip_protocol(text)))

@@ -26,11 +26,12 @@ _UNFINISHED = re.compile(r"\.warmfs-[0-9a-f]{32}(-\d+)?\.part")
 class Entry(NamedTuple):
     name: str
     size: int = 0
-    version: str = ""  # Changes whenever the content does. A directory's is whatever removing it needs.
+    version: str = ""  # Changes whenever the content does. A directory's is its marker's, if that matters.
     mtime: float | None = None
     is_directory: bool = False
     is_implied: bool = False  # A directory known only from the names under it.
     is_link: bool = False
+    holds_drafts: bool = False  # A listing saw unfinished writes in this directory, and hid them.
     version_id: str = ""  # With `version_aware`: what names this version once it is replaced.
     is_streamed: bool = False  # To be read in order through one request, not as parallel ranges.
     has_ranges: bool = True  # If not, every download starts at the first byte.
@@ -205,8 +206,16 @@ class Store(Protocol):
 
     def make_directory(self, name: str) -> None: ...
 
+    def sweep(self, directory: Entry) -> None:
+        """Delete the unfinished writes in a directory that is being removed with all that it holds."""
+        return
+
     def remove_directories(self, directories: Sequence[Entry]) -> None:
-        """Remove up to a batch of one depth. One that still holds files stays, without error."""
+        """Remove up to a batch of one depth. One that still holds anything stays, without error."""
+
+    def unfollowed(self, directory: Entry) -> Entry:
+        """The entry again, marked if it is a link. For stores whose `stat` cannot tell."""
+        return directory
 
     def is_pattern(self, name: str) -> bool:
         """Whether `name` may stand for others."""

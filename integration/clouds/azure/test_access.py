@@ -61,7 +61,7 @@ def test_the_environment_is_read_and_an_argument_wins(bucket, root, monkeypatch)
         warmfs.filesystem("az", sas_token=sas_for(bucket, "rl")).pipe(f"{root}/a", b"")
 
 
-def test_wrong_credentials_fail_at_once_and_reach_no_cached_byte(fs, connect, bucket, clock, root):
+def test_wrong_credentials_fail_at_once_and_reach_no_cached_byte(fs, connect, proxy, bucket, clock, root):
     fs.pipe(path := f"{root}/a", b"data")
     assert fs.cat(path) == b"data"
     expired = sas_for(bucket, expiry=datetime.datetime(2020, 1, 1))
@@ -70,7 +70,9 @@ def test_wrong_credentials_fail_at_once_and_reach_no_cached_byte(fs, connect, bu
         {"sas_token": expired},
         {"anon": True},
     ):
-        stranger = connect(metadata_ttl="inf", **options)
+        stranger = connect(
+            metadata_ttl="inf", connection_string=f"BlobEndpoint={proxy.url}/{ACCOUNT}", **options
+        )
         assert stranger.stats().ram_bytes == 4
         for call in (stranger.cat, stranger.exists):
             with pytest.raises(PermissionError, match=f"az://{path}") as caught:
@@ -81,7 +83,7 @@ def test_wrong_credentials_fail_at_once_and_reach_no_cached_byte(fs, connect, bu
 
 def test_a_url_is_signed_only_with_the_key(connect, bucket, root):
     with pytest.raises(PermissionError, match="account's key"):
-        connect(sas_token=sas_for(bucket)).sign(f"{root}/a")
+        connect(connection_string=None, sas_token=sas_for(bucket)).sign(f"{root}/a")
 
 
 def issue_token(seconds):

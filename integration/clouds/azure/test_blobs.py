@@ -92,12 +92,13 @@ def test_a_hierarchical_accounts_listing(proxy, fs, root):
     assert found == [("/d", "directory"), ("/e", "directory"), ("/f\uffff+", "file")]
 
 
-def test_directories_go_deepest_first_and_one_that_is_not_empty_stays(proxy, fs, root):
+def test_a_hierarchical_accounts_directories_go_deepest_first_and_a_full_one_stays(proxy, fs, root):
     for name in ("a", "a/b", "a/b/c"):
         fs.mkdir(f"{root}/{name}")
     proxy.spoil(
         faults.error(409, "DirectoryIsNotEmpty"), method="DELETE", when=lambda r: r.path.endswith("/a")
     )
+    proxy.spoil(faults.error(400, "InvalidUri"), method="DELETE", when=lambda r: r.path.endswith("/"))
     fs.rm(f"{root}/a", recursive=True)
     deleted = [
         r.path.partition(root)[2] for r in proxy.requests if r.method == "DELETE" and r.path[-1] != "/"

@@ -90,6 +90,7 @@ def test_bad_credentials_are_named_and_never_shown(fake, connect, path, tmp_path
     (tmp_path / "broken.json").write_text("{hush")
     for token, message in [
         ("hush", "401"),
+        ("secrets/hush", "no file has that name"),
         (str(tmp_path / "missing.json"), "no file has that name.*missing.json"),
         (str(tmp_path / "broken.json"), "could not be loaded"),
         ({"hush": "hush"}, "could not be loaded"),

@@ -96,6 +96,7 @@ def test_a_write_stands_though_its_temporary_objects_cannot_be_removed(
     [
         ({"retention_seconds": 1000}, set()),
         ({"storage_class": "ARCHIVE"}, set()),
+        ({}, {"storage.buckets.get"}),
         ({}, {"storage.objects.delete"}),
         (
             {},
@@ -112,6 +113,30 @@ def test_where_temporary_objects_would_stay_or_be_billed_there_are_none(fake, se
         assert (bucket.keys(), fake.open_sessions()) == ([], ["a"])
     fake.denied = set()
     assert bucket.get("a").data == data
+
+
+@pytest.mark.parametrize("retention_seconds", [0, 1000])
+def test_where_the_buckets_settings_are_withheld_its_objects_show_them(fake, retention_seconds):
+    bucket = GcsBucket(fake.url, fake, retention_seconds=retention_seconds)
+    bucket.put("sample", b"")
+    fake.denied = {"storage.buckets.get"}
+    with connect_to(bucket, part_size=2).open(f"{bucket.name}/a", "wb") as file:
+        file.write(b"parts")
+        file._outgoing.stage()
+        assert len(bucket.keys(".warmfs-")) == (0 if retention_seconds else 3)
+    assert bucket.keys() == ["a", "sample"]
+
+
+def test_one_who_may_only_create_can_make_directories_and_write(fake):
+    bucket = GcsBucket(fake.url, fake)
+    fake.denied = {
+        f"storage.{what}" for what in ("objects.delete", "objects.get", "objects.list", "buckets.get")
+    }
+    fs = connect_to(bucket)
+    for name in "ab":
+        fs.makedirs(f"{bucket.name}/d", exist_ok=True)
+        fs.write_text(f"{bucket.name}/d/{name}", "text")
+    assert bucket.keys() == ["d/", "d/a", "d/b"]
 
 
 def test_a_session_that_keeps_less_than_was_sent(fake):

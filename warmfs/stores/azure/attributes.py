@@ -45,7 +45,7 @@ WRITE_PARSERS: dict[str, Parser] = {
     "content_type": as_header("x-ms-blob-content-type"),
     "metadata": _metadata,
     "standard_blob_tier": lambda value: {
-        "x-ms-access-tier": one_of("Hot", "Cool", "Archive")(getattr(value, "value", value))
+        "x-ms-access-tier": one_of("Hot", "Cool", "Cold", "Archive")(getattr(value, "value", value))
     },
     "tags": lambda value: {"x-ms-tags": urlencode(parse_mapping(value), quote_via=quote)},
 }

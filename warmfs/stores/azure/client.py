@@ -15,7 +15,7 @@ from warmfs.stores.azure.signing import VERSION
 from warmfs.stores.buckets import refuse_dot_segments, split_name
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.refusals import Refused
+from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
 
@@ -79,7 +79,7 @@ class Client:
         reply = self._transport.send(request.method, address, headers, request.body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:
             return reply
-        refusal = AzureRefusal.read(reply.status, reply.headers, reply.read_all())
+        refusal = AzureRefusal.read(reply.status, reply.headers, error_body(reply))
         if refusal.status == 401 and not refusal.is_source_unreadable and self.identity.reject(headers):
             cause = f"{refusal}; check or renew the credentials"
             raise Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)

@@ -20,10 +20,15 @@ def delete_blobs(client: Client, container: str, blobs: Sequence[Entry]) -> None
 
     def send(some: list[Entry]) -> dict[str, Refusal]:
         refusals = _send_batch(client, container, some) if len(some) > 1 else _send_singly(client, some)
-        return {n: r for n, r in refusals.items() if not (n in directories and r.status in (409, 412))}
+        return {n: r for n, r in refusals.items() if not (n in directories and _spares_directory(r))}
 
     with as_os_errors(container):
         delete_batch(blobs, client.retries("Deleting", container), send)
+
+
+def _spares_directory(refusal: Refusal) -> bool:
+    """A hierarchical namespace has no markers that end in a slash, and refuses such a name."""
+    return refusal.status in (409, 412) or refusal.code == "InvalidUri"
 
 
 def _condition(blob: Entry) -> dict[str, str]:
@@ -61,7 +66,8 @@ def _send_batch(client: Client, container: str, blobs: Sequence[Entry]) -> dict[
         if result.status >= 300
     }
     # These may be about the batch and not the blob. Alone, a request also has its token renewed.
-    doubtful = [blob for blob in blobs if blob.name in refusals and refusals[blob.name].status in (400, 401)]
+    unsure = {n for n, r in refusals.items() if r.status in (400, 401) and r.code != "InvalidUri"}
+    doubtful = [blob for blob in blobs if blob.name in unsure]
     for blob in doubtful:
         del refusals[blob.name]
     return refusals | _send_singly(client, doubtful)

@@ -30,11 +30,13 @@ _DEVELOPMENT = {
     "accountkey": "Eby8vdM02xNOcqFlqUwJPLlmEtlCDXJ1OUzFT50uSRZ6IFsuFq2UVErCz4I6tq/K1SZFPTOtr/KBHBeksoGMGw==",
     "blobendpoint": "http://127.0.0.1:10000/devstoreaccount1",
 }
+_LETTERS = {"t": "true", "f": "false"}
 _CHAIN_LINKS = (
     *("broker", "cli", "developer_cli", "environment", "interactive_browser", "managed_identity"),
     *("powershell", "shared_token_cache", "visual_studio_code", "workload_identity"),
 )
 _SECRETS = ("account_key", "sas_token", "credential")
+_PRINCIPAL = ("tenant_id", "client_id", "client_secret")
 
 
 def _account(value: object) -> str:
@@ -149,7 +151,11 @@ class AzureOptions:
         if connection := values.pop("connection_string", None):
             if values.get("account_name", connection["account_name"]) != connection["account_name"]:
                 raise ValueError(f"The connection string is not for the account {values['account_name']!r}")
-            values = _filled(values, connection)
+            if connection.keys() & _SECRETS:  # As in adlfs, it outranks all else.
+                values = {
+                    name: value for name, value in values.items() if name not in (*_SECRETS, *_PRINCIPAL)
+                }
+            values = connection | values
         else:
             values = _filled(values, _from_environment(values.get("account_name")))
         if "account_name" not in values:
@@ -158,19 +164,23 @@ class AzureOptions:
                 "AZURE_STORAGE_ACCOUNT_NAME, or write abfs://container@account.dfs.core.windows.net/path"
             )
         values.setdefault("endpoint", f"https://{values['account_name']}.blob.{PUBLIC_SUFFIX}")
-        principal = [name for name in ("tenant_id", "client_id", "client_secret") if name in values]
-        if "client_secret" in principal and len(principal) < 3:
+        if "client_secret" in values and not values.keys() >= {*_PRINCIPAL}:
             raise ValueError("tenant_id, client_id and client_secret go together; give all or none")
         return cls(
             **values, chain=parse_all(given, _CHAIN_PARSERS), headers=parse_attributes(given, WRITE_PARSERS)
         )
 
 
-def _filled(values: dict[str, Any], fallback: Mapping[str, Any]) -> dict[str, Any]:
-    """Credentials that were passed are not mixed with, or outranked by, those from elsewhere."""
-    if values.get("anon") or any(name in values for name in (*_SECRETS, "client_id", "client_secret")):
-        fallback = {name: value for name, value in fallback.items() if name not in (*_SECRETS, "anon")}
-    return {**fallback, **values}
+def _filled(values: dict[str, Any], environment: Mapping[str, Any]) -> dict[str, Any]:
+    """The environment may complete a service principal, but outranks no credentials that were passed."""
+    outranked: tuple[str, ...] = ()
+    if values.get("anon") or values.keys() & _SECRETS:
+        outranked = (*_SECRETS, *_PRINCIPAL, "anon")
+    elif values.keys() & _PRINCIPAL:
+        outranked = (*_SECRETS, "anon")
+    elif environment.keys() & _SECRETS:
+        outranked = _PRINCIPAL
+    return {name: value for name, value in environment.items() if name not in outranked} | values
 
 
 def _from_environment(account: str | None) -> dict[str, Any]:
@@ -181,7 +191,9 @@ def _from_environment(account: str | None) -> dict[str, Any]:
         "tenant_id": parse_variable(parse_text, "AZURE_STORAGE_TENANT_ID"),
         "client_id": parse_variable(parse_text, "AZURE_STORAGE_CLIENT_ID"),
         "client_secret": parse_variable(parse_text, "AZURE_STORAGE_CLIENT_SECRET"),
-        "anon": parse_variable(parse_flag, "AZURE_STORAGE_ANON"),
+        "anon": parse_variable(
+            lambda text: parse_flag(_LETTERS.get(text.lower(), text)), "AZURE_STORAGE_ANON"
+        ),
     }
     connection = parse_variable(_connection, "AZURE_STORAGE_CONNECTION_STRING")
     if connection and account in (None, connection["account_name"]):

@@ -5,7 +5,7 @@ import datetime
 import hmac
 from collections.abc import Mapping
 
-VERSION = "2021-08-06"
+VERSION = "2021-12-02"
 
 _STANDARD_HEADERS = (
     *("content-encoding", "content-language", "content-length", "content-md5", "content-type", "date"),

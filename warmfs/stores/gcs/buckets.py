@@ -1,4 +1,4 @@
-"""What a bucket allows, asked once. Where the answer is withheld, the usual kind of bucket is assumed."""
+"""What a bucket allows, asked once."""
 
 from collections.abc import Mapping
 
@@ -22,11 +22,20 @@ class Buckets:
 
     def suits_composing(self, name: str) -> bool:
         """Whether temporary objects can be read back and deleted, and at no charge."""
-        settings = self._ask(name, "") or {}
-        if settings.get("retentionPolicy") or settings.get("defaultEventBasedHold") or is_cold(settings):
-            return False
         answers = (self._ask(name, "/iam/testPermissions", {"permissions": p}) for p in _NEEDED_TO_COMPOSE)
-        return all(answer is None or answer.get("permissions") for answer in answers)
+        if not all(answer is None or answer.get("permissions") for answer in answers):
+            return False
+        if settings := self._ask(name, ""):
+            return not (
+                settings.get("retentionPolicy") or settings.get("defaultEventBasedHold") or is_cold(settings)
+            )
+        # The usual roles for objects may not see the bucket's settings, but its objects show them.
+        sample = (self._ask(name, "/o", {"maxResults": "1"}) or {}).get("items")
+        if not sample:
+            self.forget(split_name(name)[0])
+        return bool(
+            sample and not (sample[0].get("retentionExpirationTime") or sample[0].get("eventBasedHold"))
+        )
 
     def forget(self, bucket: str) -> None:
         self._answers.pop(bucket, None)

@@ -16,7 +16,7 @@ from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.refusals import GcsRefusal
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.refusals import Refused
+from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Payload, Reply, Transport
 
@@ -49,7 +49,10 @@ class Client:
     def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
         self.options = gcs_options
         self.identity = Identity(gcs_options, options.clock)
-        self._transport = Transport(Network(silence_seconds=gcs_options.requests_timeout), options, stats)
+        network = Network(
+            proxies=None if gcs_options.trust_env else {}, silence_seconds=gcs_options.requests_timeout
+        )
+        self._transport = Transport(network, options, stats)
 
     def retries(self, action: str, name: str) -> Retries:
         return self._transport.retries(action, f"gs://{name}")
@@ -87,7 +90,7 @@ class Client:
         reply = self._transport.send(request.method, address, headers, body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:
             return reply
-        refusal = GcsRefusal.read(reply.status, reply.read_all())
+        refusal = GcsRefusal.read(reply.status, error_body(reply))
         if refusal.is_transient:
             raise Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
         if refusal.is_damaged_in_transit:

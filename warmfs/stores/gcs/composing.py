@@ -131,7 +131,9 @@ class ComposedUpload:
         with as_os_errors(name), ignoring(404):
             current = to_entry(name, self._client.call(describe_request(name)))
         check_condition(self._draft.condition, current, f"gs://{name}")
-        cause = "The upload's temporary objects were deleted before it finished, so nothing was written"
+        cause = (
+            "The upload's temporary objects were deleted before it was known to have finished; write it again"
+        )
         return os_error(errno.EIO, f"gs://{name}", cause)
 
     def _new_name(self) -> str:

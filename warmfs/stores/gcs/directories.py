@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from warmfs.stores.base import Draft, Entry, Page, implied_directory, is_unfinished
+from warmfs.stores.base import Entry, IfAbsent, Page, implied_directory, is_unfinished
 from warmfs.stores.buckets import split_name, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets
 from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, object_path
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_generations, delete_objects
-from warmfs.stores.gcs.objects import put_object, to_entry
+from warmfs.stores.gcs.objects import condition_query, to_entry, upload_request
 from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
 
-_HOLDS_PARTS = "parts"  # The version of a directory in which an upload's temporary objects were seen.
 _OBJECTS, _FOLDERS = "o", "folders"  # A recursive listing of a hierarchical bucket goes through both.
 _FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 
@@ -38,7 +37,10 @@ class Directories:
     def make(self, name: str) -> None:
         bucket, key = split_name(name)
         if not self._buckets.is_hierarchical(bucket):
-            put_object(self._client, Draft(name + "/"), memoryview(b""))
+            # Replacing a marker would need the right to delete, and is limited to once a second.
+            marker = {"name": key + "/", "contentType": "application/octet-stream"}
+            with as_os_errors(name), ignoring(412):
+                self._client.call(upload_request(name, marker, condition_query(IfAbsent()), memoryview(b"")))
             return
         path = f"{bucket_path(bucket)}/{_FOLDERS}"
         with as_os_errors(name), ignoring(409):
@@ -47,16 +49,12 @@ class Directories:
             )
 
     def remove(self, bucket: str, directories: Sequence[Entry]) -> None:
-        for directory in directories:
-            if directory.version == _HOLDS_PARTS:
-                self.clear_parts(directory.name)
         delete_objects(self._client, [Entry(directory.name + "/") for directory in directories])
         for name, *_ in directories if self._buckets.is_hierarchical(bucket) else ():
             with as_os_errors(name), ignoring(404, 409):
                 self._client.call(Request("DELETE", name, object_path(name + "/", _FOLDERS)))
 
     def clear_parts(self, directory: str) -> None:
-        """What killed writers left goes with its directory."""
         bucket, key = split_name(directory + "/")
         with as_os_errors(directory):
             parts = [
@@ -85,7 +83,12 @@ class Directories:
             entries.append(implied_directory(f"{bucket}/{prefix[:-1]}")._replace(is_implied=not has_folders))
         if token := listing.get("nextPageToken"):
             return Page(entries, f"{_OBJECTS}:{token}")
-        if has_folders and key.endswith("/") and not (recursive or entries):
+        if (
+            has_folders
+            and key.endswith("/")
+            and not recursive
+            and all(entry.holds_drafts for entry in entries)
+        ):
             entries += self._folder(f"{bucket}/{key}")
         return Page(entries, _FOLDERS if has_folders and recursive else None)
 
@@ -114,5 +117,5 @@ def _listed(name: str, item: Resource) -> Entry:
     if name.endswith("/"):
         return Entry(name[:-1], mtime=whole_seconds(item.get("updated")), is_directory=True)
     if is_unfinished(name):
-        return Entry(name.rpartition("/")[0], version=_HOLDS_PARTS, is_directory=True)
+        return implied_directory(name.rpartition("/")[0])._replace(holds_drafts=True)
     return to_entry(name, item)

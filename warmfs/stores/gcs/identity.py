@@ -104,7 +104,8 @@ class Identity:
         if os.path.isfile(path := os.path.expanduser(token)):
             with open(path, "rb") as file:
                 return self._from_info(json.load(file), request)
-        if token.endswith(".json") or token[0] in "/.~" or not _ACCESS_TOKEN.fullmatch(token):
+        is_path = token.endswith(".json") or ("/" in token and not token.startswith("ya29."))
+        if is_path or not _ACCESS_TOKEN.fullmatch(token):
             shown = f" ({path!r})" if token.endswith(".json") else ""
             raise ValueError(f"token= is no access token, and no file has that name{shown}")
         return user_account.Credentials(token)

@@ -22,6 +22,7 @@ from warmfs.stores.http.headers import parse_header_value
 from warmfs.stores.http.network import parse_endpoint, parse_timeout
 
 _GOOGLE = "https://storage.googleapis.com"
+_UNIVERSE = "GOOGLE_CLOUD_UNIVERSE_DOMAIN"
 _FIXED_KEYS = {
     "cache_control": "cacheControl",
     "content_disposition": "contentDisposition",
@@ -69,7 +70,7 @@ def _metadata(value: object) -> dict[str, Any]:
 
 
 def _fixed_keys(value: object) -> dict[str, str]:
-    given = parse_nested(value, dict.fromkeys(_FIXED_KEYS, parse_header_value))
+    given = parse_nested(value, dict.fromkeys(_FIXED_KEYS, parse_text))
     return {_FIXED_KEYS[name]: text for name, text in given.items()}
 
 
@@ -90,7 +91,9 @@ _CONNECTION_PARSERS: dict[str, Parser] = {
     "version_aware": parse_flag,
     "default_location": parse_text,
     "requests_timeout": parse_timeout,
-    "session_kwargs": functools.partial(parse_nested, parsers={"timeout": parse_timeout, "trust_env": hint}),
+    "session_kwargs": functools.partial(
+        parse_nested, parsers={"timeout": parse_timeout, "trust_env": parse_flag}
+    ),
     **dict.fromkeys(
         ["cache_timeout", "check_connection", "consistency", "secure_serialize", "timeout"], hint
     ),
@@ -109,6 +112,7 @@ class GcsOptions:
     version_aware: bool = False
     default_location: str | None = None
     requests_timeout: float | None = None
+    trust_env: bool = True
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -116,13 +120,18 @@ class GcsOptions:
         values = parse_all(given, _CONNECTION_PARSERS)
         if values.pop("anon", False) and values.setdefault("token", "anon") != "anon":
             raise ValueError("anon=True and token= contradict each other; keep one")
-        values.setdefault("requests_timeout", values.pop("session_kwargs", {}).get("timeout"))
+        session = values.pop("session_kwargs", {})
+        values = {
+            "requests_timeout": session.get("timeout"),
+            "trust_env": session.get("trust_env", True),
+        } | values
         values.setdefault(
             "project", parse_variable(parse_text, "GCSFS_DEFAULT_PROJECT", "GOOGLE_CLOUD_PROJECT")
         )
         if "endpoint_url" not in values and (emulator := parse_variable(_emulator, "STORAGE_EMULATOR_HOST")):
             values |= {"endpoint_url": emulator, "is_emulated": True}
-        values["endpoint_url"] = values.get("endpoint_url", _GOOGLE).removesuffix("/storage/v1")
+        universe = parse_variable(lambda domain: parse_endpoint(f"storage.{parse_text(domain)}"), _UNIVERSE)
+        values["endpoint_url"] = values.get("endpoint_url", universe or _GOOGLE).removesuffix("/storage/v1")
         return cls(**values, attributes=parse_attributes(given, WRITE_PARSERS))
 
 

@@ -56,6 +56,10 @@ class GcsStore(BucketStore):
         if "\r" in name or "\n" in name:
             raise os_error(errno.EINVAL, self.url(name), "GCS allows no line break in a name")
 
+    def sweep(self, directory: Entry) -> None:
+        if directory.holds_drafts:
+            self._directories.clear_parts(directory.name)
+
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         return dict(self._client.call(describe_request(name, version_id)).get("metadata", {}))
 
@@ -116,7 +120,6 @@ class GcsStore(BucketStore):
             client.call(Request("POST", bucket, BUCKETS, query, document={"name": bucket} | location))
 
     def _remove_bucket(self, bucket: str) -> None:
-        self._directories.clear_parts(bucket)
         self._buckets.forget(bucket)
         with as_os_errors(bucket):
             self._client.call(Request("DELETE", bucket, bucket_path(bucket)))

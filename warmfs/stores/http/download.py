@@ -119,6 +119,14 @@ class HttpDownload:
             self._skip_to(self.position)
             if self.position < self.end:
                 self.position += self._read_some(target)
+            if (
+                self._reply
+                and self._reply.status == 206
+                and self._reply.is_used_up
+                and self.position < self.end
+            ):
+                self.close()  # The server caps its ranges, so the rest takes another request.
+                self._first, self._checked_end, self._checksum = self.position, self.position, 0
         except BaseException:
             self.close()
             raise

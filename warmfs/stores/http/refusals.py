@@ -9,6 +9,7 @@ from typing import ClassVar
 from warmfs.errors import object_changed, os_error
 from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.transport import Reply
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _ERRNO_BY_STATUS = {
@@ -77,6 +78,14 @@ class Refused(Exception):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal)
         self.refusal = refusal
+
+
+def error_body(reply: Reply) -> bytes:
+    """A gateway's "not found" page says nothing about an object."""
+    body = reply.read_all()
+    if reply.status == 404 and body.lstrip()[:9].lower().startswith((b"<html", b"<!doctype")):
+        raise Transient("HTTP 404 came as a web page, not from a storage API; check the endpoint", attempts=4)
+    return body
 
 
 def one_line(text: str) -> str:

@@ -57,6 +57,11 @@ class Reply:
         """Once the body has ended: whether its stated length was not reached."""
         return bool(self._body.length)
 
+    @property
+    def is_used_up(self) -> bool:
+        """Whether all of a body of stated length has been read."""
+        return self._body.length == 0 and self._loaded is None
+
     def give_up_slot(self) -> None:
         """For a reply that stays open while its holder does other things, which may need a slot."""
         self._release()

@@ -87,13 +87,16 @@ class LocalStore(Store):
         self._stats.requests += 1
         os.makedirs(name, exist_ok=True)
 
+    def sweep(self, directory: Entry) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            drafts = filter(is_unfinished, os.listdir(directory.name))
+            self.delete([Entry(f"{directory.name}/{name}") for name in drafts])
+
     def remove_directories(self, directories: Sequence[Entry]) -> None:
         self._stats.requests += 1
         for name, *_ in directories:
             with contextlib.suppress(FileNotFoundError):
-                children = os.listdir(name)
-                if all(is_unfinished(child) for child in children):  # What killed writers left goes too.
-                    self.delete([Entry(f"{name}/{child}") for child in children])
+                if not os.listdir(name):
                     os.rmdir(name)
 
     def is_same_place(self, name: str, other: str) -> bool:

@@ -11,7 +11,7 @@ from warmfs.options import Options
 from warmfs.stats import Stats
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.refusals import Refused
+from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
 from warmfs.stores.s3 import attributes
@@ -103,7 +103,7 @@ class Client:
             reply = self._send(request, region)
             if 200 <= reply.status < 300:
                 return reply
-            refusal = S3Refusal.read(reply.status, xml.parse(reply.read_all()))
+            refusal = S3Refusal.read(reply.status, xml.parse(error_body(reply)))
             if not (may_move and self._discover_region(request, region, refusal, reply)):
                 break
         raise self._judge(request, refusal, reply)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmfs.options import Parser, hint, parse_all, parse_nested, parse_text
+from warmfs.options import Parser, hint, parse_all, parse_flag, parse_nested, parse_text
 from warmfs.stores.http.headers import parse_headers
 from warmfs.stores.http.network import Network, parse_timeout, parse_verify
 
@@ -42,7 +42,7 @@ WEB_OPTION_PARSERS: dict[str, Parser] = {
     **_REQUEST_PARSERS,
     "verify": parse_verify,
     "ssl": parse_verify,
-    "client_kwargs": functools.partial(parse_nested, parsers=_REQUEST_PARSERS | {"trust_env": hint}),
+    "client_kwargs": functools.partial(parse_nested, parsers=_REQUEST_PARSERS | {"trust_env": parse_flag}),
     **dict.fromkeys(["encoded", "same_scheme", "simple_links"], hint),
 }
 
@@ -57,9 +57,10 @@ class WebOptions:
         top = parse_all(given, WEB_OPTION_PARSERS)
         client = top.pop("client_kwargs", {})
         values = client | top
+        unnamed_proxies: dict[str, str] | None = None if values.get("trust_env", True) else {}
         network = Network(
             verify=values.get("verify", values.get("ssl", True)),
-            proxies={"all": values["proxy"]} if "proxy" in values else None,
+            proxies={"all": values["proxy"]} if "proxy" in values else unnamed_proxies,
             silence_seconds=values.get("timeout"),
         )
         return cls(client.get("headers", {}) | top.get("headers", {}) | values.get("auth", {}), network)

@@ -139,7 +139,7 @@ class WebStore(Store):
             validators.to_entry,
             name,
             headers=reply.headers,
-            moved_to=urlsplit(address.url).path if is_moved else "",
+            moved_to=address.url if is_moved else "",
             has_ranges=has_ranges,
         )
         body = to_body(reply, self.url(name), describe)

@@ -1,17 +1,23 @@
 """What a reply says about which version of a resource it holds."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 
 from warmfs.stores.base import UNKNOWN_SIZE, Entry, private_version
 from warmfs.stores.http.headers import to_seconds
+
+_HASH = re.compile("[0-9a-f]{32}", re.IGNORECASE)  # This names the same bytes wherever they are.
+_OF_A_SIGNATURE = re.compile(
+    r"sig|expire|token|jwt|policy|key-?pair|^x-(amz|goog)-|^s(e|t|k[a-z]{1,3})$", re.IGNORECASE
+)
 
 
 def to_entry(name: str, size: int, headers: Mapping[str, str], *, moved_to: str, has_ranges: bool) -> Entry:
     """Only a strong ETag is a version. Anything else can show a change, but cannot rule one out."""
     etag, modified = headers.get("ETag", "").strip(), headers.get("Last-Modified", "")
     # An ETag tells apart the versions of one resource, and a redirect may lead to another.
-    place = f" {hashlib.sha256(moved_to.encode()).hexdigest()[:16]}" if moved_to else ""
+    place = f" {_fingerprint(moved_to)}" if moved_to and not _HASH.search(etag) else ""
     if _is_strong(etag):
         version = etag.strip('"') + place
     else:
@@ -28,6 +34,12 @@ def may_change_unseen(headers: Mapping[str, str]) -> bool:
         and modified == now
         and headers.get("ETag", "").startswith(f'"{int(modified):x}-')
     )
+
+
+def _fingerprint(url: str) -> str:
+    place, _, query = url.partition("?")
+    lasting = [field for field in query.split("&") if not _OF_A_SIGNATURE.search(field.partition("=")[0])]
+    return hashlib.sha256(f"{place}?{lasting}".encode()).hexdigest()[:16]
 
 
 def _is_strong(etag: str) -> bool:

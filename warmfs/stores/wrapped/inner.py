@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import ftplib
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -17,13 +20,14 @@ from warmfs.errors import os_error
 from warmfs.stats import Stats
 from warmfs.stores.web.addresses import redacted
 
-_ERRNO_BY_TYPE = {
+_ERRNO_BY_TYPE: dict[type[Exception], int] = {
     FileExistsError: errno.EEXIST,
     FileNotFoundError: errno.ENOENT,
     IsADirectoryError: errno.EISDIR,
     NotADirectoryError: errno.ENOTDIR,
     NotImplementedError: errno.ENOTSUP,
     PermissionError: errno.EACCES,
+    ftplib.error_perm: errno.EACCES,
 }
 # Closing one in a child could end the session that it shares with the parent.
 _inherited: list[AbstractFileSystem] = []
@@ -36,8 +40,13 @@ class Inner:
         self.original = fs
         self._current: AbstractFileSystem | None = fs
         self._stats = stats
+        self._doer = fs
+        while isinstance(self._doer, DirFileSystem):  # It has every method, and only passes each on.
+            self._doer = self._doer.fs
+        # Otherwise pyarrow's opens a range that starts at 0 as a stream, and then fails to seek in it.
+        self.range_options = {"seekable": True} if isinstance(self._doer, ArrowFSWrapper) else {}
         # FTP has one connection, and tar one file position.
-        is_safe = fs.async_impl or isinstance(fs, LocalFileSystem | MemoryFileSystem)
+        is_safe = self._doer.async_impl or isinstance(self._doer, LocalFileSystem | MemoryFileSystem)
         self._concurrency = concurrency or (None if is_safe else 1)
         self._reset_locks()
         forks.reset_in_children(self)
@@ -47,7 +56,7 @@ class Inner:
 
     def overrides(self, method: str) -> bool:
         """Whether the filesystem has that method of its own, and not just fsspec's default."""
-        owner = next((cls for cls in type(self.original).__mro__ if method in vars(cls)), AbstractFileSystem)
+        owner = next((cls for cls in type(self._doer).__mro__ if method in vars(cls)), AbstractFileSystem)
         return owner not in (AbstractFileSystem, AsyncFileSystem)
 
     @contextlib.contextmanager
@@ -78,6 +87,13 @@ class Inner:
     def _remade(self) -> AbstractFileSystem:
         with self._remaking:
             if self._current is None:
-                fs = self.original
-                self._current = type(fs)(*fs.storage_args, **fs.storage_options)
+                self._current = _made_again(self.original)
             return self._current
+
+
+def _made_again(option: Any) -> Any:
+    """A filesystem from its options, among which may be another."""
+    if not isinstance(option, AbstractFileSystem):
+        return option
+    named = {name: _made_again(value) for name, value in option.storage_options.items()}
+    return type(option)(*map(_made_again, option.storage_args), **named)

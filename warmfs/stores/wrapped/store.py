@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import uuid
 from collections.abc import Iterator, Sequence
 
 from fsspec import AbstractFileSystem
@@ -21,7 +22,7 @@ from warmfs.stores.base import (
 )
 from warmfs.stores.wrapped.inner import Inner
 from warmfs.stores.wrapped.versions import to_entry
-from warmfs.stores.wrapped.writing import WrappedUpload, check_target
+from warmfs.stores.wrapped.writing import WrappedUpload, check_target, make_parent
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
 
@@ -33,7 +34,11 @@ class WrappedStore(Store):
 
     def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
         self._inner = Inner(fs, concurrency, stats)
-        self.endpoint = f"wrapped {tokenize(type(fs), fs.storage_args, fs.storage_options)}"
+        # An archive, for one, is read when its filesystem is made, and the next may find another.
+        identity = (
+            tokenize(type(fs), fs.storage_args, fs.storage_options) if fs.cachable else uuid.uuid4().hex
+        )
+        self.endpoint = f"wrapped {identity}"
 
     def url(self, name: str) -> str:
         return self._inner.url(name)
@@ -54,7 +59,7 @@ class WrappedStore(Store):
             data = b""
             if start < end and not is_changed(version, entry):
                 with self._inner.calling(name) as fs:
-                    data = fs.cat_file(name, start=start, end=end)
+                    data = fs.cat_file(name, start=start, end=end, **self._inner.range_options)
                 data = data[start:end] if len(data) == entry.size else data  # It may ignore the range.
                 if is_changed(entry.version, self.stat(name)) or len(data) != end - start:
                     raise object_changed(self.url(name))
@@ -103,11 +108,11 @@ class WrappedStore(Store):
         return False
 
     def rename(self, source: Entry, draft: Draft) -> bool:
-        if not self._inner.overrides("mv") or self.is_pattern(source.name):
+        if not self._inner.overrides("mv"):
             return False
         check_target(self, draft)
         with self._inner.calling(source.name) as fs:
-            fs.makedirs(fs._parent(draft.name), exist_ok=True)
+            make_parent(fs, draft.name)
             fs.mv(source.name, draft.name)
         return True
 
@@ -118,20 +123,35 @@ class WrappedStore(Store):
                     raise object_changed(self.url(file.name))
                 with self._inner.calling(file.name) as fs:
                     fs.rm_file(file.name)
+            if file.is_link and file.is_directory and self._exists(file.name):
+                raise os_error(
+                    errno.ENOTSUP, self.url(file.name), "The filesystem underneath cannot remove this link"
+                )
 
     def make_directory(self, name: str) -> None:
         with self._inner.calling(name) as fs:
             fs.makedirs(name, exist_ok=True)
 
+    def sweep(self, directory: Entry) -> None:
+        self.delete(
+            [Entry(entry.name) for entry in self._children(directory.name) if is_unfinished(entry.name)]
+        )
+
     def remove_directories(self, directories: Sequence[Entry]) -> None:
         for name, *_ in directories:
-            left = list(self._children(name))
-            if all(is_unfinished(entry.name) for entry in left):  # What killed writers left goes too.
-                self.delete([Entry(entry.name) for entry in left])
-                with contextlib.suppress(FileNotFoundError):
-                    self.stat(name)  # One that was only implied has gone with its last file.
-                    with self._inner.calling(name) as fs:
-                        fs.rmdir(name)
+            # One that was only implied has gone with its last file.
+            if not any(self._children(name)) and self._exists(name):
+                with self._inner.calling(name) as fs:
+                    fs.rmdir(name)
+
+    def unfollowed(self, directory: Entry) -> Entry:
+        parent, slash, _ = directory.name.rpartition("/")
+        with contextlib.suppress(PermissionError):
+            siblings = self._children(parent or slash)
+            return next(
+                (each for each in siblings if each.name == directory.name and each.is_link), directory
+            )
+        return directory
 
     def sign(self, name: str, seconds: int) -> str | None:
         if not self._inner.overrides("sign"):
@@ -150,7 +170,16 @@ class WrappedStore(Store):
         for info in listed:
             # Filesystems differ on the slashes around a name, and some list the directory itself.
             if (name := info["name"].strip("/")) != directory.strip("/"):
-                yield to_entry(prefix + name.rpartition("/")[2], info)
+                entry = to_entry(prefix + name.rpartition("/")[2], info)
+                if info.get("type") == "link":
+                    with contextlib.suppress(*_MISSING):
+                        entry = self.stat(entry.name)._replace(is_link=True)
+                yield entry
+
+    def _exists(self, name: str) -> bool:
+        with contextlib.suppress(*_MISSING):
+            return bool(self.stat(name))
+        return False
 
 
 class _Download:

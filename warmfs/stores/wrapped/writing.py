@@ -28,11 +28,9 @@ class WrappedUpload(SequentialUpload):
         self._is_staged = any(map(inner.overrides, ("mv", "cp_file", "_cp_file")))
         self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_staged else self._name
         with inner.calling(self._name) as fs:
-            try:
-                self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
-            except FileNotFoundError:
-                fs.makedirs(fs._parent(self._name), exist_ok=True)
-                self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
+            if self._is_staged:
+                make_parent(fs, self._name)
+            self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
         _open_files.add(self._file)
 
     def complete(self) -> None:
@@ -67,6 +65,11 @@ class WrappedUpload(SequentialUpload):
     def _append(self, data: memoryview) -> None:
         with self._inner.calling(self._name):
             self._file.write(data.tobytes())  # It may keep what it is given, and our buffer is reused.
+
+
+def make_parent(fs: Any, name: str) -> None:
+    if (parent := fs._parent(name)).strip("/") and not fs.exists(parent):
+        fs.makedirs(parent, exist_ok=True)
 
 
 def check_target(store: Store, draft: Draft) -> None:
