@@ -14,6 +14,8 @@ export NO_GCE_CHECK := true
 export AZURE_TOKEN_CREDENTIALS := EnvironmentCredential
 endif
 export URL
+# Packages are installed uncompiled, so only what is imported gets compiled, and that only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test integration peers lint bench clean
 

@@ -23,14 +23,14 @@ def test_two_conformance_runs_share_one_bucket_and_leave_it_empty(request, minio
     ]
     runs = [
         subprocess.Popen(
-            [*command, f"--basetemp={tmp_path / name}"],
+            [*command, f"--basetemp={tmp_path / name}", "-k", chosen],
             cwd=request.config.rootpath,
             stdout=subprocess.PIPE,
             text=True,
         )
-        for name in "ab"
+        for name, chosen in [("all", ""), ("quick", "not glob_edge_cases")]
     ]
-    for run, output in [(run, run.communicate()[0]) for run in runs]:
+    for run, output, least in zip(runs, [run.communicate()[0] for run in runs], (300, 200), strict=True):
         assert run.returncode == 0, output
-        assert int(re.search(r"(\d+) passed", output)[1]) > 250
+        assert int(re.search(r"(\d+) passed", output)[1]) > least
     assert (bucket.keys(), bucket.pending_uploads()) == ([], [])

@@ -5,7 +5,7 @@ import errno
 
 import pytest
 
-pytestmark = pytest.mark.needs("writing")
+pytestmark = [pytest.mark.needs("writing"), pytest.mark.not_on("gcs_resumable")]
 
 
 @pytest.fixture

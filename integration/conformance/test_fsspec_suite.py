@@ -7,7 +7,7 @@ from fsspec.tests import abstract
 
 pytestmark = [
     pytest.mark.needs("writing"),
-    # One server for each store. MinIO runs these twice over in test_shared_bucket.py.
+    # One server for each store. MinIO runs these in test_shared_bucket.py.
     pytest.mark.not_on("moto", "minio", "gcs_resumable", "gcs_emulator", "wrapped_memory"),
 ]
 
