@@ -28,7 +28,7 @@ _MISSING = (FileNotFoundError, NotADirectoryError)
 
 
 class WrappedStore(Store):
-    """Names are the inner filesystem's own. Its default `mv`, `copy` and `rm` take patterns, so are not used."""
+    """Names are the inner filesystem's own. Its default `mv` and `rm` take patterns, so are not used."""
 
     limits = Limits(max_delete_batch=8)
 
