@@ -22,7 +22,7 @@ from warmfs.stores.base import (
 )
 from warmfs.stores.wrapped.inner import Inner
 from warmfs.stores.wrapped.versions import to_entry
-from warmfs.stores.wrapped.writing import WrappedUpload, check_target, make_parent
+from warmfs.stores.wrapped.writing import WrappedUpload, make_parent, publishing
 
 _MISSING = (FileNotFoundError, NotADirectoryError)
 
@@ -110,8 +110,7 @@ class WrappedStore(Store):
     def rename(self, source: Entry, draft: Draft) -> bool:
         if not self._inner.overrides("mv"):
             return False
-        check_target(self, draft)
-        with self._inner.calling(source.name) as fs:
+        with publishing(self, draft), self._inner.calling(source.name) as fs:
             make_parent(fs, draft.name)
             fs.mv(source.name, draft.name)
         return True

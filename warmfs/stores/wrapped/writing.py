@@ -6,6 +6,7 @@ fsspec's deferred commit is the last resort, since filesystems are free to ignor
 import contextlib
 import errno
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from warmfs import forks
@@ -24,7 +25,8 @@ class WrappedUpload(SequentialUpload):
         super().__init__(store)
         self._store = store
         self._inner = inner
-        self._name, self._condition, _ = draft
+        self._draft = draft
+        self._name = draft.name
         self._is_staged = any(map(inner.overrides, ("mv", "cp_file", "_cp_file")))
         self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_staged else self._name
         with inner.calling(self._name) as fs:
@@ -37,18 +39,15 @@ class WrappedUpload(SequentialUpload):
         if self._is_staged:
             with self._inner.calling(self._name):
                 self._file.close()
-        with _publishing if self._condition else contextlib.nullcontext():
-            if self._is_staged or self._condition:
-                check_target(self._store, Draft(self._name, self._condition))
-            with self._inner.calling(self._name) as fs:
-                if not self._is_staged:
-                    _commit(self._file)
-                elif self._inner.overrides("mv"):
-                    fs.mv(self._path, self._name)
-                else:
-                    fs.cp_file(self._path, self._name)
-                    fs.rm_file(self._path)
-                fs.invalidate_cache(self._name)
+        with publishing(self._store, self._draft), self._inner.calling(self._name) as fs:
+            if not self._is_staged:
+                _commit(self._file)
+            elif self._inner.overrides("mv"):
+                fs.mv(self._path, self._name)
+            else:
+                fs.cp_file(self._path, self._name)
+                fs.rm_file(self._path)
+            fs.invalidate_cache(self._name)
         _open_files.discard(self._file)
 
     def abort(self) -> None:
@@ -72,14 +71,17 @@ def make_parent(fs: Any, name: str) -> None:
         fs.makedirs(parent, exist_ok=True)
 
 
-def check_target(store: Store, draft: Draft) -> None:
-    """Renaming onto a directory may move the file into it."""
-    current: Entry | None = None
-    with contextlib.suppress(FileNotFoundError):
-        current = store.stat(draft.name)
-    check_condition(draft.condition, current, store.url(draft.name))
-    if current and current.is_directory:
-        raise os_error(errno.EISDIR, store.url(draft.name))
+@contextlib.contextmanager
+def publishing(store: Store, draft: Draft) -> Iterator[None]:
+    """Around whatever makes the draft's name appear."""
+    with _publishing if draft.condition else contextlib.nullcontext():
+        current: Entry | None = None
+        with contextlib.suppress(FileNotFoundError):
+            current = store.stat(draft.name)
+        check_condition(draft.condition, current, store.url(draft.name))
+        if current and current.is_directory:  # A rename may move the file into it.
+            raise os_error(errno.EISDIR, store.url(draft.name))
+        yield
 
 
 def _commit(file: Any) -> None:
