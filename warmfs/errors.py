@@ -10,7 +10,8 @@ import contextlib
 import errno
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 logger = logging.getLogger("warmfs")
 
@@ -47,3 +48,22 @@ def needing_extra(service: str, extra: str) -> Iterator[None]:
         raise ImportError(
             f"{service} needs {package}, which is not installed. Install warmfs[{extra}], which brings it."
         ) from error
+
+
+class Translating:
+    """A context that raises `translate(error)` in place of an error of those kinds.
+
+    From Python 3.12, a generator that did so would leave a reference cycle through its callers' frames,
+    and a file that they hold and never close would not be written until the next collection.
+    """
+
+    def __init__(self, kinds: tuple[type[Exception], ...], translate: Callable[[Any], OSError]) -> None:
+        self._kinds = kinds
+        self._translate = translate
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, self._kinds):
+            raise self._translate(error) from None

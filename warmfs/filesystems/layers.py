@@ -61,7 +61,7 @@ class _DecompressingReader(io.BufferedIOBase):
         return cast(int, self._codec.tell())
 
     def close(self) -> None:
-        with self._file:
+        with contextlib.closing(self._file):  # The collector may have closed it first.
             super().close()
             if hasattr(self, "_codec"):  # Not if the file turned out to be of another format.
                 self._codec.close()

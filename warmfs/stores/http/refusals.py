@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from warmfs.errors import object_changed, os_error
+from warmfs.errors import Translating, object_changed, os_error
 from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply
@@ -93,25 +93,29 @@ def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text[:300]).strip()
 
 
-@contextlib.contextmanager
-def as_os_errors(name: str, *, pinned: str | None = None) -> Iterator[None]:
+def as_os_errors(name: str, *, pinned: str | None = None) -> Translating:
     """Turn `Refused` into what users see. `pinned` names an object of which one version was asked for."""
-    try:
-        yield
-    except Refused as refused:
+
+    def translate(refused: Refused) -> OSError:
         refusal = refused.refusal
         if pinned and (refusal.is_failed_condition or refusal.is_missing_object):
-            raise object_changed(refusal.prefix + pinned) from None
-        raise refusal.to_error(name) from None
+            return object_changed(refusal.prefix + pinned)
+        return refusal.to_error(name)
+
+    return Translating((Refused,), translate)
 
 
-@contextlib.contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refused:
-        if refused.refusal.status not in statuses:
-            raise
+class ignoring:
+    """Like `contextlib.suppress`, for the refusals with these statuses. No generator: see `Translating`."""
+
+    def __init__(self, *statuses: int) -> None:
+        self._statuses = statuses
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, Refused) and error.refusal.status in self._statuses
 
 
 def commit(

@@ -5,7 +5,7 @@ import errno
 import ftplib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import AsyncFileSystem
@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from warmfs import forks
 from warmfs.cancellation import raise_if_cancelled
-from warmfs.errors import os_error
+from warmfs.errors import Translating, os_error
 from warmfs.stats import Stats
 from warmfs.stores.web.addresses import redacted
 
@@ -31,6 +31,18 @@ _ERRNO_BY_TYPE: dict[type[Exception], int] = {
 }
 # Closing one in a child could end the session that it shares with the parent.
 _inherited: list[AbstractFileSystem] = []
+
+
+class _Call(NamedTuple):
+    turn: contextlib.AbstractContextManager[Any]
+    translating: Translating
+
+    def __enter__(self) -> Any:
+        return self.turn.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.turn.__exit__(None, None, None)
+        self.translating.__exit__(kind, error, traceback)
 
 
 class Inner:
@@ -59,18 +71,22 @@ class Inner:
         owner = next((cls for cls in type(self._doer).__mro__ if method in vars(cls)), AbstractFileSystem)
         return owner not in (AbstractFileSystem, AsyncFileSystem)
 
-    @contextlib.contextmanager
-    def calling(self, name: str) -> Iterator[Any]:
+    def calling(self, name: str) -> _Call:
         """The filesystem, for one request about `name`. Its errors come out with a code and that name."""
+
+        def translate(error: Exception) -> OSError:
+            code = next(code for kind, code in _ERRNO_BY_TYPE.items() if isinstance(error, kind))
+            cause = "" if code == errno.ENOENT else getattr(error, "strerror", None) or str(error)
+            return os_error(code, self.url(name), cause)
+
+        return _Call(self._turn(), Translating(tuple(_ERRNO_BY_TYPE), translate))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Any]:
         with self._turns:
             raise_if_cancelled()
             self._stats.requests += 1
-            try:
-                yield self._current or self._remade()
-            except tuple(_ERRNO_BY_TYPE) as error:
-                code = next(code for kind, code in _ERRNO_BY_TYPE.items() if isinstance(error, kind))
-                cause = "" if code == errno.ENOENT else getattr(error, "strerror", None) or str(error)
-                raise os_error(code, self.url(name), cause) from error
+            yield self._current or self._remade()
 
     def after_fork(self) -> None:
         if self._current is not None:
