@@ -1,17 +1,20 @@
 """What S3, GCS and Azure have in common: names are `bucket/key`, and a key may ask for an old version."""
 
 import errno
+import functools
 import mimetypes
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from glob import has_magic
 from typing import Any, ClassVar
 
 from warmfs.errors import os_error
 from warmfs.options import Parser, parse_all
-from warmfs.stores.base import Attributes, Draft, Entry, Page, Store, Upload
+from warmfs.stores.base import Attributes, Download, Draft, Entry, Page, Store, Upload
+from warmfs.stores.http.download import Body, HttpDownload
 from warmfs.stores.http.refusals import as_os_errors
+from warmfs.stores.http.retries import Retries
 
 WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
 
@@ -69,9 +72,15 @@ class BucketStore(Store):
     version_suffix: ClassVar[re.Pattern[str]]  # Its one group is the id.
     version_format: ClassVar[str]
     _is_version_aware: bool
+    _retries: Callable[[str, str], Retries]
 
     def url(self, name: str) -> str:
         return f"{self.scheme}://{name}"
+
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+        self._require_key(name, errno.ENOENT)
+        request = functools.partial(self._request_range, name)
+        return HttpDownload(request, self._retries("GET", name), self.url(name), start, end, version)
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
         if "/" not in prefix:
@@ -161,6 +170,9 @@ class BucketStore(Store):
         if not split_name(name)[1]:
             cause = f"This names a bucket, not an object; use {self.scheme}://bucket/key"
             raise os_error(code, self.url(name), cause)
+
+    def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
+        raise NotImplementedError
 
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         raise NotImplementedError

@@ -17,9 +17,9 @@ from warmfs.stores.azure.deleting import MOST_PER_BATCH, delete_blobs
 from warmfs.stores.azure.identity import version_query
 from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.writing import BlockUpload, put_blob
-from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload, clip
+from warmfs.stores.base import Draft, Entry, Limits, Page, Upload, clip
 from warmfs.stores.buckets import BucketStore
-from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
+from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
 
@@ -41,8 +41,8 @@ class AzureStore(BucketStore):
 
     def __init__(self, azure_options: AzureOptions, options: Options, stats: Stats) -> None:
         self._client = Client(azure_options, options, stats)
+        self._retries = self._client.retries
         self._is_version_aware = azure_options.version_aware
-        self.account = azure_options.account_name
         self.endpoint = f"az {azure_options.endpoint}"
 
     def stat(self, name: str) -> Entry:
@@ -50,11 +50,6 @@ class AzureStore(BucketStore):
         with as_os_errors(name):
             headers = self._client.call(head(*self.split_version(name)))
         return self._identified(blobs.head_entry(name, headers), headers)
-
-    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
-        self._require_key(name, errno.ENOENT)
-        request = functools.partial(self._request_range, name)
-        return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
 
     def check_writable(self, name: str) -> None:
         super().check_writable(name)

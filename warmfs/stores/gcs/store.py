@@ -1,12 +1,11 @@
 import errno
-import functools
 import re
 from collections.abc import Mapping, Sequence
 
 from warmfs.errors import os_error
 from warmfs.options import GIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
+from warmfs.stores.base import Draft, Entry, Limits, Page, Upload
 from warmfs.stores.buckets import BucketStore, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets, is_cold
 from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path
@@ -18,7 +17,7 @@ from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.reading import request_range
 from warmfs.stores.gcs.resumable import ResumableUpload
 from warmfs.stores.gcs.signing import signed_url
-from warmfs.stores.http.download import Body, HttpDownload
+from warmfs.stores.http.download import Body
 from warmfs.stores.http.refusals import as_os_errors
 
 _LARGEST_OBJECT = 5 * 1024 * GIB
@@ -36,6 +35,7 @@ class GcsStore(BucketStore):
         self._client = Client(gcs_options, options, stats)
         self._buckets = Buckets(self._client)
         self._directories = Directories(self._client, self._buckets)
+        self._retries = self._client.retries
         self._is_version_aware = gcs_options.version_aware
         self.endpoint = f"gs {gcs_options.endpoint_url}"
 
@@ -45,11 +45,6 @@ class GcsStore(BucketStore):
             return self._identified(
                 to_entry(name, self._client.call(describe_request(*self.split_version(name))))
             )
-
-    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
-        self._require_key(name, errno.ENOENT)
-        request = functools.partial(self._request_range, name)
-        return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
 
     def check_writable(self, name: str) -> None:
         super().check_writable(name)

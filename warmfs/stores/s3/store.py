@@ -1,15 +1,14 @@
 import contextlib
 import errno
-import functools
 import re
 from collections.abc import Mapping, Sequence
 
 from warmfs.errors import os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Upload
+from warmfs.stores.base import Draft, Entry, Limits, Page, Upload
 from warmfs.stores.buckets import BucketStore, split_name
-from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
+from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_seconds, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.s3 import listings
@@ -26,6 +25,7 @@ class S3Store(BucketStore):
 
     def __init__(self, s3_options: S3Options, options: Options, stats: Stats) -> None:
         self._client = Client(s3_options, options, stats)
+        self._retries = self._client.retries
         self._is_version_aware = s3_options.version_aware
         endpoint = self._client.endpoint
         self.endpoint = endpoint.custom_url or "s3"
@@ -46,11 +46,6 @@ class S3Store(BucketStore):
                 with contextlib.closing(self.read(name, 0, 1)) as download:
                     return download.entry
         return self._head_entry(name, headers)
-
-    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
-        self._require_key(name, errno.ENOENT)
-        request = functools.partial(self._request_range, name)
-        return HttpDownload(request, self._client.retries("GET", name), self.url(name), start, end, version)
 
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         headers = self._client.call(self._client.head(name, version_id)).headers
