@@ -159,7 +159,14 @@ class Upload(Protocol):
 
 class Store(Protocol):
     limits: Limits
-    endpoint: str  # With a name, identifies an object among all stores of the process.
+    endpoint: str  # With a name, identifies an object among all stores, in any process on this machine.
+
+    def credentials_identity(self) -> str | None:
+        """Text that is equal in any process with the same credentials, or None if that cannot be told.
+
+        It may hold secrets. It outlasts tokens, costs no request, and does not raise for bad credentials.
+        """
+        return None
 
     def url(self, name: str) -> str:
         """The name as users see it in messages."""
