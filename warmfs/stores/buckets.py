@@ -15,6 +15,7 @@ from warmfs.stores.base import Attributes, Download, Draft, Entry, Page, Store, 
 from warmfs.stores.http.download import Body, HttpDownload
 from warmfs.stores.http.refusals import as_os_errors
 from warmfs.stores.http.retries import Retries
+from warmfs.stores.identities import as_text
 
 WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
 
@@ -73,6 +74,11 @@ class BucketStore(Store):
     version_format: ClassVar[str]
     _is_version_aware: bool
     _retries: Callable[[str, str], Retries]
+
+    def credentials_identity(self) -> str | None:
+        # With versions, a name can mean another object, and an entry says more.
+        described = self._describe_credentials()
+        return described and as_text(described, self._is_version_aware)
 
     def url(self, name: str) -> str:
         return f"{self.scheme}://{name}"
@@ -170,6 +176,9 @@ class BucketStore(Store):
         if not split_name(name)[1]:
             cause = f"This names a bucket, not an object; use {self.scheme}://bucket/key"
             raise os_error(code, self.url(name), cause)
+
+    def _describe_credentials(self) -> str | None:
+        raise NotImplementedError
 
     def _request_range(self, name: str, start: int, end: int, version: str | None) -> Body:
         raise NotImplementedError

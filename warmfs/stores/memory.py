@@ -21,6 +21,7 @@ from warmfs.stores.base import (
     clip,
     implied_directory,
 )
+from warmfs.stores.identities import this_process
 
 
 class _Object(NamedTuple):
@@ -40,6 +41,9 @@ class MemoryStore(Store):
     def __init__(self, clock: Clock, stats: Stats) -> None:
         self._clock = clock
         self._stats = stats
+
+    def credentials_identity(self) -> str | None:
+        return this_process()  # No other can reach these objects.
 
     def url(self, name: str) -> str:
         return f"memory://{name.removeprefix('/')}"

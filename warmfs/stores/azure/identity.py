@@ -3,6 +3,7 @@
 import email.utils
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -15,12 +16,20 @@ from warmfs.stores.http.network import is_loopback
 from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
+from warmfs.stores.identities import as_text, token_holder, variables
 
 _SCOPE = "https://storage.azure.com/.default"
 _COPY_SECONDS = 3600
 _HOW_TO_SIGN_IN = (
     "Pass account_key=, sas_token=, connection_string= or credential=, run `az login`, "
     "or pass anon=True for a public container"
+)
+# What decides whom the default chain signs in as.
+_CHAIN_VARIABLES = (
+    *("AZURE_AUTHORITY_HOST", "AZURE_CLIENT_ID", "AZURE_CLIENT_SECRET", "AZURE_TENANT_ID"),
+    *("AZURE_CLIENT_CERTIFICATE_PASSWORD", "AZURE_CLIENT_SEND_CERTIFICATE_CHAIN", "AZURE_CONFIG_DIR"),
+    *("AZURE_PASSWORD", "AZURE_POD_IDENTITY_AUTHORITY_HOST", "AZURE_TOKEN_CREDENTIALS", "AZURE_USERNAME"),
+    *("IDENTITY_ENDPOINT", "IMDS_ENDPOINT", "MSI_ENDPOINT"),
 )
 
 
@@ -30,6 +39,7 @@ class Identity:
     def __init__(self, options: AzureOptions, clock: Clock) -> None:
         self._options = options
         self._own_credential: tuple[int, Any] | None = None  # With the process whose connections it holds.
+        self._source: str | None = None  # Of that credential; the variables may have changed since.
         self._tokens: Tokens | None = None
         is_signed = options.credential is None and (options.account_key or options.sas_token)
         if hasattr(options.credential, "get_token") or not (options.credential or is_signed or options.anon):
@@ -68,6 +78,16 @@ class Identity:
         elif self._tokens or self._sas():  # Handing on our own SAS would give away all that it allows.
             raise bad_credentials(f"az://{name}", "Signing a URL needs the account's key; pass account_key=")
         return with_query(self._plain_address(name), query)
+
+    def describe(self) -> str | None:
+        if not self._tokens:
+            try:
+                return as_text(self._options.account_name, self._key(), self._sas())
+            except ValueError:
+                return None
+        if self._options.credential is not None:
+            return None
+        return self._source if self._own_credential else _describe_source(self._options)
 
     def reject(self, headers: Mapping[str, str]) -> bool:
         """Whether another attempt could fare better."""
@@ -115,6 +135,7 @@ class Identity:
 
         options = self._options
         if self._own_credential is None or self._own_credential[0] != os.getpid():
+            self._source = _describe_source(options)
             if options.tenant_id and options.client_id and options.client_secret:
                 made: Any = ClientSecretCredential(
                     options.tenant_id, options.client_id, options.client_secret
@@ -128,6 +149,18 @@ class Identity:
 
 def version_query(version_id: str) -> dict[str, str]:
     return {"versionid": version_id} if version_id else {}
+
+
+def _describe_source(options: AzureOptions) -> str | None:
+    if options.client_secret:
+        principal = options.tenant_id, options.client_id, options.client_secret
+        return as_text("principal", principal, variables("AZURE_AUTHORITY_HOST"))
+    certificate, token = map(os.environ.get, ("AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE"))
+    try:
+        files = certificate and Path(certificate).read_bytes().hex(), token and token_holder(token)
+    except OSError:
+        return None
+    return as_text("chain", options.client_id, options.chain, variables(*_CHAIN_VARIABLES), files)
 
 
 def _is_outage(error: BaseException | None) -> bool:

@@ -63,6 +63,9 @@ class AzureStore(BucketStore):
         plain, version_id = super().split_version(name)
         return plain, unquote(version_id)  # An id is a time, whose colons URLs often escape.
 
+    def _describe_credentials(self) -> str | None:
+        return self._client.identity.describe()
+
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         return with_prefix(METADATA, self._client.call(head(name, version_id)))
 

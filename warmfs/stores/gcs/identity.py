@@ -2,10 +2,8 @@
 
 import contextlib
 import datetime
-import json
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,6 +19,7 @@ from google.oauth2 import service_account
 from warmfs.clock import Clock
 from warmfs.errors import CredentialsError, bad_credentials
 from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.sources import describe_source, is_access_token, read_key_file
 from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
@@ -28,8 +27,6 @@ from warmfs.stores.http.tokens import Token, Tokens
 HOW_TO_SIGN_IN = (
     "Set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth application-default login`, or pass token="
 )
-
-_ACCESS_TOKEN = re.compile(r"[\w.~+/-]+=*", re.ASCII)
 
 
 class Identity:
@@ -39,6 +36,7 @@ class Identity:
         self._options = options
         self._scopes = [f"https://www.googleapis.com/auth/devstorage.{options.access}"]
         self._credentials: Any = None
+        self._source: str | None = None  # Of those credentials; the files may have changed since.
         self._found_project: str | None = None
         self._used = ""  # The last token handed out, which must not be again.
         # An emulator gets no real credentials, unless it asks for them.
@@ -51,6 +49,9 @@ class Identity:
         if quota_project := getattr(self._credentials, "quota_project_id", None):
             headers["x-goog-user-project"] = quota_project
         return headers
+
+    def describe(self) -> str | None:
+        return self._source if self._credentials else describe_source(self._options.token)
 
     def reject(self, headers: Mapping[str, str]) -> None:
         self._may_search = True
@@ -73,6 +74,7 @@ class Identity:
 
     def _fetch(self, url: str) -> Token:
         with _explaining(url) as request:
+            self._source = self.describe()
             credentials = self._credentials = self._credentials or self._load(request)
             if isinstance(credentials, AnonymousCredentials | None):
                 return Token("")
@@ -99,16 +101,9 @@ class Identity:
             self._found_project = getattr(token, "project_id", None)
             needs_scopes = getattr(token, "requires_scopes", False)
             return token.with_scopes(self._scopes) if needs_scopes else token
-        if token.startswith("{"):
-            return self._from_info(json.loads(token), request)
-        if os.path.isfile(path := os.path.expanduser(token)):
-            with open(path, "rb") as file:
-                return self._from_info(json.load(file), request)
-        is_path = token.endswith(".json") or ("/" in token and not token.startswith("ya29."))
-        if is_path or not _ACCESS_TOKEN.fullmatch(token):
-            shown = f" ({path!r})" if token.endswith(".json") else ""
-            raise ValueError(f"token= is no access token, and no file has that name{shown}")
-        return user_account.Credentials(token)
+        if is_access_token(token):
+            return user_account.Credentials(token)
+        return self._from_info(read_key_file(token), request)
 
     def _search(self, request: Request) -> Any:
         is_optional = self._options.token is None

@@ -19,6 +19,7 @@ from warmfs.stores.gcs.resumable import ResumableUpload
 from warmfs.stores.gcs.signing import signed_url
 from warmfs.stores.http.download import Body
 from warmfs.stores.http.refusals import as_os_errors
+from warmfs.stores.identities import as_text
 
 _LARGEST_OBJECT = 5 * 1024 * GIB
 
@@ -54,6 +55,11 @@ class GcsStore(BucketStore):
     def sweep(self, directory: Entry) -> None:
         if directory.holds_drafts:
             self._directories.clear_parts(directory.name)
+
+    def _describe_credentials(self) -> str | None:
+        options, described = self._client.options, self._client.identity.describe()
+        payer = options.requester_pays
+        return described and as_text(described, payer, payer is True and options.project)
 
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         return dict(self._client.call(describe_request(name, version_id)).get("metadata", {}))

@@ -7,6 +7,7 @@ from itertools import islice
 from warmfs.errors import object_changed, os_error
 from warmfs.stats import Stats
 from warmfs.stores.base import Download, Draft, Entry, Limits, Page, Store, Upload, is_unfinished
+from warmfs.stores.identities import this_user
 from warmfs.stores.local.reading import LocalDownload, stat_entry
 from warmfs.stores.local.writing import LocalUpload, make_parents
 
@@ -20,6 +21,9 @@ class LocalStore(Store):
     def __init__(self, stats: Stats, *, durable: bool) -> None:
         self._stats = stats
         self._durable = durable
+
+    def credentials_identity(self) -> str | None:
+        return this_user()
 
     def url(self, name: str) -> str:
         return name

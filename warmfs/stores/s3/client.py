@@ -14,6 +14,7 @@ from warmfs.stores.http.network import Network
 from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
+from warmfs.stores.identities import as_text
 from warmfs.stores.s3 import attributes
 from warmfs.stores.s3.addressing import Endpoint
 from warmfs.stores.s3.identity import Identity
@@ -70,6 +71,11 @@ class Client:
             silence_seconds=s3_options.read_timeout,
         )
         self._transport = Transport(network, options, stats)
+
+    def describe_credentials(self) -> str | None:
+        """With the headers that decide whether a read is allowed."""
+        described = self._identity.describe()
+        return described and as_text(described, self._common, self.customer_key)
 
     def region(self, name: str) -> str:
         return self._regions.get(name.partition("/")[0], self._default_region)

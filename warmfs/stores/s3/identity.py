@@ -17,6 +17,7 @@ from warmfs.options import Parser, is_unset, parse_one, parse_text
 from warmfs.stores.http.network import parse_endpoint, parse_verify
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.s3.options import S3Options, parse_region
+from warmfs.stores.s3.sources import describe_keys, describe_source
 
 _NO_CREDENTIALS = (
     "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -35,6 +36,7 @@ class Identity:
         self._options = options
         self._lock = threading.RLock()  # Lets one thread at a time search for credentials.
         self._credentials: Any = None
+        self._source: str | None = None  # Of those credentials; the settings may have changed since.
         try:
             session = self._new_session()
             self.endpoint_url: str | None = options.endpoint_url or _configured_endpoint(session)
@@ -63,6 +65,17 @@ class Identity:
         request = AWSRequest("GET", address)
         S3SigV4QueryAuth(self._current(url), "s3", region, expires=seconds).add_auth(request)
         return str(request.url)
+
+    def describe(self) -> str | None:
+        options = self._options
+        if options.anon:
+            return "anonymous"
+        if options.key:
+            return describe_keys(options.key, options.secret, options.token)
+        try:
+            return self._source if self._credentials else describe_source(self._new_session())
+        except BotoCoreError:
+            return None
 
     def forget_credentials(self) -> None:
         """Search afresh next time: another program may have renewed the credentials file."""
@@ -101,7 +114,11 @@ class Identity:
             found = self._credentials
             if found is None and options.key:
                 found = Credentials(options.key, options.secret, options.token)
-            found = self._credentials = found or self._new_session().get_credentials()
+            if found is None:
+                session = self._new_session()
+                self._source = describe_source(session)
+                found = session.get_credentials()
+            self._credentials = found
         if found is None:
             raise bad_credentials(url, _NO_CREDENTIALS)
         return found

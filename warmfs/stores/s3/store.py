@@ -28,7 +28,9 @@ class S3Store(BucketStore):
         self._retries = self._client.retries
         self._is_version_aware = s3_options.version_aware
         endpoint = self._client.endpoint
-        self.endpoint = endpoint.custom_url or "s3"
+        # China and GovCloud each have bucket names of their own.
+        partition = re.match("cn-|us-gov-", self._client.region(""))
+        self.endpoint = endpoint.custom_url or (f"s3 {partition[0]}" if partition else "s3")
         if endpoint.is_r2 or s3_options.fixed_upload_size:
             self.limits = Limits(min_part_size=5 * MIB, first_part_size=32 * MIB, equal_parts=True)
         else:
@@ -46,6 +48,9 @@ class S3Store(BucketStore):
                 with contextlib.closing(self.read(name, 0, 1)) as download:
                     return download.entry
         return self._head_entry(name, headers)
+
+    def _describe_credentials(self) -> str | None:
+        return self._client.describe_credentials()
 
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         headers = self._client.call(self._client.head(name, version_id)).headers
