@@ -1,5 +1,6 @@
 import errno
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import NoReturn
 from urllib.parse import unquote, urlsplit
@@ -26,6 +27,7 @@ from warmfs.stores.http.download import Body, HttpDownload, range_header, to_bod
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.transport import Reply
+from warmfs.stores.identities import as_text
 from warmfs.stores.web import validators
 from warmfs.stores.web.addresses import Address, redacted
 from warmfs.stores.web.client import Client, finish
@@ -38,14 +40,20 @@ class WebStore(Store):
     """Names are whole URLs. Every request is a GET: HEAD may be missing, or outside a URL's signature."""
 
     limits = Limits()
-    endpoint = "web"
 
     def __init__(self, web_options: WebOptions, options: Options, stats: Stats) -> None:
         self._client = Client(web_options, options, stats)
+        self._identity = as_text(web_options.headers, web_options.network.proxies or None)
+        # One URL may give each user or language other bytes, under ETags that only count revisions.
+        choosing = {name: text for name, text in web_options.headers.items() if name != "user-agent"}
+        self.endpoint = f"web {hashlib.sha256(as_text(choosing).encode()).hexdigest()}"
         self._clock = options.clock
         self._lock = forks.Lock()  # Guards the map.
         # Where a name led, so that the other ranges of that version need no detour.
         self._redirects: LRUCache[tuple[str, str], Address] = LRUCache(_REMEMBERED_REDIRECTS)
+
+    def credentials_identity(self) -> str | None:
+        return self._identity  # A password or a signature in a URL is part of the name.
 
     def url(self, name: str) -> str:
         return redacted(name)

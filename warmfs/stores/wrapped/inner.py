@@ -111,5 +111,7 @@ def _made_again(option: Any) -> Any:
     """A filesystem from its options, among which may be another."""
     if not isinstance(option, AbstractFileSystem):
         return option
+    if type(option) is DirFileSystem:  # Its option may be relative to a working directory that was left.
+        return DirFileSystem(option.path, _made_again(option.fs))
     named = {name: _made_again(value) for name, value in option.storage_options.items()}
     return type(option)(*map(_made_again, option.storage_args), **named)

@@ -1,11 +1,10 @@
 import contextlib
 import errno
-import uuid
 from collections.abc import Iterator, Sequence
 
 from fsspec import AbstractFileSystem
-from fsspec.utils import tokenize
 
+from warmfs import forks
 from warmfs.errors import object_changed, os_error
 from warmfs.stats import Stats
 from warmfs.stores.base import (
@@ -20,7 +19,9 @@ from warmfs.stores.base import (
     is_changed,
     is_unfinished,
 )
+from warmfs.stores.identities import as_text, this_user
 from warmfs.stores.wrapped.inner import Inner
+from warmfs.stores.wrapped.naming import has_known_credentials, name_of
 from warmfs.stores.wrapped.versions import to_entry
 from warmfs.stores.wrapped.writing import WrappedUpload, make_parent, publishing
 
@@ -34,11 +35,15 @@ class WrappedStore(Store):
 
     def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
         self._inner = Inner(fs, concurrency, stats)
-        # An archive, for one, is read when its filesystem is made, and the next may find another.
-        identity = (
-            tokenize(type(fs), fs.storage_args, fs.storage_options) if fs.cachable else uuid.uuid4().hex
-        )
-        self.endpoint = f"wrapped {identity}"
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self.endpoint = f"wrapped {name_of(self._inner.original)}"
+
+    def credentials_identity(self) -> str | None:
+        """The endpoint covers the options, and the user stands for file modes and SSH keys."""
+        return as_text(self.endpoint, this_user()) if has_known_credentials(self._inner.original) else None
 
     def url(self, name: str) -> str:
         return self._inner.url(name)
