@@ -61,7 +61,7 @@ def copy(
     callback: Any = None,
 ) -> None:
     """Copy a file, a pattern or a tree between any two stores, by the rules of `fs.copy`."""
-    origin, destination = locate(source, source_options or {}), locate(target, target_options or {})
+    origin, destination = _for_copying(source, source_options), _for_copying(target, target_options)
     route = origin._route(source, destination, target)
     steps = plan(route, recursive=recursive, maxdepth=None, may_skip_directories=False)
     origin._copier(destination, overwrite=overwrite).copy(steps, Progress(callback), ignore_missing=recursive)
@@ -85,6 +85,12 @@ def locate(url: Any, options: Mapping[str, Any]) -> WarmFileSystem:
 
 def schemes() -> list[str]:
     return list(_BY_SCHEME)
+
+
+def _for_copying(url: Any, options: Mapping[str, Any] | None) -> WarmFileSystem:
+    """Uploading local files must not fill a disk cache that only the environment asks for."""
+    is_plain_path = not str(url).startswith("warm::") and not split_scheme(url)[0]
+    return locate(url, {"cache_dir": False, **(options or {})} if is_plain_path else options or {})
 
 
 def _class_of(protocol: str) -> type[WarmFileSystem]:

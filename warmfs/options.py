@@ -33,10 +33,17 @@ _TIME_UNITS = {"": 1, "ms": 0.001} | {
         ("m min mins minute minutes", 60),
         ("h hr hour hours", 3600),
         ("d day days", 86400),
+        ("w week weeks", 604800),
     ]
     for name in names.split()
 }
 _FLAGS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+# By spelling alone, these would be taken for other options.
+_GUESSES = {
+    "(max_)?cache_?size": "cache_bytes",
+    "cache_(storage|path|folder)|disk_cache(_dir)?": "cache_dir",
+    "(disk_cache|cache_dir)(_max)?_(size|bytes)": "cache_dir_bytes",
+}
 
 
 def unquote(text: str) -> str:
@@ -74,6 +81,23 @@ def _concurrency(value: object) -> int:
     if count < 1 or count % 1:
         raise ValueError(f"expected {expected}, not {value!r}")
     return int(count)
+
+
+def _folder(value: object) -> str:
+    """An absolute path, so that a change of directory does not move it; or the empty string, for none."""
+    if isinstance(value, os.PathLike):
+        text = os.fsdecode(value)
+    else:
+        text = os.path.expandvars(unquote(str(value))).removeprefix("file://")
+        if not _FLAGS.get(text.lower(), text.lower() not in ("none", "null")):
+            return ""
+        if not isinstance(value, str) or text.lower() in _FLAGS or "://" in text:
+            raise ValueError(f"expected a local folder such as ~/.cache/warmfs, not {value!r}")
+        if text.startswith("$"):
+            raise ValueError(f"{value!r} starts with a variable that is not set")
+    if not text.isprintable():
+        raise ValueError(f"{text!r} holds a line break or another control character")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _clock(value: object) -> Clock:
@@ -167,10 +191,9 @@ def parse_variable(parser: Parser, *names: str) -> Any:
 
 
 def _closest(name: str, known: Collection[str], cutoff: float) -> list[str]:
-    # By spelling alone, the commonest guess would be taken for cache_block_size.
-    return difflib.get_close_matches(
-        re.sub("^(max_)?cache_?size$", "cache_bytes", name), known, n=1, cutoff=cutoff
-    )
+    for guess, meant in _GUESSES.items():
+        name = re.sub(f"^({guess})$", meant, name)
+    return difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "option") -> None:
@@ -187,6 +210,9 @@ _VARIABLE_PARSERS: dict[str, Parser] = {
     "cache_bytes": _size_limit,
     "cache_block_size": _size,
     "cache_max_age": parse_seconds,
+    "cache_dir": _folder,
+    "cache_dir_bytes": _size_limit,
+    "cache_dir_max_age": parse_seconds,
     "metadata_ttl": parse_seconds,
     "max_concurrency": _concurrency,
     "part_size": _size,
@@ -201,6 +227,9 @@ class Options:
     cache_bytes: float = 512 * MIB
     cache_block_size: int | None = None
     cache_max_age: float = 3600
+    cache_dir: str = ""
+    cache_dir_bytes: float = 10 * GIB
+    cache_dir_max_age: float = 7 * 86400
     metadata_ttl: float = 0
     max_concurrency: int = 32
     part_size: int | None = None

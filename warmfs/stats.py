@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 @dataclass(slots=True, kw_only=True)
 class Stats:
-    """Counts since the filesystem was made. The last two describe the cache, which may be shared."""
+    """Counts since the filesystem was made. Evictions and sizes describe the caches, which may be shared."""
 
     requests: int = 0
     retries: int = 0
@@ -16,6 +16,10 @@ class Stats:
     ram_misses: int = 0
     ram_evictions: int = 0
     ram_bytes: int = 0
+    disk_hits: int = 0
+    disk_misses: int = 0
+    disk_evictions: int = 0
+    disk_bytes: int = 0
 
     def to_dict(self) -> dict[str, int]:
         return asdict(self)

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fsspec.core import get_compression
@@ -13,7 +13,7 @@ from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
-from warmfs.filesystems import cat, directories, transfers
+from warmfs.filesystems import cat, directories, local_paths, transfers, warming
 from warmfs.filesystems.arguments import (
     asks_for_version,
     check_choice,
@@ -148,6 +148,18 @@ class WarmFileSystem(Browsing):
             max_gap=max_gap or 0,
             return_errors=on_error == "return",
         )
+
+    def prefetch(self, path: Any, *, callback: Any = None) -> None:
+        """Bring files, patterns and directories into `cache_dir`, or else RAM, as far as they fit."""
+        warming.prefetch(self._backend, self._lookups, self._places(path), Progress(callback))
+
+    @contextlib.contextmanager
+    def local_path(self, path: Any) -> Iterator[str]:
+        """A read-only file in `cache_dir` with the object's bytes, which stays until the block ends."""
+        if self._backend.disk is None:
+            raise ValueError("local_path needs a disk cache; pass cache_dir= or set WARMFS_CACHE_DIR")
+        with contextlib.ExitStack() as holding:
+            yield local_paths.hold(self._backend, self._lookups, self._strip_protocol(path), holding)
 
     def head(self, path: Any, size: int = 1024) -> bytes:
         return self.cat_file(path, 0, size)

@@ -14,8 +14,9 @@ from warmfs.filesystems.arguments import (
     refuse_arguments,
 )
 from warmfs.filesystems.foundation import Details, Foundation
+from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.selection import expand
-from warmfs.filesystems.tree import MISSING, Tree, check_depth, prefix_of
+from warmfs.filesystems.tree import MISSING, Tree, check_depth
 from warmfs.stats import Stats
 from warmfs.stores.base import Entry
 
@@ -23,8 +24,11 @@ from warmfs.stores.base import Entry
 class Browsing(Foundation):
     def stats(self) -> Stats:
         """A snapshot of what this filesystem has done."""
-        pool = self._backend.pool
-        return dataclasses.replace(self._backend.stats, ram_evictions=pool.evictions, ram_bytes=pool.size)
+        pool, disk = self._backend.pool, self._backend.disk
+        stats = dataclasses.replace(self._backend.stats, ram_evictions=pool.evictions, ram_bytes=pool.size)
+        if disk:
+            stats.disk_evictions, stats.disk_bytes = disk.space.evictions, disk.space.total()
+        return stats
 
     def invalidate_cache(self, path: Any = None) -> None:
         """Forget the stats and listings of `path` and all under it. Blocks are kept: they carry a version."""

@@ -11,12 +11,12 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.directories import delete, mark_directory
 from warmfs.filesystems.lookups import Lookups
+from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.outgoing import describe
 from warmfs.filesystems.parts import PartSizes
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.relaying import Outlet, relay
-from warmfs.filesystems.tree import prefix_of
 from warmfs.options import MIB
 from warmfs.stores.base import Condition, Draft, Entry, is_changed
 

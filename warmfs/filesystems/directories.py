@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.names import ancestors_of, is_root, parent_of
 from warmfs.filesystems.selection import Place, select
-from warmfs.filesystems.tree import ancestors_of, is_root, parent_of
 from warmfs.stores.base import Entry
 
 _SMALLEST_BATCH = 8

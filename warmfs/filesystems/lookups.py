@@ -12,6 +12,7 @@ from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, filled_bytes
 from warmfs.filesystems.streams import Stream
+from warmfs.filesystems.through_disk import FirstRequest
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
 
 Source = ObjectVersion | Stream
@@ -65,6 +66,25 @@ class Lookups:
                 )
         return source, source.read_span(span)
 
+    @contextlib.contextmanager
+    def for_keeping(self, name: str) -> Iterator[_Found]:
+        """The current version, whose stat is saved on disk; if cold, with a download of its start."""
+        saved = self._backend.saved
+        asked = saved.now() if saved else None
+        is_fresh = saved is not None and not saved.stat(name)
+        if is_fresh:
+            self._backend.tree.distrust(name)
+
+        def first_range(known: FileKey | None) -> tuple[int, int] | None:
+            return None if known else (0, REQUEST_BYTES)
+
+        with self._look_up(name, first_range) as found:
+            if found.on_claimed:
+                found.on_claimed()
+            if saved and asked and is_fresh:
+                saved.save_stat(asked, found.source.entry)
+            yield found
+
     def _first_range(self, known: FileKey | None, span: slice) -> tuple[int, int] | None:
         """The first request that reading `span` will need, if that can be told without the size."""
         unit = self._pool.block_size if self._can_cache else 1
@@ -110,6 +130,12 @@ class Lookups:
                 on_claimed = self._take_turn((name, wanted[0]), cleanup)
                 known = self._pool.newest(backend.cache_name(name))
                 wanted = first_range(_if_shared(known))
+            first = None
+            if wanted and (on_disk := backend.name_on_disk(name)):
+                first = FirstRequest(on_disk, cleanup)
+                wanted = None if entry and 0 <= entry.size <= wanted[0] else first.widen(*wanted)
+                if on_claimed and not wanted:
+                    on_claimed()
             try:
                 if wanted:
                     ticket = backend.tree.ticket()
@@ -121,9 +147,11 @@ class Lookups:
                 else:
                     entry = (not known and entry) or backend.tree.fresh_stat(name)
             except FileNotFoundError as error:
-                backend.forget(name)
+                backend.tree.note_missing(name)
+                self._pool.drop(backend.cache_name(name))
                 entry = backend.tree.directory_instead(name, error)
-            yield _Found(self._source_of(entry, known, opened), opened, on_claimed)
+            source = self._source_of(entry, known, opened)
+            yield _Found(source, first.settle(backend, source.disk, opened) if first else opened, on_claimed)
 
     def _take_turn(self, key: Hashable, cleanup: contextlib.ExitStack) -> Callable[[], None] | None:
         """Wait for a thread that is asking for the same bytes, or else make others wait until told."""

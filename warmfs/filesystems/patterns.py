@@ -4,7 +4,8 @@ import re
 
 from fsspec.utils import glob_translate
 
-from warmfs.filesystems.tree import MISSING, Tree, check_depth, is_root, prefix_of
+from warmfs.filesystems.names import is_root, prefix_of
+from warmfs.filesystems.tree import MISSING, Tree, check_depth
 from warmfs.stores.base import Entry
 
 _FIXED_START = re.compile(r"[^*?[]*")
@@ -19,6 +20,18 @@ def glob(tree: Tree, pattern: str, maxdepth: int | None = None) -> list[Entry]:
         except MISSING:
             return []
     return matches_under(tree, "", pattern, maxdepth)
+
+
+def was_prefetched(tree: Tree, pattern: str, maxdepth: int | None) -> bool:
+    """Whether saved listings show, without the store, that it has matches and is no file's name."""
+    if not tree.saved or not tree.store.is_pattern(pattern):
+        return False
+    fixed = _FIXED_START.findall(pattern)[0]
+    literal = fixed + pattern[len(fixed) :].partition("/")[0]
+    listed = tree.saved.listing(fixed, recursive=False)
+    if not listed or any(entry.name == literal for entry in listed.entries):
+        return False
+    return bool(glob(tree, pattern, maxdepth))
 
 
 def matches_under(tree: Tree, prefix: str, pattern: str, maxdepth: int | None = None) -> list[Entry]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from fsspec.utils import other_paths
 
 from warmfs.errors import os_error
+from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.selection import Place, Selection, select
-from warmfs.filesystems.tree import Tree, prefix_of
+from warmfs.filesystems.tree import Tree
 from warmfs.stores.base import Entry, Store
 
 

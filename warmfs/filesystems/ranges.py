@@ -9,11 +9,14 @@ from warmfs.buffers import allocate
 from warmfs.cache.blocks import Block, FileKey
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
-from warmfs.options import MIB
+from warmfs.filesystems.through_disk import Busy, DiskRun
+from warmfs.options import KIB, MIB
 from warmfs.stores.base import Download, Entry
 
 # S3's advice is 8 to 16 MB a request: the wait for the first byte is then a quarter of the time.
 REQUEST_BYTES = 8 * MIB
+# A read this large takes what is on disk without a copy in RAM, where the system keeps one already.
+_DIRECT_BYTES = 128 * KIB
 
 
 class Piece(NamedTuple):
@@ -35,6 +38,7 @@ class ObjectVersion:
         self.backend = backend
         self.entry = entry
         self.key = FileKey(backend.cache_name(entry.name), entry.version, entry.size)
+        self.disk = backend.on_disk(entry)
         self._name = backend.pinned_name(entry)
         self._pool = backend.pool
         self._stats = backend.stats
@@ -67,7 +71,10 @@ class ObjectVersion:
         target = _Target(start, start + len(view), view)
         streak += len(view)
         wanted: Iterable[int] = range(start // self._block_size, -(-target.end // self._block_size))
+        is_direct = not opened and len(view) >= _DIRECT_BYTES and self.entry.size > self._block_size
         while wanted := [i for i in wanted if not self._copy(self._pool.find(self.key, i), target, streak)]:
+            if is_direct and self.disk and not (wanted := self._read_from_disk(wanted, target)):
+                break
             claims: list[Block] = []
             try:
                 pieces, awaited = self._claim(wanted, target, claims)
@@ -98,18 +105,53 @@ class ObjectVersion:
         opened: Download | None = None,
         target: _Target | None = None,
         streak: int = 0,
-    ) -> None:
-        """Fetch adjacent pieces in one request."""
-        entry = self.entry
+        *,
+        may_wait: bool = False,
+    ) -> list[Piece]:
+        """Fetch adjacent pieces in one request. Returns those that another process is bringing to disk."""
+        busy = []
         try:
-            download = opened or self.backend.store.read(self._name, run[0].start, run[-1].end, entry.version)
-            with contextlib.closing(download):
+            with contextlib.closing(opened or self._open(run[0].start, run[-1].end, may_wait)) as download:
                 for piece in run:
-                    self._receive(download, piece, target, streak)
-                    self._stats.bytes_fetched += piece.end - piece.start
+                    try:
+                        self._receive(download, piece, target, streak)
+                    except Busy:
+                        busy.append(piece)
+                    if not self.disk:
+                        self._stats.bytes_fetched += piece.end - piece.start
         except ObjectChangedError:
-            self.backend.tree.forget(entry.name)
+            self.backend.tree.forget(self.entry.name)
             raise
+        return busy
+
+    def disk_has(self, index: int) -> bool:
+        """If so, the system starts to load it."""
+        start = index * self._block_size
+        end = min(start + self._block_size, self.entry.size)
+        return self.disk is not None and self.disk.has(start, end, will_read=True)
+
+    def _open(self, start: int, end: int, may_wait: bool) -> Download:
+        if self.disk:
+            return DiskRun(self.backend, self.entry, self.disk, start, end, may_wait=may_wait)
+        return self.backend.store.read(self._name, start, end, self.entry.version)
+
+    def _read_from_disk(self, indexes: list[int], target: _Target) -> list[int]:
+        """Returns the blocks that are left. Those that follow a miss are not tried."""
+        disk, size = self.disk, self._block_size
+        assert disk is not None
+
+        def read(group: list[int]) -> list[int]:
+            for done, index in enumerate(group):
+                start, end = max(index * size, target.start), min(index * size + size, target.end)
+                if disk.read(start, target.view[start - target.start : end - target.start]) != end - start:
+                    return group[done:]
+                self._stats.ram_misses += 1
+                self._stats.disk_hits += 1
+            return []
+
+        step = max(REQUEST_BYTES // size, 1)
+        groups = [indexes[first : first + step] for first in range(0, len(indexes), step)]
+        return [index for missed in self.backend.workers.map(read, groups) for index in missed]
 
     def _claim(
         self, indexes: list[int], target: _Target, claims: list[Block]
@@ -137,9 +179,11 @@ class ObjectVersion:
                 opened.close()  # It holds a request slot.
         others = [piece for piece in pieces if not first or not first[0].start <= piece.start < first[-1].end]
         runs = ([first] if first else []) + join_adjacent(others, REQUEST_BYTES)
-        self.backend.workers.map(
-            lambda run: self.fetch(run, opened if run is first else None, target, streak), runs
-        )
+        each = self.backend.workers.map
+        busy = each(lambda run: self.fetch(run, opened if run is first else None, target, streak), runs)
+        # Waiting only now lets processes that want the same ranges share them out.
+        runs = join_adjacent([piece for pieces in busy for piece in pieces], REQUEST_BYTES)
+        each(lambda run: self.fetch(run, None, target, streak, may_wait=True), runs)
 
     def _receive(self, download: Download, piece: Piece, target: _Target | None, streak: int) -> None:
         start, end, block = piece

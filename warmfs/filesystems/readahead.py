@@ -28,6 +28,9 @@ class ReadAhead:
         self._frontier = 0  # The first block that has not been asked for.
         self._next_check = 0  # The position at which there may be enough to ask for.
         self._held: deque[Block] = deque()
+        self._on_disk: set[int] = (
+            set()
+        )  # Blocks of the window that lie there, or that another process brings.
         self._scope: Scope | None = None
 
     def observe(self, start: int, end: int) -> None:
@@ -55,6 +58,7 @@ class ReadAhead:
             self._release(before=self._block_count)
             self._pool.end_read_ahead(id(self))
         self._frontier = self._next_check = 0
+        self._on_disk = set()
 
     def _top_up(self) -> None:
         block_size = self._block_size
@@ -62,7 +66,8 @@ class ReadAhead:
         self._release(before=self._start // block_size)
         following = -(-self._end // block_size)
         # Blocks that were asked for can be lost: to the pruner, a failed request or a fork.
-        is_lost = not self._pool.find(self._source.key, following)
+        is_lost = not self._pool.find(self._source.key, following) and following not in self._on_disk
+        self._on_disk.discard(following - 1)
         self._frontier = following if is_lost else max(self._frontier, following)
         if self._frontier >= self._block_count:
             self._pool.end_read_ahead(id(self))
@@ -87,10 +92,14 @@ class ReadAhead:
         claims: list[Block] = []
         try:
             pieces = []
-            while self._frontier < stop and (found := self._source.claim(self._frontier, claims, ahead=True)):
-                self._frontier += 1
-                if isinstance(found, Piece):
+            while self._frontier < stop:
+                if self._source.disk_has(self._frontier):
+                    self._on_disk.add(self._frontier)
+                elif not (found := self._source.claim(self._frontier, claims, ahead=True)):
+                    break
+                elif isinstance(found, Piece):
                     pieces.append(found)
+                self._frontier += 1
             for run in join_adjacent(pieces, float("inf")):
                 self._submit(run, scope)
         except BaseException:
@@ -100,12 +109,13 @@ class ReadAhead:
         return self._frontier >= stop
 
     def _submit(self, run: list[Piece], scope: Scope) -> None:
-        source, pool = self._source, self._pool
+        source, pool, on_disk = self._source, self._pool, self._on_disk
         blocks = [piece.block for piece in run if piece.block]
 
         def fetch() -> None:
             try:
-                scope.run(lambda: None if scope.cancelled else source.fetch(run))
+                busy = scope.run(lambda: [] if scope.cancelled else source.fetch(run))
+                on_disk.update(piece.block.index for piece in busy if piece.block)
             except Cancelled:
                 pass
             except Exception as error:  # The reader meets it again if it does want these bytes.

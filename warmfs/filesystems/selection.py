@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmfs.errors import os_error
-from warmfs.filesystems.patterns import glob
-from warmfs.filesystems.tree import MISSING, Tree, ancestors_of, check_depth
+from warmfs.filesystems.names import ancestors_of
+from warmfs.filesystems.patterns import glob, was_prefetched
+from warmfs.filesystems.tree import MISSING, Tree, check_depth
 from warmfs.stores.base import Entry
 
 
@@ -70,8 +71,11 @@ def select(
             found = tree.store.unfollowed(found)
         return Selection(place.name, found, with_contents(found, maxdepth))
 
-    entries = tree.info_many([place.name for place in places])
-    return tree.workers.map(select_one, list(zip(places, entries, strict=True)))
+    names = [p.name for p in places if p.is_literal or not was_prefetched(tree, p.name, maxdepth)]
+    entries = dict(zip(names, tree.info_many(names), strict=True))
+    return tree.workers.map(
+        select_one, [(place, entries.get(place.name) or FileNotFoundError()) for place in places]
+    )
 
 
 def expand(

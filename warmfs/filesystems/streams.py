@@ -9,6 +9,7 @@ from warmfs.buffers import allocate
 from warmfs.cache.blocks import Block, FileKey
 from warmfs.errors import object_changed
 from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.stream_on_disk import StreamOnDisk
 from warmfs.stores.base import ENDLESS, Download, Entry
 
 _SKIP_BLOCKS = 4  # Reading through this many is cheaper than a new request.
@@ -27,15 +28,19 @@ class Stream:
         self.key = FileKey(backend.cache_name(entry.name), entry.version, entry.size)
         self.size = entry.known_size  # Learnt at the end, if not before.
         self.checksums: dict[int, int] = {}
+        self.disk = backend.on_disk(entry)
         self._pool = backend.pool
         self._block_size = backend.pool.block_size
         self.after_fork()
         self._download: Download | None = opened
+        if opened and self.on_disk:
+            self.on_disk.lead()
         forks.reset_in_children(self)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # Guards every field that changes.
         self._download = None
+        self.on_disk = StreamOnDisk(self.disk) if self.disk else None
         self._held: tuple[int, bytes] = -1, b""  # The latest block, which the cache may have no room for.
 
     def read_some(self, start: int, most: int) -> memoryview:
@@ -70,6 +75,8 @@ class Stream:
     def close(self) -> None:
         with self._lock:
             download, self._download = self._download, None
+            if self.on_disk:
+                self.on_disk.stop()
         if download:
             download.close()
 
@@ -88,6 +95,8 @@ class Stream:
     def _fetch(self, index: int) -> bytes:
         self.backend.stats.ram_misses += 1
         try:
+            if (data := self._from_disk(index)) is not None:
+                return data
             download = self._download_before(index * self._block_size)
             while True:
                 passed = -(-download.position // self._block_size)
@@ -103,21 +112,45 @@ class Stream:
                 self.backend.tree.forget(self.entry.name)
             raise
 
+    def _from_disk(self, index: int) -> bytes | None:
+        start = index * self._block_size
+        if not self.on_disk or (self._download and self._download.position == start):
+            return None
+        data = self.on_disk.read(start, self._length_at(start), may_wait=not self._download)
+        # Past the end of an object of unknown size, nothing tells where that end is.
+        if data is None or (not data and index and index - 1 not in self.checksums):
+            return None
+        self.backend.stats.disk_hits += 1
+        self._keep(index, data, memoryview(bytearray(data)))
+        return data
+
+    def _length_at(self, start: int) -> int:
+        return self._block_size if self.size is None else min(self._block_size, self.size - start)
+
     def _download_before(self, start: int) -> Download:
         has_ranges = self.entry.has_ranges
         gap = start - self._download.position if self._download else -1
         if self._download is None or gap < 0 or (has_ranges and gap > _SKIP_BLOCKS * self._block_size):
             self.close()
+            if self.on_disk:
+                self.on_disk.lead()
             entry = self.entry
             self._download = self.backend.store.read(entry.name, start * has_ranges, ENDLESS, entry.version)
         return self._download
 
     def _receive(self, download: Download, index: int) -> bytes:
         start = index * self._block_size
-        buffer = allocate(self._block_size if self.size is None else min(self._block_size, self.size - start))
+        buffer = allocate(self._length_at(start))
         download.read_into(start, buffer)
         data = buffer[: max(download.position - start, 0)].tobytes()
         self.backend.stats.bytes_fetched += len(data)
+        self._keep(index, data, buffer)
+        if self.on_disk:
+            self.backend.stats.disk_misses += 1
+            self.on_disk.keep(start, data, is_last=start + len(data) == self.size)
+        return data
+
+    def _keep(self, index: int, data: bytes, buffer: memoryview) -> None:
         self._note(index, data)
         claims: list[Block] = []
         try:
@@ -125,7 +158,6 @@ class Stream:
                 self._pool.publish(claims[0], buffer if len(data) == len(buffer) else memoryview(data))
         finally:
             self._pool.abandon(claims)
-        return data
 
     def _note(self, index: int, data: bytes) -> None:
         checksum, end = zlib.crc32(data), index * self._block_size + len(data)

@@ -7,12 +7,14 @@ the name means the file, except to a listing.
 import errno
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from warmfs.cache.metadata import MetadataCache, Ticket
 from warmfs.clock import Clock
 from warmfs.errors import CredentialsError, os_error
+from warmfs.filesystems.names import ancestors_of, directory_of, is_root, parent_of, prefix_of
+from warmfs.filesystems.saved_facts import Answer, SavedFacts
 from warmfs.filesystems.workers import Workers
 from warmfs.stores.base import Entry, Page, Store, implied_directory
 
@@ -21,31 +23,16 @@ MISSING = (FileNotFoundError, NotADirectoryError)
 _NAMES_PER_PAGE = 16  # One page of a listing costs about as much as this many stats.
 
 
-def is_root(name: str) -> bool:
-    return name in ("", "/")
-
-
-def prefix_of(directory: str) -> str:
-    return directory if is_root(directory) else directory + "/"
-
-
-def parent_of(name: str) -> str:
-    return name.rpartition("/")[0] or ("/" if name.startswith("/") else "")
-
-
-def ancestors_of(name: str) -> Iterator[str]:
-    """Nearest first, without the root."""
-    while not is_root(name := parent_of(name)):
-        yield name
-
-
 def check_depth(maxdepth: int | None) -> None:
     if maxdepth is not None and maxdepth < 1:
         raise ValueError("maxdepth must be at least 1")
 
 
 class Tree:
-    def __init__(self, store: Store, workers: Workers, ttl: float, clock: Clock) -> None:
+    def __init__(
+        self, store: Store, workers: Workers, ttl: float, clock: Clock, saved: SavedFacts | None = None
+    ) -> None:
+        self.saved = saved
         self.store = store
         self.workers = workers
         self._is_cached = ttl > 0
@@ -58,11 +45,21 @@ class Tree:
         return self._stats.ticket()
 
     def note_stat(self, ticket: Ticket, entry: Entry) -> None:
+        if self.saved:
+            self.saved.notice(entry.name, entry)
         self._stats.put(ticket, [(entry.name, (entry,))])
 
+    def note_missing(self, name: str) -> None:
+        if self.saved:
+            self.saved.notice(name, None)
+        self._forget_in_memory(name)
+
     def trusted_stat(self, name: str) -> Entry | None:
-        found = self._stats.get(name)
+        found = self._stats.get(name) or self._recall(self._stats, name, SavedFacts.stat)
         return found[0] if found else None
+
+    def distrust(self, name: str) -> None:
+        self._stats.forget([name])
 
     def fresh_stat(self, name: str) -> Entry:
         ticket = self.ticket()
@@ -71,8 +68,8 @@ class Tree:
         return entry
 
     def info(self, name: str) -> Entry:
-        if found := self._stats.get(name) or self._listed.get(name):
-            return found[0]
+        if found := self._trusted_info(name):
+            return found
         try:
             return self.fresh_stat(name)
         except (FileNotFoundError, PermissionError) as error:
@@ -83,7 +80,8 @@ class Tree:
         """Many names in one directory are looked up in its listing, as far as that saves requests."""
         siblings = defaultdict(list)
         for name in names:
-            siblings[parent_of(name)].append(name)
+            if not self._trusted_info(name):
+                siblings[parent_of(name)].append(name)
         crowds = [group for group in siblings.values() if len(group) >= _NAMES_PER_PAGE]
         listed = {
             entry.name: entry for files in self.workers.map(self._list_around, crowds) for entry in files
@@ -102,6 +100,8 @@ class Tree:
             return implied_directory(name)
         if (found := self._listed.get(name)) and found[0].is_directory:
             return found[0]
+        if self.saved and (answer := self.saved.directory(name)):
+            return answer.entries[0]
         ticket = self._listed.ticket()
         for page in self._pages(prefix_of(name), recursive=False, first_limit=1):
             if page.entries:
@@ -135,9 +135,13 @@ class Tree:
         if found := cache.get(prefix):
             return found
         ticket, listed_ticket = cache.ticket(), self._listed.ticket()
-        entries = _once_each(
-            entry for page in self._pages(prefix, recursive=recursive) for entry in page.entries
-        )
+        if self.saved and (answer := self.saved.listing(prefix, recursive=recursive)):
+            ticket, listed_ticket = (
+                each._replace(asked_at=answer.asked_at) for each in (ticket, listed_ticket)
+            )
+            entries = answer.entries
+        else:
+            entries = self._fresh_listing(prefix, recursive=recursive)
         cache.put(ticket, [(prefix, entries)])
         if self._is_cached:
             files_last = sorted(entries, key=lambda entry: not entry.is_directory)
@@ -156,20 +160,54 @@ class Tree:
         return self.find_prefix(prefix_of(name), maxdepth)
 
     def find_prefix(self, prefix: str, maxdepth: int | None) -> list[Entry]:
-        return _with_directories(self._gather(prefix, maxdepth), top=parent_of(prefix + "x"))
+        return _with_directories(self._gather(prefix, maxdepth), top=directory_of(prefix))
 
     def forget(self, name: str) -> None:
         """After a write or delete: forget the name, and whatever may list it or exist because of it."""
+        if self.saved:
+            self.saved.forget(name)
+        self._forget_in_memory(name)
+
+    def forget_under(self, name: str) -> None:
+        if self._is_cached:
+            if self.saved:
+                self.saved.forget_under(name)
+            self.forget(name)
+            for cache in (self._stats, self._listed, *self._listings.values()):
+                cache.forget_under(prefix_of(name))
+
+    def _forget_in_memory(self, name: str) -> None:
         if self._is_cached:
             for cache in (self._stats, self._listed):
                 cache.forget([name, *ancestors_of(name)])
             for cache in self._listings.values():
                 cache.forget((name + "/")[:length] for length in range(len(name) + 2))
 
-    def forget_under(self, name: str) -> None:
-        self.forget(name)
-        for cache in (self._stats, self._listed, *self._listings.values()):
-            cache.forget_under(prefix_of(name))
+    def _trusted_info(self, name: str) -> Entry | None:
+        if not self._is_cached:
+            return None
+        found = (
+            self._stats.get(name)
+            or self._listed.get(name)
+            or self._recall(self._stats, name, SavedFacts.stat)
+            or self._recall(self._listed, name, SavedFacts.directory)
+        )
+        return found[0] if found else None
+
+    def _recall(
+        self, cache: MetadataCache[Entry], name: str, ask: Callable[[SavedFacts, str], Answer | None]
+    ) -> tuple[Entry, ...] | None:
+        if not self.saved or not self._is_cached:
+            return None
+        ticket = cache.ticket()
+        if answer := ask(self.saved, name):
+            cache.put(ticket._replace(asked_at=answer.asked_at), [(name, answer.entries)])
+        return answer.entries if answer else None
+
+    def _fresh_listing(self, prefix: str, *, recursive: bool) -> tuple[Entry, ...]:
+        return _once_each(
+            entry for page in self._pages(prefix, recursive=recursive) for entry in page.entries
+        )
 
     def _gather(self, prefix: str, maxdepth: int | None) -> list[Entry]:
         if maxdepth is None and "/" in prefix:  # No one listing spans buckets.
@@ -209,6 +247,23 @@ class Tree:
             seen.add(token)
             page = self.store.list_page(prefix, recursive=recursive, token=token)
             yield page
+
+
+class SavingTree(Tree):
+    saved: SavedFacts
+
+    def fresh_stat(self, name: str) -> Entry:
+        asked = self.saved.now()
+        entry = super().fresh_stat(name)
+        self.saved.save_stat(asked, entry)
+        return entry
+
+    def _fresh_listing(self, prefix: str, *, recursive: bool) -> tuple[Entry, ...]:
+        asked = self.saved.now()
+        entries = super()._fresh_listing(prefix, recursive=recursive)
+        complete = _with_directories(list(entries), top=directory_of(prefix)) if recursive else entries
+        self.saved.save_listing(asked, prefix, complete, recursive=recursive)
+        return entries
 
 
 def _by_name(entry: Entry) -> tuple[str, bool]:

@@ -11,10 +11,11 @@ from warmfs.errors import os_error
 from warmfs.filesystems import directories, patterns
 from warmfs.filesystems.base import WarmFileSystem
 from warmfs.filesystems.local import LocalFileSystem
+from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.plans import Route, plan
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.selection import Place
-from warmfs.filesystems.tree import MISSING, prefix_of
+from warmfs.filesystems.tree import MISSING
 from warmfs.paths import join as join_url
 from warmfs.stores.base import Draft
 

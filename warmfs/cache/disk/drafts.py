@@ -1,0 +1,61 @@
+"""A file on its way into the cache. It is counted from its first byte, and appears whole or not at all."""
+
+import contextlib
+import os
+import time
+
+from warmfs.cache.disk.folder import TRIAL, Folder, open_file, write_all
+from warmfs.cache.disk.space import Space
+
+
+class Draft:
+    def __init__(self, folder: Folder, space: Space, path: str) -> None:
+        self.path = path
+        self.size = 0
+        self.descriptor = -1
+        self._folder = folder
+        self._space = space
+        self._reserved = 0
+        self._is_on_trial = False
+        self._process = os.getpid()
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        if self._reserved and self._process == os.getpid():
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+            self._space.release(self._reserved)
+
+    def append(self, *parts: bytes | memoryview, newcomer: str | None = None) -> None:
+        """With `newcomer`, the name that it will have, the file may be put on trial."""
+        size = self.size + sum(map(len, parts))
+        if more := self._folder.cost(size) - self._reserved:
+            self._is_on_trial = self._space.reserve(more, newcomer)
+            self._reserved += more
+        if self.descriptor < 0:
+            self.descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        for part in parts:
+            write_all(self.descriptor, part)
+        self.size = size
+
+    def publish(self, name: str, fetched_at: float) -> str:
+        """In place of any file of that name. Not synced: what a power cut spoils fails its checksum."""
+        directory = TRIAL if self._is_on_trial else name[0]
+        path = self._folder.path(name, directory)
+        os.utime(self.descriptor, ns=(time.time_ns(), int(fetched_at * 1e9)))
+        for other in (name[0], TRIAL):
+            self._space.remove(self._folder.path(name, other))
+        # A rename could replace another process's copy, whose bytes would then stay in the ledger.
+        with contextlib.suppress(FileExistsError):
+            try:
+                os.link(self.path, path)
+            except FileNotFoundError:
+                self._folder.make_directory(directory)
+                os.link(self.path, path)
+            self._reserved = 0
+            os.unlink(self.path)
+        return path

@@ -1,0 +1,151 @@
+"""One object's bytes on disk: in blocks, or in one whole file.
+
+Files are named after the object and not its version, which only their seals tell. So a process can see
+whether anything is cached, and claim a block, before it has asked the store; and a new version takes the
+place of the old.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Hashable
+
+from warmfs.cache.disk.folder import Damaged, digest_of, open_file
+from warmfs.cache.disk.seals import PAGE_BYTES, Seal
+from warmfs.cache.disk.tier import DiskTier
+
+BLOCK_SIZES = (16 * PAGE_BYTES, PAGE_BYTES)  # A process writes one of them, and reads both.
+
+_FEWEST_BLOCKS = 32
+_SUFFIX = re.compile(r"(\.\w{1,16}){0,2}\Z", re.ASCII)
+
+
+def block_size_for(limit: float, asked: int | None) -> int:
+    large, small = BLOCK_SIZES
+    return small if limit < _FEWEST_BLOCKS * large or (asked or large) < large // 4 else large
+
+
+def suffix_of(base_name: str) -> str:
+    """Some libraries tell a file's format by it."""
+    return next(_SUFFIX.finditer(base_name[-40:]))[0]
+
+
+class DiskName:
+    """Any version of an object."""
+
+    def __init__(self, tier: DiskTier, block_size: int, key: Hashable) -> None:
+        self.tier = tier
+        self.block_size = block_size
+        self._block_sizes = sorted(BLOCK_SIZES, key=lambda size: size != block_size)
+        self._digest = digest_of(key)
+        self.sums_name = f"{self._digest.hex()}.sums"
+
+    def block_name(self, offset: int, size: int = 0) -> str:
+        size = size or self.block_size
+        place = b"%b%d-%d" % (self._digest, size, offset // size)
+        return f"{hashlib.blake2b(place, digest_size=16).hexdigest()}.block"
+
+    def may_have(self, offset: int) -> bool:
+        names = [self.block_name(offset, size) for size in self._block_sizes]
+        return any(map(self.tier.is_present, [*names, self.sums_name]))
+
+
+class DiskObject(DiskName):
+    """One version. `size` is negative if only the last, short block can tell it."""
+
+    def __init__(
+        self, tier: DiskTier, block_size: int, key: Hashable, version: str, size: int, base_name: str
+    ) -> None:
+        super().__init__(tier, block_size, key)
+        self.size = size
+        self.identity = digest_of(key, version, size)
+        self.is_assembling = False
+        self._base_name = base_name
+        self._is_whole = False  # A guess, from the last read.
+
+    @property
+    def whole_name(self) -> str:
+        return f"{self.identity.hex()}.whole{suffix_of(self._base_name)}"
+
+    def is_being_assembled(self) -> bool:
+        return not self.is_assembling and self.tier.is_claimed(self.whole_name)
+
+    def read(self, start: int, view: memoryview, *, renew: bool = False) -> int | None:
+        """The count of bytes, short only at the object's end; None unless all are there and sound."""
+        done = 0
+        while done < len(view):
+            count = self._read_some(start + done, view[done:], renew=renew)
+            if count is None:
+                return None
+            if not count:
+                break
+            done += count
+        return done
+
+    def has(self, start: int, end: int, *, will_read: bool = False) -> bool:
+        """By the seals alone. With `will_read`, the system is asked to load the bytes."""
+
+        def reach(seal: Seal, size: int) -> int:
+            if will_read and size and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(seal.descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+            return seal.start + size if seal.length == size else end
+
+        while start < end:
+            for size in self._block_sizes:
+                name = self.block_name(start, size)
+                if reached := self.tier.inspect(name, self.identity, lambda seal: reach(seal, size)):  # noqa: B023
+                    start = reached
+                    break
+            else:
+                return self.has_whole()
+        return True
+
+    def has_whole(self) -> bool:
+        is_sealed = self.tier.inspect(self.sums_name, self.identity, lambda seal: True)
+        return bool(is_sealed) and self.tier.is_present(self.whole_name)
+
+    def store(self, start: int, block: memoryview, *, is_wanted: bool = False) -> bool:
+        return self.tier.store(self.block_name(start), self.identity, start, block, is_wanted=is_wanted)
+
+    def remove_blocks(self, start: int, end: int) -> None:
+        for size in BLOCK_SIZES:
+            for offset in range(start - start % size, end, size):
+                name = self.block_name(offset, size)
+                if self.tier.is_present(name):
+                    self.tier.remove(name)
+
+    def _read_some(self, start: int, view: memoryview, *, renew: bool) -> int | None:
+        if self._is_whole and (count := self._read_whole(start, view, renew=renew)) is not None:
+            return count
+
+        def read(seal: Seal) -> int:
+            return seal.read_into(seal.descriptor, start, view)
+
+        for size in self._block_sizes:
+            count = self.tier.inspect(self.block_name(start, size), self.identity, read, renew=renew)
+            if count is not None:
+                return count
+        return self._read_whole(start, view, renew=renew)
+
+    def _read_whole(self, start: int, view: memoryview, *, renew: bool) -> int | None:
+        def read(seal: Seal) -> int | None:
+            path = self.tier.folder.path(self.whole_name)
+            try:
+                descriptor = open_file(path)
+            except FileNotFoundError:
+                return None
+            try:
+                count = seal.read_into(descriptor, start, view)
+                with contextlib.suppress(OSError):
+                    self.tier.touch(descriptor, os.fstat(descriptor), renew=renew)
+                return count
+            except Damaged:
+                self.tier.space.remove(path, even_in_use=False)
+                raise
+            finally:
+                os.close(descriptor)
+
+        count = self.tier.inspect(self.sums_name, self.identity, read, renew=renew)
+        self._is_whole = count is not None
+        return count

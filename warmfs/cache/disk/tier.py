@@ -1,0 +1,174 @@
+"""Sealed files by name. Whatever goes wrong here is a miss and a warning, never the reader's error."""
+
+import contextlib
+import math
+import os
+import stat
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from warmfs.cache.disk import seals
+from warmfs.cache.disk.drafts import Draft
+from warmfs.cache.disk.folder import TRIAL, Damaged, Folder, digest_of, open_file
+from warmfs.cache.disk.seals import Seal
+from warmfs.cache.disk.seats import Seat
+from warmfs.cache.disk.space import NoRoom, Space
+from warmfs.cache.disk.warnings import Warnings
+from warmfs.cache.pruner import Pruner
+from warmfs.cancellation import raise_if_cancelled
+from warmfs.clock import Clock
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.05
+
+
+class DiskTier:
+    def __init__(self, cache_dir: str, limit: float, max_age: float, clock: Clock) -> None:
+        if os.name != "posix":
+            raise ValueError("cache_dir needs Linux or macOS")
+        self.folder = Folder(cache_dir)
+        self.limit = limit
+        self.clock = clock
+        self.report = Warnings(cache_dir, clock).report
+        self.seat = Seat(self.folder, self.report)
+        self.space = Space(self.folder, self.seat, limit, clock, self.report)
+        self._max_age = max_age
+        try:
+            self.folder.prepare()
+        except (FileExistsError, NotADirectoryError):
+            raise ValueError(f"Bad value for cache_dir: {cache_dir!r} is not a folder") from None
+        except OSError as error:
+            self.report(error)
+        self._pruner = Pruner(self.prune, clock)
+        self._pruner.start()
+
+    def prune(self) -> None:
+        try:
+            self.space.prune(self._max_age)
+        except FileNotFoundError:
+            pass  # The folder is being deleted, which its next writer reports.
+        except OSError as error:
+            self.report(error)
+
+    def cost(self, length: int) -> int:
+        """Of a sealed file with that many bytes in it."""
+        return self.folder.cost(length + seals.seal_bytes(length))
+
+    def is_present(self, name: str) -> bool:
+        """In whatever version or state."""
+        return os.access(self.folder.path(name), os.F_OK) or os.access(self.folder.path(name, TRIAL), os.F_OK)
+
+    def inspect(
+        self, name: str, identity: bytes, use: Callable[[Seal], T], *, renew: bool = False
+    ) -> T | None:
+        """What `use` makes of the file, if that is there, sound and of this identity. It counts as a use.
+
+        To `renew` is to count it as fetched now, and to end its trial.
+        """
+        for directory in (name[0], TRIAL):
+            path = self.folder.path(name, directory)
+            try:
+                descriptor = open_file(path)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                self.discard(path, error)
+                continue
+            try:
+                return self._inspect(descriptor, path, identity, use, renew=renew)
+            except OSError as error:
+                self.discard(path, error)
+            finally:
+                os.close(descriptor)
+        return None
+
+    def store(self, name: str, identity: bytes, start: int, data: memoryview, *, is_wanted: bool) -> bool:
+        """What `is_wanted` was asked for by name, and so is never put on trial."""
+        seal = seals.page_sums(identity, start, data) + seals.footer(name, identity, start, len(data))
+        self.seat.note_progress()
+        try:
+            with self.draft() as draft:
+                draft.append(data, seal, newcomer=None if is_wanted else name)
+                draft.publish(name, self.clock.now_seconds())
+        except NoRoom:
+            return False
+        except OSError as error:
+            self.report(error)
+            return False
+        return True
+
+    def touch(self, descriptor: int, status: os.stat_result, *, renew: bool) -> None:
+        fetched_at = int(self.clock.now_seconds() * 1e9) if renew else status.st_mtime_ns
+        os.utime(descriptor, ns=(time.time_ns(), fetched_at))
+
+    def draft(self, suffix: str = "") -> Draft:
+        return Draft(self.folder, self.space, self.seat.draft_path(suffix))
+
+    def remove(self, name: str) -> None:
+        for directory in (name[0], TRIAL):
+            with contextlib.suppress(OSError):
+                self.space.remove(self.folder.path(name, directory))
+
+    def discard(self, path: str, error: OSError) -> None:
+        self.report(error)
+        with contextlib.suppress(OSError):
+            if isinstance(error, Damaged):
+                self.space.remove(path)
+
+    def load_facts(self, key: object) -> bytes | None:
+        def read(seal: Seal) -> bytes:
+            data = bytearray(seal.length)
+            seal.read_into(seal.descriptor, 0, memoryview(data))
+            return bytes(data)
+
+        identity = digest_of(key)
+        return self.inspect(f"{identity.hex()}.facts", identity, read)
+
+    def save_facts(self, key: object, data: bytes | None) -> None:
+        identity = digest_of(key)
+        if data is None:
+            self.remove(f"{identity.hex()}.facts")
+        else:
+            self.store(f"{identity.hex()}.facts", identity, 0, memoryview(data), is_wanted=True)
+
+    def claim(self, name: str) -> bool:
+        """False if a running process is fetching the file. If claims fail, everyone fetches."""
+        try:
+            return self.seat.claim(name)
+        except OSError as error:
+            self.report(error)
+            return True
+
+    def is_claimed(self, name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return self.seat.is_claimed(name)
+        return False
+
+    def wait(self, name: str, until: Callable[[], bool] = lambda: False, seconds: float = math.inf) -> None:
+        """For as long as the file is claimed by a process that is getting on."""
+        pause, waited = _FIRST_POLL_SECONDS, 0.0
+        while waited < seconds and self.is_claimed(name) and not until():
+            raise_if_cancelled()
+            time.sleep(pause)  # Another process takes real time, whatever the injected clock says.
+            waited, pause = waited + pause, min(pause * 1.5, _LONGEST_POLL_SECONDS)
+
+    def _inspect(
+        self, descriptor: int, path: str, identity: bytes, use: Callable[[Seal], T], *, renew: bool
+    ) -> T | None:
+        status, now = os.fstat(descriptor), self.clock.now_seconds()
+        if status.st_uid != self.folder.user or not stat.S_ISREG(status.st_mode):
+            raise Damaged(path)
+        if now - status.st_mtime > self._max_age:
+            return None
+        seal = Seal.read(descriptor, status.st_size, path)
+        if seal.identity != identity:
+            return None
+        result = use(seal)
+        with contextlib.suppress(OSError):  # A disk that has turned read-only still serves.
+            self.touch(descriptor, status, renew=renew)
+            if renew and path != (lasting := self.folder.path(name := os.path.basename(path))):
+                self.folder.make_directory(name[0])
+                os.rename(path, lasting)
+        return result

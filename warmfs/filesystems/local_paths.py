@@ -1,0 +1,87 @@
+"""`local_path`: an object as a real file in the disk tier."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+
+from warmfs.buffers import allocate
+from warmfs.cache.disk import wholes
+from warmfs.cache.disk.objects import DiskObject, suffix_of
+from warmfs.errors import os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.lookups import Lookups, Source
+from warmfs.filesystems.ranges import REQUEST_BYTES
+from warmfs.filesystems.streams import Stream
+from warmfs.filesystems.through_disk import DiskRun
+from warmfs.filesystems.warming import warm
+from warmfs.stores.base import ENDLESS
+
+
+def hold(backend: Backend, lookups: Lookups, name: str, holding: contextlib.ExitStack) -> str:
+    """The path of the current version, which lasts for as long as `holding` is open."""
+    tier, url = backend.disk, backend.store.url(name)
+    assert tier is not None
+
+    def attempt() -> str:
+        with contextlib.ExitStack() as cleanup:
+            source, opened, _ = cleanup.enter_context(lookups.for_keeping(name))
+            if isinstance(source, Stream):
+                cleanup.callback(source.close)
+            if source.entry.size > tier.space.capacity:
+                cause = f"Its {source.entry.size:,} bytes do not fit in cache_dir_bytes ({tier.limit:,})"
+                raise os_error(errno.ENOSPC, url, cause)
+            disk = backend.on_disk(source.entry)
+            if disk is None:
+                if opened and not isinstance(source, Stream):
+                    opened.close()
+                draft = holding.enter_context(tier.draft(suffix_of(backend.store.base_name(name))))
+                return wholes.lend(draft, _chunks(source, None))
+            if path := wholes.pin(disk, holding):
+                return path
+            warm(source, opened, ENDLESS, lambda size: None)  # With every process that wants it.
+        return _assemble(source, disk, holding)
+
+    try:
+        return restarting(attempt)
+    except OSError as error:
+        if error.errno == errno.ENOSPC and error.filename != url:
+            raise os_error(errno.ENOSPC, url, f"There is no room in cache_dir. {error.strerror}") from None
+        raise
+
+
+def _assemble(source: Source, disk: DiskObject, holding: contextlib.ExitStack) -> str:
+    tier = disk.tier
+    while not tier.claim(disk.whole_name):
+        tier.wait(disk.whole_name)
+        if path := wholes.pin(disk, holding):
+            return path
+    try:
+        disk.is_assembling = True
+        return wholes.pin(disk, holding) or wholes.assemble(disk, _chunks(source, disk), holding)
+    finally:
+        tier.seat.release(disk.whole_name)
+        if isinstance(source, Stream):
+            source.close()
+
+
+def _chunks(source: Source, disk: DiskObject | None) -> Iterator[memoryview]:
+    """Each is valid until the next."""
+    if isinstance(source, Stream):
+        start = 0
+        while data := source.read_span(slice(start, start + REQUEST_BYTES)):
+            start += len(data)
+            yield memoryview(data)
+        return
+    size = source.entry.size
+    buffer = allocate(min(size, REQUEST_BYTES * (1 if disk else 8)))  # Without blocks, it is one read.
+    for start in range(0, size, len(buffer) or 1):
+        chunk = buffer[: size - start]
+        if disk:
+            with contextlib.closing(
+                DiskRun(source.backend, source.entry, disk, start, start + len(chunk))
+            ) as run:
+                run.read_into(start, chunk)
+        else:
+            source.read_into(start, chunk)
+        yield chunk

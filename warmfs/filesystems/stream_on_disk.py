@@ -1,0 +1,63 @@
+"""The disk tier under an object that is read in order."""
+
+from warmfs.buffers import allocate
+from warmfs.cache.disk.objects import DiskObject
+
+_PATIENCE_SECONDS = 3  # For each block: a stream moves only while its reader does.
+
+
+class StreamOnDisk:
+    """Keeps the blocks that a stream passes. One process streams, and the others follow it on disk."""
+
+    def __init__(self, disk: DiskObject) -> None:
+        self.disk = disk
+        self.is_wanted = False
+        self.is_kept = True
+        self._name = disk.block_name(-1)
+        self._is_leading = False
+        self._block = bytearray()
+        self._block_start = 0
+
+    def read(self, start: int, size: int, *, may_wait: bool) -> bytes | None:
+        """None if the caller is to fetch the bytes."""
+        buffer, tier = allocate(size), self.disk.tier
+        count = self.disk.read(start, buffer, renew=self.is_wanted)
+        if count is None and may_wait and not self._is_leading:
+            if not self.lead():
+                tier.wait(self._name, lambda: self.disk.has(start, start + size), _PATIENCE_SECONDS)
+                self.lead()
+            count = self.disk.read(start, buffer, renew=self.is_wanted)
+            if count is not None:
+                self.stop()
+        return None if count is None else buffer[:count].tobytes()
+
+    def lead(self) -> bool:
+        self._is_leading = self._is_leading or self.disk.tier.claim(self._name)
+        return self._is_leading
+
+    def stop(self) -> None:
+        was_leading, self._is_leading = self._is_leading, False
+        if was_leading:
+            self.disk.tier.seat.release(self._name)
+
+    def __del__(self) -> None:
+        self.stop()
+
+    def keep(self, start: int, data: bytes, *, is_last: bool) -> None:
+        size = self.disk.block_size
+        if start != self._block_start + len(self._block):
+            skipped = -start % size
+            self._block, self._block_start, data = bytearray(), start + skipped, data[skipped:]
+            is_last = is_last and bool(data)
+        self._block += data
+        while len(self._block) >= size:
+            self._store(size)
+        if is_last and (self._block or self.disk.size < 0):  # A short block marks the end, even if empty.
+            self._store(len(self._block))
+
+    def _store(self, length: int) -> None:
+        start, block = self._block_start, memoryview(self._block[:length])
+        del self._block[:length]
+        self._block_start += self.disk.block_size
+        if not self.disk.has(start, start + 1):
+            self.is_kept &= self.disk.store(start, block, is_wanted=self.is_wanted)

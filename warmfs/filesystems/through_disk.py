@@ -1,0 +1,186 @@
+"""Downloads that pass through the disk tier, so that a machine's processes fetch each block once.
+
+Nobody waits for a claim while holding another, so processes cannot wait for each other in a ring.
+"""
+
+import contextlib
+
+from warmfs.buffers import allocate
+from warmfs.cache.disk.objects import DiskName, DiskObject
+from warmfs.errors import ObjectChangedError
+from warmfs.filesystems.backend import Backend
+from warmfs.stores.base import Download, Entry
+
+_MOST_WAITS = 2  # After that, the block is evidently not being kept, and taking turns only wastes time.
+
+
+class Busy(Exception):
+    """Another is fetching these bytes."""
+
+
+class DiskRun:
+    """A `Download` that takes what the disk has, and leaves there what it has to fetch."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        entry: Entry,
+        disk: DiskObject,
+        start: int,
+        end: int,
+        *,
+        may_wait: bool = True,
+        is_wanted: bool = False,
+    ) -> None:
+        self.entry = entry
+        self.position, self.end = start, end
+        self.is_wanted = is_wanted  # The user asked for these bytes to be on disk.
+        self.is_kept = True
+        self._backend = backend
+        self._disk = disk
+        self._may_wait = may_wait
+        self._download: Download | None = None
+        self._coming = range(0)  # The starts of the blocks that the download is yet to bring.
+        self._claimed: list[int] = []
+        self._scratch: memoryview | None = None
+        self._in_scratch = -1
+
+    def adopt(self, download: Download) -> None:
+        """Take over a download, and the claim of its first block."""
+        self._download = download
+        self._claimed.append(download.position)
+        self._claim_following(download.position)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        block_size = self._disk.block_size
+        try:
+            while target:
+                count = block_size - offset % block_size
+                self._read_in_block(offset, target[:count])
+                offset, target = offset + count, target[count:]
+        except ObjectChangedError:
+            self._backend.tree.forget(self.entry.name)
+            raise
+
+    def close(self) -> None:
+        download, self._download, self._coming = self._download, None, range(0)
+        try:
+            if download:
+                download.close()
+        finally:
+            self._release(before=self.entry.size + self._disk.block_size)
+
+    def _read_in_block(self, offset: int, target: memoryview) -> None:
+        disk = self._disk
+        block = offset - offset % disk.block_size
+        if block != self._in_scratch and block not in self._coming:
+            self.close()
+            if self._read_or_claim(block, offset, target):
+                self._backend.stats.disk_hits += 1
+                return
+            self._claim_following(block)
+            name, end = self._backend.pinned_name(self.entry), min(self._coming.stop, self.entry.size)
+            self._download = self._backend.store.read(name, block, end, self.entry.version)
+        length = min(disk.block_size, self.entry.size - block)
+        if block != self._in_scratch:
+            if len(target) == length:
+                self._receive(block, target)
+                return
+            self._scratch, self._in_scratch = self._scratch or allocate(disk.block_size), -1
+            self._receive(block, self._scratch[:length])
+            self._in_scratch = block
+        assert self._scratch is not None
+        target[:] = self._scratch[offset - block :][: len(target)]
+
+    def _read_or_claim(self, block: int, offset: int, target: memoryview) -> bool:
+        """False if the block is this run's to fetch."""
+        disk, name = self._disk, self._disk.block_name(block)
+        for _ in range(_MOST_WAITS):
+            if self._read(offset, target):
+                return True
+            # Blocks are deleted as they go into a whole file, which appears only when it is complete.
+            awaited = disk.whole_name if disk.is_being_assembled() else name
+            if awaited == name and self._claim(block):
+                break
+            if not self._may_wait:
+                raise Busy
+            disk.tier.wait(awaited)
+        if is_read := self._read(offset, target):  # It may have arrived since the last look.
+            self.close()
+        return is_read
+
+    def _read(self, offset: int, target: memoryview) -> bool:
+        return self._disk.read(offset, target, renew=self.is_wanted) == len(target)
+
+    def _claim(self, block: int) -> bool:
+        if is_ours := self._disk.tier.claim(self._disk.block_name(block)):
+            self._claimed.append(block)
+        return is_ours
+
+    def _claim_following(self, first: int) -> None:
+        size, end = self._disk.block_size, min(self.end, self.entry.size)
+        stop = first + size
+        while stop < end and self._claim(stop):
+            if self._disk.has(stop, min(stop + size, self.entry.size)):
+                self._disk.tier.seat.release(self._disk.block_name(self._claimed.pop()))
+                break
+            stop += size
+        self._coming = range(first, stop, size)
+
+    def _receive(self, block: int, data: memoryview) -> None:
+        assert self._download is not None
+        self._download.read_into(block, data)
+        self._backend.stats.bytes_fetched += len(data)
+        self._backend.stats.disk_misses += 1
+        self._coming = range(block + self._coming.step, self._coming.stop, self._coming.step)
+        if not self._coming:
+            self._download.close()  # It holds a request slot.
+        self.is_kept &= self._disk.store(block, data, is_wanted=self.is_wanted)
+        self._release(before=block + 1)
+
+    def _release(self, before: int) -> None:
+        while self._claimed and self._claimed[0] < before:
+            self._disk.tier.seat.release(self._disk.block_name(self._claimed[0]))
+            del self._claimed[0]
+
+
+class FirstRequest:
+    """The request that learns an object's version, which only one process need make."""
+
+    def __init__(self, disk: DiskName, cleanup: contextlib.ExitStack) -> None:
+        self._disk = disk
+        self._cleanup = cleanup
+        self._claimed = self._awaited = ""
+        cleanup.callback(self.release)
+
+    def widen(self, start: int, end: int) -> tuple[int, int] | None:
+        """The whole blocks to ask for; or None if a stat is better, since they may be or come on disk."""
+        disk, size = self._disk, self._disk.block_size
+        if start < 0 or disk.may_have(start):
+            return None
+        name = disk.block_name(start)
+        if not disk.tier.claim(name):
+            self._awaited = name
+            return None
+        self._claimed = name
+        if disk.may_have(start):
+            self.release()
+            return None
+        return start - start % size, end + -end % size
+
+    def settle(self, backend: Backend, disk: DiskObject | None, opened: Download | None) -> Download | None:
+        """Call with the answer. Returns the download to read in place of `opened`."""
+        if disk and self._awaited:  # Until the process that is asking has claimed all that it will get.
+            disk.tier.wait(self._awaited)
+        if not disk or not opened or opened.entry.is_streamed or opened.position >= opened.end:
+            self.release()
+            return opened
+        run = DiskRun(backend, opened.entry, disk, opened.position, opened.end)
+        self._cleanup.callback(run.close)
+        run.adopt(opened)
+        self._claimed = ""
+        return run
+
+    def release(self) -> None:
+        name, self._claimed = self._claimed, ""
+        self._disk.tier.seat.release(name)

@@ -1,0 +1,144 @@
+"""`prefetch`: bytes into the cache, with nobody to hand them to."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+
+from warmfs.buffers import allocate
+from warmfs.errors import logger
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.lookups import Lookups, Source
+from warmfs.filesystems.plans import Step
+from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
+from warmfs.filesystems.selection import Place, select
+from warmfs.filesystems.streams import Stream
+from warmfs.filesystems.through_disk import Busy, DiskRun
+from warmfs.stores.base import ENDLESS, Download, Entry, is_private
+
+Count = Callable[[int], None]
+
+# About what is saved of each file, beside its bytes.
+_STAT_BYTES = 512
+_LISTED_BYTES = 100
+
+
+def prefetch(backend: Backend, lookups: Lookups, places: Sequence[Place], progress: Progress) -> None:
+    selections = select(backend.saving_tree(), places, recursive=True)
+    files = {entry.name: entry for each in selections for entry in each.entries if not entry.is_directory}
+    shares = _share_out(backend, list(files.values()))
+
+    def warm_one(step: Step, branch: Progress) -> bool:
+        name = step.source.name
+        counted: list[int] = []
+
+        def count(size: int) -> None:
+            counted.append(size)
+            branch.advance(size)
+
+        def attempt() -> bool:
+            if counted:
+                count(-sum(counted))
+            with lookups.for_keeping(name) as (source, opened, _):
+                branch.set_size(source.entry.known_size)
+                return warm(source, opened, shares[name], count)
+
+        return restarting(attempt)
+
+    steps = [Step(files[name], name) for name in shares]
+    missed = len(files) - sum(progress.run(backend.workers, steps, warm_one))
+    if missed:
+        limit = "cache_dir_bytes" if backend.disk else "cache_bytes"
+        logger.warning(
+            "prefetch could not keep all of %d of %d files: they have no version, or no room in %s",
+            *(missed, len(files), limit),
+        )
+
+
+def warm(source: Source, opened: Download | None, most: int, count: Count) -> bool:
+    """Bring the first `most` bytes into the cache. Returns whether that is all, and all was kept."""
+    if is_private(source.entry.version):
+        if isinstance(source, Stream):
+            source.close()
+        return False
+    if isinstance(source, Stream):
+        return _warm_stream(source, most, count)
+    end = min(source.entry.size, most)
+    if source.disk:
+        return _warm_disk(source, opened, end, count) and end == source.entry.size
+
+    def read(start: int) -> None:
+        view = allocate(min(REQUEST_BYTES, end - start))
+        source.read_into(start, view, opened=None if start else opened)
+        count(len(view))
+
+    source.backend.workers.map(read, range(0, end, REQUEST_BYTES))
+    return end == source.entry.size
+
+
+def _share_out(backend: Backend, files: list[Entry]) -> dict[str, int]:
+    """The bytes that each file may take, in order, so that the last do not evict the first."""
+    tier, block_size = backend.disk, backend.disk_block_size
+    left = tier.space.capacity if tier else backend.pool.max_bytes
+
+    def cost(size: int) -> int:
+        if tier is None:
+            return size
+        blocks, rest = divmod(size, block_size)
+        return blocks * tier.cost(block_size) + (rest and tier.cost(rest)) + tier.cost(_STAT_BYTES)
+
+    left -= sum(len(file.name) + _LISTED_BYTES for file in files) if tier else 0
+    shares = {}
+    for file in files:
+        if file.size >= 0 and cost(file.size) <= left:
+            shares[file.name] = ENDLESS
+        elif (part := left * block_size / cost(block_size)) >= block_size or file.size < 0:
+            shares[file.name] = int(min(max(part, 0), ENDLESS))
+        if (left := left - cost(max(file.size, 0))) < 0:
+            break
+    return shares
+
+
+def _warm_stream(source: Stream, most: int, count: Count) -> bool:
+    position = 0
+    if source.on_disk:
+        source.on_disk.is_wanted = True
+    with contextlib.closing(source):
+        while position < most and (data := source.read_some(position, most - position)):
+            position += len(data)
+            count(len(data))
+    return position == source.size and (not source.on_disk or source.on_disk.is_kept)
+
+
+def _warm_disk(source: ObjectVersion, opened: Download | None, end: int, count: Count) -> bool:
+    """What another process is fetching is left for last, so that all of them work on different ranges."""
+    disk, backend = source.disk, source.backend
+    assert disk is not None
+    has_failed = threading.Event()
+
+    def warm_blocks(blocks: Sequence[int], run: DiskRun | None, *, may_wait: bool) -> list[int]:
+        stop = min(blocks[-1] + disk.block_size, source.entry.size)
+        run = run or DiskRun(backend, source.entry, disk, blocks[0], stop, may_wait=may_wait)
+        run.is_wanted = True
+        scratch, busy = allocate(min(disk.block_size, stop - blocks[0])), []
+        with contextlib.closing(run):
+            for block in blocks:
+                if not has_failed.is_set():
+                    try:
+                        run.read_into(block, view := scratch[: stop - block])
+                        count(len(view))
+                    except Busy:
+                        busy.append(block)
+                if not run.is_kept:
+                    has_failed.set()
+        return busy
+
+    if end < source.entry.size:
+        end -= end % disk.block_size
+    starts = range(0, end, REQUEST_BYTES)
+    runs = [range(start, min(start + REQUEST_BYTES, end), disk.block_size) for start in starts]
+    first = opened if isinstance(opened, DiskRun) else None
+    busy = backend.workers.map(lambda run: warm_blocks(run, None if run[0] else first, may_wait=False), runs)
+    backend.workers.map(lambda run: warm_blocks(run, None, may_wait=True), [run for run in busy if run])
+    return not has_failed.is_set()
