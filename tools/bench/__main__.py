@@ -12,12 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 
+from tools.bench import eviction
+from tools.bench.disk import DiskBench
+from tools.bench.tables import row, table
 from tools.isolation import isolate
 
 MIB = 2**20
 SPEED_TARGET = 4
 UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
 
+SECTIONS = ["speed", "memory", "disk", "eviction"]
 SPEED = {
     "whole_read": "`cat_file`, 512 MiB",
     "half_read": "`cat_file`, 256 MiB, kept in the cache",
@@ -54,7 +58,7 @@ class Bench:
         ]
 
     def speed(self) -> None:
-        _table(
+        table(
             "Work",
             "Client",
             "Seconds",
@@ -70,7 +74,7 @@ class Bench:
         for workload, label, protocol, rival in rows:
             peer, ours = self.measure(workload, (protocol, {}), (f"warm+{protocol}", {}))
             for title, client, run in [(label, rival, peer), ("", "warmfs", ours)]:
-                _row(
+                row(
                     title,
                     client,
                     f"{run['seconds']:.2f}",
@@ -85,35 +89,31 @@ class Bench:
                 self.misses.append(f"{label} is less than {SPEED_TARGET}x as fast as {rival}")
 
     def memory(self) -> None:
-        _table("Work, with `cache_bytes` at 64 MiB", "Seconds", "Most MiB grown")
+        table("Work, with `cache_bytes` at 64 MiB", "Seconds", "Most MiB grown")
         for workload, (label, limit) in MEMORY.items():
             (run,) = self.measure(workload, ("warm+s3", {"cache_bytes": "64MiB"}))
-            _row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
+            row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
             if run["most_growth"] > limit:
                 self.misses.append(f"{label} grew the process by more than {limit // MIB} MiB")
+
+    def disk(self) -> None:
+        self.misses += DiskBench(self.endpoint, self.folder, self.repeats).run()
+
+    def eviction(self) -> None:
+        self.misses += eviction.run()
 
     def sweep(self) -> None:
         labels = SPEED | {"random_reads": "50 random reads of 4 KiB"}
         for option, (values, workloads) in SWEEPS.items():
-            _table(f"Seconds by `{option}`", *map(str, values))
+            table(f"Seconds by `{option}`", *map(str, values))
             for workload in workloads:
                 runs = self.measure(workload, *(("warm+s3", {option: value}) for value in values))
-                _row(labels[workload], *(f"{run['seconds']:.2f}" for run in runs))
+                row(labels[workload], *(f"{run['seconds']:.2f}" for run in runs))
 
     def _run(self, workload: str, protocol: str, options: dict) -> dict[str, float]:
         settings = json.dumps(options | {"endpoint_url": self.endpoint})
         command = [sys.executable, "-m", "tools.bench.workloads", workload, protocol, settings, self.folder]
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def _table(*titles: str) -> None:
-    print()
-    _row(*titles)
-    _row(*["---"] * len(titles))
-
-
-def _row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 @contextlib.contextmanager
@@ -129,7 +129,7 @@ def _origin(folder: str) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "memory", "sweep"], help="default: speed and memory")
+    parser.add_argument("--only", choices=[*SECTIONS, "sweep"], help="default: all but sweep")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     isolate()
@@ -140,7 +140,7 @@ def main() -> None:
         os.sync()  # Or writing the new files back to disk would compete with the first runs.
         with _origin(folder) as endpoint:
             bench = Bench(endpoint, folder, arguments.repeats)
-            for section in [arguments.only] if arguments.only else ["speed", "memory"]:
+            for section in [arguments.only] if arguments.only else SECTIONS:
                 getattr(bench, section)()
     if bench.misses:
         sys.exit("\n".join(f"Target missed: {miss}" for miss in bench.misses))

@@ -30,6 +30,7 @@ def make_data(folder: Path) -> None:
         with open(folder / name, "wb") as file:
             file.writelines(generator.randbytes(MIB) for _ in range(size // MIB))
     (folder / "tiny").write_bytes(b"tiny")
+    (folder / "small").write_bytes(generator.randbytes(4000))
     # 384 MiB in the shapes of a transformer: an embedding, then layers of matrices and small vectors.
     torch.manual_seed(0)
     shapes = [(24576, 1024)] + [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096), (1024,), (4096,)] * 6

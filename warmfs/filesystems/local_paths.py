@@ -52,15 +52,15 @@ def hold(backend: Backend, lookups: Lookups, name: str, holding: contextlib.Exit
 
 def _assemble(source: Source, disk: DiskObject, holding: contextlib.ExitStack) -> str:
     tier = disk.tier
-    while not tier.claim(disk.whole_name):
-        tier.wait(disk.whole_name)
+    while not tier.claim(disk.sums_name):
+        tier.wait(disk.sums_name)
         if path := wholes.pin(disk, holding):
             return path
     try:
         disk.is_assembling = True
         return wholes.pin(disk, holding) or wholes.assemble(disk, _chunks(source, disk), holding)
     finally:
-        tier.seat.release(disk.whole_name)
+        tier.seat.release(disk.sums_name)
         if isinstance(source, Stream):
             source.close()
 

@@ -82,7 +82,7 @@ class SavedFacts:
                         return None
                     asked_at = min(asked_at, below.asked_at)
                     entries += (other for other in below.entries if other.name != entry.name)
-            return Answer(asked_at, tuple(entries)) if entries else None
+            return Answer(asked_at, tuple(entries))
         return None
 
     def directory(self, name: str) -> Answer | None:

@@ -117,12 +117,23 @@ class Stream:
         if not self.on_disk or (self._download and self._download.position == start):
             return None
         data = self.on_disk.read(start, self._length_at(start), may_wait=not self._download)
-        # Past the end of an object of unknown size, nothing tells where that end is.
-        if data is None or (not data and index and index - 1 not in self.checksums):
+        if not data and self.size is None and index:
+            return b"" if self._ends_on_disk_before(index, self.on_disk) else None
+        if data is None:
             return None
         self.backend.stats.disk_hits += 1
         self._keep(index, data, memoryview(bytearray(data)))
         return data
+
+    def _ends_on_disk_before(self, stop: int, on_disk: StreamOnDisk) -> bool:
+        """With no size, only going through the blocks that are there can tell."""
+        for index in range(max(self.checksums, default=-1) + 1, stop + 1):
+            if (data := on_disk.read(index * self._block_size, self._block_size, may_wait=False)) is None:
+                break
+            self._note(index, data)
+            if self.size is not None:
+                return self.size <= stop * self._block_size
+        return False
 
     def _length_at(self, start: int) -> int:
         return self._block_size if self.size is None else min(self._block_size, self.size - start)

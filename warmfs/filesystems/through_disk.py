@@ -98,8 +98,7 @@ class DiskRun:
         for _ in range(_MOST_WAITS):
             if self._read(offset, target):
                 return True
-            # Blocks are deleted as they go into a whole file, which appears only when it is complete.
-            awaited = disk.whole_name if disk.is_being_assembled() else name
+            awaited = disk.sums_name if disk.is_being_assembled() else name
             if awaited == name and self._claim(block):
                 break
             if not self._may_wait:
@@ -156,7 +155,7 @@ class FirstRequest:
     def widen(self, start: int, end: int) -> tuple[int, int] | None:
         """The whole blocks to ask for; or None if a stat is better, since they may be or come on disk."""
         disk, size = self._disk, self._disk.block_size
-        if start < 0 or disk.may_have(start):
+        if start < 0 or disk.may_have(start) or disk.is_being_assembled():
             return None
         name = disk.block_name(start)
         if not disk.tier.claim(name):

@@ -5,16 +5,19 @@ import os
 import time
 
 from warmfs.cache.disk.folder import TRIAL, Folder, open_file, write_all
+from warmfs.cache.disk.seats import Seat
 from warmfs.cache.disk.space import Space
 
 
 class Draft:
-    def __init__(self, folder: Folder, space: Space, path: str) -> None:
-        self.path = path
+    def __init__(self, folder: Folder, seat: Seat, space: Space, suffix: str) -> None:
+        self.path = ""
         self.size = 0
         self.descriptor = -1
         self._folder = folder
+        self._seat = seat
         self._space = space
+        self._suffix = suffix
         self._reserved = 0
         self._is_on_trial = False
         self._process = os.getpid()
@@ -25,19 +28,24 @@ class Draft:
     def __exit__(self, *exception: object) -> None:
         if self.descriptor >= 0:
             os.close(self.descriptor)
-        if self._reserved and self._process == os.getpid():
+        if self.path and self._process == os.getpid():
             with contextlib.suppress(OSError):
-                os.unlink(self.path)
-            self._space.release(self._reserved)
+                if self._reserved:
+                    self._space.remove(self.path, reserved=self._reserved)
+                else:
+                    os.unlink(self.path)
 
     def append(self, *parts: bytes | memoryview, newcomer: str | None = None) -> None:
-        """With `newcomer`, the name that it will have, the file may be put on trial."""
+        """No call may bring more than the first. With `newcomer`, its name to be, it may go on trial."""
         size = self.size + sum(map(len, parts))
-        if more := self._folder.cost(size) - self._reserved:
+        more = self._folder.cost(size) - self._reserved
+        if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
+            self._space.open_ledger()
+            self.path = self._seat.draft_path(more, self._suffix)
+            self.descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        if more:
             self._is_on_trial = self._space.reserve(more, newcomer)
             self._reserved += more
-        if self.descriptor < 0:
-            self.descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
         for part in parts:
             write_all(self.descriptor, part)
         self.size = size
@@ -48,7 +56,8 @@ class Draft:
         path = self._folder.path(name, directory)
         os.utime(self.descriptor, ns=(time.time_ns(), int(fetched_at * 1e9)))
         for other in (name[0], TRIAL):
-            self._space.remove(self._folder.path(name, other))
+            if os.access(older := self._folder.path(name, other), os.F_OK, follow_symlinks=False):
+                self._space.remove(older)
         # A rename could replace another process's copy, whose bytes would then stay in the ledger.
         with contextlib.suppress(FileExistsError):
             try:
@@ -57,5 +66,4 @@ class Draft:
                 self._folder.make_directory(directory)
                 os.link(self.path, path)
             self._reserved = 0
-            os.unlink(self.path)
         return path

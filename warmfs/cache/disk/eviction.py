@@ -32,6 +32,7 @@ class Eviction:
         self._window = capacity * _WINDOW_SHARE
         self._capacity = capacity
         self._random = random.Random()
+        self.estimate: float | None = None  # Of all the bytes, by the latest sample.
         self._oldest: deque[Found] = deque()
         self._on_trial: deque[Found] = deque()
         self._shortfall = 0.0  # Bytes by which the window is to grow; if negative, to shrink.
@@ -88,7 +89,7 @@ class Eviction:
 
     def _survey_trial(self) -> None:
         files = _oldest_first(self._folder.files(TRIAL))
-        held = sum(self._folder.cost(file.status.st_size) for file in files)
+        held = self._cost_of(files)
         if not files or held < self._window * 0.75:
             self._shortfall = max(self._window / 8, 1)
         else:
@@ -98,14 +99,21 @@ class Eviction:
     def _sample(self, passed: Iterable[str] = ()) -> deque[Found]:
         directories = self._random.sample((*SHARDS, TRIAL), len(SHARDS) + 1)
         files: list[Found] = []
+        held: dict[str, float] = {}
         while directories and len(files) < _SAMPLE_FILES:
             names = self._folder.names(directory := directories.pop())
             count = min(len(names), max(_SAMPLE_FILES, len(names) // _LISTED_PER_SAMPLED))
-            found = self._folder.files(directory, self._random.sample(names, count))
+            found = list(self._folder.files(directory, self._random.sample(names, count)))
+            held[directory] = self._cost_of(found) * len(names) / max(count, 1)
             files += (file for file in found if file.path not in passed)
+        on_trial = held.pop(TRIAL, self._window)
+        self.estimate = on_trial + sum(held.values()) * len(SHARDS) / len(held) if held else None
         share = _VICTIM_SHARE if directories else 1 / 4  # Having seen every file, it knows their order.
         self._oldest.extend(_oldest_first(files)[: int(len(files) * share) + 1])
         return self._oldest
+
+    def _cost_of(self, files: list[Found]) -> int:
+        return sum(self._folder.cost(file.status.st_size) for file in files)
 
     @staticmethod
     def _first(files: deque[Found]) -> Found | None:

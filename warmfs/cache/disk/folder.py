@@ -37,7 +37,12 @@ def digest_of(*parts: object) -> bytes:
 
 def open_file(path: str, flags: int = os.O_RDONLY) -> int:
     # Something else in a file's place must neither lead outside the folder nor block its reader.
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    try:
+        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise Damaged(path) from None
+        raise
 
 
 def try_lock(descriptor: int, *, shared: bool) -> bool:

@@ -49,6 +49,9 @@ class Ledger:
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor = open_file(path, os.O_RDWR)
+        if os.fstat(self._descriptor).st_size != LEDGER_BYTES:
+            os.close(self._descriptor)
+            raise Damaged(path)
 
     def __enter__(self) -> "Ledger":
         return self
@@ -58,7 +61,7 @@ class Ledger:
 
     def balance(self) -> Balance:
         for _ in range(_READS):
-            table = os.pread(self._descriptor, LEDGER_BYTES + 1, 0)
+            table = os.pread(self._descriptor, LEDGER_BYTES, 0)
             if len(table) != LEDGER_BYTES:
                 break
             words = _TABLE.unpack(table)
@@ -78,10 +81,10 @@ class Ledger:
             raise Damaged(self._path)
         self._write(row, was_added + added, was_removed + removed)
 
-    def correct(self, before: Balance, counted: int, file_count: int) -> None:
+    def correct(self, before: Balance, counted: int, drafted: int, file_count: int) -> None:
         """Take in a count that began at `before`. It may have missed any change that was made meanwhile."""
         now = self.balance()
-        least, most = counted - (now.removed - before.removed), counted + (now.added - before.added)
+        least, most = counted - (now.removed - before.removed), counted + drafted + (now.added - before.added)
         total = min(max(now.total, least), most) if now.is_counted else most
         self._write(_BASE_ROW, total - now.added + now.removed, file_count)
 

@@ -39,7 +39,12 @@ class DiskName:
         self.block_size = block_size
         self._block_sizes = sorted(BLOCK_SIZES, key=lambda size: size != block_size)
         self._digest = digest_of(key)
-        self.sums_name = f"{self._digest.hex()}.sums"
+        self.sums_name = f"{self._digest.hex()}.sums"  # Claimed while a whole file is assembled.
+        self.is_assembling = False
+
+    def is_being_assembled(self) -> bool:
+        """By another. Blocks are deleted as they go into a whole file, which appears only when complete."""
+        return not self.is_assembling and self.tier.is_claimed(self.sums_name)
 
     def block_name(self, offset: int, size: int = 0) -> str:
         size = size or self.block_size
@@ -60,16 +65,12 @@ class DiskObject(DiskName):
         super().__init__(tier, block_size, key)
         self.size = size
         self.identity = digest_of(key, version, size)
-        self.is_assembling = False
         self._base_name = base_name
         self._is_whole = False  # A guess, from the last read.
 
     @property
     def whole_name(self) -> str:
         return f"{self.identity.hex()}.whole{suffix_of(self._base_name)}"
-
-    def is_being_assembled(self) -> bool:
-        return not self.is_assembling and self.tier.is_claimed(self.whole_name)
 
     def read(self, start: int, view: memoryview, *, renew: bool = False) -> int | None:
         """The count of bytes, short only at the object's end; None unless all are there and sound."""
@@ -111,9 +112,7 @@ class DiskObject(DiskName):
     def remove_blocks(self, start: int, end: int) -> None:
         for size in BLOCK_SIZES:
             for offset in range(start - start % size, end, size):
-                name = self.block_name(offset, size)
-                if self.tier.is_present(name):
-                    self.tier.remove(name)
+                self.tier.remove(self.block_name(offset, size))
 
     def _read_some(self, start: int, view: memoryview, *, renew: bool) -> int | None:
         if self._is_whole and (count := self._read_whole(start, view, renew=renew)) is not None:

@@ -11,7 +11,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from warmfs import forks
 from warmfs.cache.disk.folder import SEATS, WORK, Folder, Found, open_file, try_lock
@@ -23,8 +23,8 @@ from warmfs.clock import SYSTEM_CLOCK
 STOPPED_SECONDS = 3  # A process with claims touches its seat every second.
 _STALLED_SECONDS = 30  # It gives that up if it gets nothing done for this long.
 
-_DRAFT = re.compile(r"(\d{1,3})-[0-9a-f]{32}\.draft(\.\w{1,16}){0,2}", re.ASCII)
-_CLAIM = re.compile(r"[0-9a-f]{32}\.claim")
+_DRAFT = re.compile(r"(\d{1,3})-(\d{1,12})-[0-9a-f]{32}\.draft(\.\w{1,16}){0,2}", re.ASCII)
+_DRAFT_OR_CLAIM = re.compile(rf"{_DRAFT.pattern}|[0-9a-f]{{32}}\.claim", re.ASCII)
 
 
 class Seat:
@@ -51,8 +51,9 @@ class Seat:
     def number(self) -> int:
         return self._current()[0]
 
-    def draft_path(self, suffix: str = "") -> str:
-        return self._folder.path(f"{self.number()}-{uuid.uuid4().hex}.draft{suffix}", WORK)
+    def draft_path(self, step: int, suffix: str = "") -> str:
+        """`step` is the most that the ledger will hold for the draft beyond its size."""
+        return self._folder.path(f"{self.number()}-{step}-{uuid.uuid4().hex}.draft{suffix}", WORK)
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
@@ -100,8 +101,11 @@ class Seat:
             pass
         return False
 
-    def drafts(self) -> Iterator[Found]:
-        return self._folder.files(WORK, self._folder.names(WORK, _DRAFT))
+    def most_drafted(self) -> int:
+        """The most that the ledger can hold for the drafts of all processes."""
+        steps = {name: int(name.split("-")[1]) for name in self._folder.names(WORK, _DRAFT)}
+        sizes = (self._folder.cost(draft.status.st_size) for draft in self._folder.files(WORK, list(steps)))
+        return sum(steps.values()) + sum(sizes)
 
     def leftovers(self) -> list[Found]:
         """The claims and drafts of processes that have died."""
@@ -123,7 +127,7 @@ class Seat:
         return found
 
     def _work(self) -> list[Found]:
-        return [*self.drafts(), *self._folder.files(WORK, self._folder.names(WORK, _CLAIM))]
+        return list(self._folder.files(WORK, self._folder.names(WORK, _DRAFT_OR_CLAIM)))
 
     def _claim_path(self, name: str) -> str:
         return self._folder.path(f"{name[:32]}.claim", WORK)
@@ -163,7 +167,7 @@ class Seat:
                     os.unlink(file.path)
             elif os.path.basename(file.path).startswith(f"{number}-"):
                 # No seat has this number, so any process will clear the draft if this one ends first.
-                orphan = self._folder.path(f"{SEAT_COUNT}-{uuid.uuid4().hex}.draft", WORK)
+                orphan = self._folder.path(f"{SEAT_COUNT}-0-{uuid.uuid4().hex}.draft", WORK)
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(file.path, orphan)
 

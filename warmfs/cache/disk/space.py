@@ -8,7 +8,9 @@ import contextlib
 import errno
 import math
 import os
+import stat
 import threading
+import time
 from collections.abc import Callable
 
 from warmfs import forks
@@ -32,6 +34,8 @@ _FIXED_BYTES = LEDGER_BYTES + 4096 * (len(SHARDS) + 4)  # With the directories.
 _LEFT_FREE_BYTES = 256 * 2**20  # For the user's other files, or a twentieth of a smaller disk.
 _COUNT_SECONDS = 86_400
 _SECONDS_PER_FILE = 0.001  # Between sweeps, so that they take a small share of the time.
+_MOST_DRIFT = 0.08  # Between the ledger and a sample, before the files are counted.
+_REST_FACTOR = 50
 _LONG_AGO = -(2**40)
 
 
@@ -53,6 +57,7 @@ class Space:
         # Under a tiny limit, the fixed files would leave too little if they all counted.
         self.capacity = limit - self._history.size - max(_FIXED_BYTES - limit / 16, 0)
         self.evictions = 0
+        self._next_count = -math.inf
         self.after_fork()
         forks.reset_in_children(self)
 
@@ -65,38 +70,41 @@ class Space:
             return max(ledger.balance().total, 0)
         return 0
 
+    def open_ledger(self) -> None:
+        """Call before making a draft, which a first count would take for bytes that are in the ledger."""
+        with self._lock:
+            self._balance()
+
     def reserve(self, cost: int, newcomer: str | None = None) -> bool:
-        """Make room, or raise `NoRoom`. Returns whether the file named `newcomer` goes on trial."""
+        """Make room for a draft, or raise `NoRoom`. Returns whether the file `newcomer` goes on trial."""
         if cost > self.capacity:
             raise NoRoom("It is larger than cache_dir_bytes")
         with self._lock:
-            self._balance()
             total = self._enter(added=cost)
             try:
                 is_on_trial = newcomer is not None and self._eviction.goes_on_trial(newcomer, total)
                 self._evict_to(min(self.capacity, total - self._lacking_on_disk(cost)), for_trial=is_on_trial)
                 return is_on_trial and not self._eviction.leaves_trial(cost)
             except BaseException:
-                self.release(cost)
+                self._release(cost)
                 raise
 
-    def release(self, cost: int) -> None:
-        with contextlib.suppress(OSError):  # The next count puts it right.
-            self._enter(removed=cost)
-
-    def remove(self, path: str, *, even_in_use: bool = True) -> bool:
-        """Whether this call deleted the file."""
-        try:
-            size = os.lstat(path).st_size
-            with contextlib.ExitStack() as cleanup:
+    def remove(self, path: str, *, even_in_use: bool = True, reserved: int = 0) -> bool:
+        """Whether this call deleted the file. For a draft, the ledger holds what was `reserved`."""
+        with self._lock, contextlib.ExitStack() as cleanup:
+            try:
+                status = os.lstat(path)
+                if not stat.S_ISREG(status.st_mode):  # It has our name, and so is in the way.
+                    (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
+                    return False
                 if not even_in_use and not path.endswith((".block", ".facts")):
                     cleanup.callback(os.close, descriptor := open_file(path))
                     if not try_lock(descriptor, shared=False):
                         return False
                 os.unlink(path)
-        except FileNotFoundError:
-            return False
-        self.release(self._folder.cost(size))
+            except FileNotFoundError:
+                return False
+            self._release(reserved or self._folder.cost(status.st_size))
         return True
 
     def prune(self, max_age: float) -> None:
@@ -121,19 +129,31 @@ class Space:
                 self._evict_to(self.capacity, for_trial=False)
 
     def _evict_to(self, most: float, *, for_trial: bool) -> None:
-        if math.isinf(most) or self._balance().total <= most:
+        if math.isinf(most) or (total := self._balance().total) <= most:
             return
         for victim in self._eviction.victims(for_trial=for_trial):
+            estimate, self._eviction.estimate = self._eviction.estimate, None
+            if (
+                estimate is not None
+                and abs(estimate - total) > total * _MOST_DRIFT
+                and self._recount() <= most
+            ):
+                return
             if self.remove(victim.path, even_in_use=False):
                 self.evictions += 1
                 with contextlib.suppress(OSError):
                     self._eviction.note_evicted(victim)
-            if self._balance().total <= most:
+            if (total := self._balance().total) <= most:
                 return
-        claimed = self._balance().total
-        self._sweep()  # Few files are left, and the ledger may count some that were deleted by hand.
-        if self._balance().total > max(most, claimed / 2 if most < self.capacity else 0):
+        if self._recount() > most:
             raise NoRoom("Files that are in use fill cache_dir_bytes, or the disk is full")
+
+    def _recount(self) -> int:
+        """Files may have been deleted by hand. Counting is kept to a small share of the real time."""
+        if (started := time.monotonic()) >= self._next_count:
+            self._sweep()
+            self._next_count = started + (time.monotonic() - started) * _REST_FACTOR
+        return self._balance().total
 
     def _lacking_on_disk(self, cost: int) -> float:
         """What to give back to a disk that is nearly full: a little more than is taken, each time."""
@@ -151,18 +171,22 @@ class Space:
         with Ledger(self._ledger_path) as ledger:
             before = ledger.balance()
             ledger.note_sweep(before.oldest, math.floor(now))  # So that other processes do not begin one.
-            counted = sum(self._folder.cost(draft.status.st_size) for draft in self._seat.drafts())
-            oldest, file_count = now, 0
+            drafted = self._seat.most_drafted()
+            oldest, counted, file_count = now, 0, 0
             for directory in (TRIAL, *SHARDS):
                 for file in self._folder.files(directory):
                     if not self._expire(file, now - max_age):
                         counted += self._folder.cost(file.status.st_size)
                         oldest, file_count = min(oldest, file.status.st_mtime), file_count + 1
-            ledger.correct(before, counted, file_count)
+            ledger.correct(before, counted, drafted, file_count)
             ledger.note_sweep(math.floor(oldest), math.floor(now))
 
     def _expire(self, file: Found, deadline: float) -> bool:
         return file.status.st_mtime < deadline and self.remove(file.path, even_in_use=False)
+
+    def _release(self, cost: int) -> None:
+        with contextlib.suppress(OSError):  # The next count puts it right.
+            self._enter(removed=cost)
 
     def _enter(self, *, added: int = 0, removed: int = 0) -> int:
         with self._lock:
@@ -186,7 +210,7 @@ class Space:
 
     def _start_ledger(self, error: OSError) -> None:
         is_trouble = isinstance(error, Damaged) or self._folder.was_used()
-        draft = self._seat.draft_path()
+        draft = self._seat.draft_path(0)
         descriptor = open_file(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         try:
             write_all(descriptor, BLANK)

@@ -104,12 +104,13 @@ class DiskTier:
         os.utime(descriptor, ns=(time.time_ns(), fetched_at))
 
     def draft(self, suffix: str = "") -> Draft:
-        return Draft(self.folder, self.space, self.seat.draft_path(suffix))
+        return Draft(self.folder, self.seat, self.space, suffix)
 
     def remove(self, name: str) -> None:
         for directory in (name[0], TRIAL):
             with contextlib.suppress(OSError):
-                self.space.remove(self.folder.path(name, directory))
+                if os.access(path := self.folder.path(name, directory), os.F_OK):
+                    self.space.remove(path)
 
     def discard(self, path: str, error: OSError) -> None:
         self.report(error)

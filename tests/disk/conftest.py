@@ -1,0 +1,33 @@
+import logging
+import uuid
+
+import pytest
+
+import warmfs
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    return tmp_path / f"cache-{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def clock():
+    return warmfs.FakeClock(0)
+
+
+@pytest.fixture
+def store():
+    """A client of the memory store with no cache."""
+    return warmfs.filesystem("memory", cache_bytes=0)
+
+
+@pytest.fixture
+def connect(make_fs, cache_dir):
+    """Each filesystem has a clock of its own, so it shares only the folder, as another process would."""
+    return lambda **options: make_fs(**{"cache_dir": cache_dir} | options)
+
+
+@pytest.fixture
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]

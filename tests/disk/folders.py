@@ -1,0 +1,30 @@
+"""The cache folder, as a user's tools see it."""
+
+import contextlib
+import os
+
+
+def files_in(folder, pattern="*"):
+    return sorted(path for path in folder.rglob(pattern) if path.is_file())
+
+
+def blocks_in(folder):
+    return files_in(folder, "*.block")
+
+
+def usage(folder):
+    """As `du` counts it, but with sparse files at their full size."""
+    sizes = {}
+    for parent, directories, names in os.walk(folder):
+        for name in directories + names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(parent, name))
+                sizes[status.st_ino] = max(status.st_size, status.st_blocks * 512)
+    return sum(sizes.values())
+
+
+def flip(path, offset):
+    path.chmod(0o600)
+    with open(path, "r+b") as file:
+        byte = os.pread(file.fileno(), 1, offset % path.stat().st_size)
+        os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), offset % path.stat().st_size)
