@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 import statistics
@@ -148,9 +149,11 @@ class DiskBench:
             running = [
                 cleanup.enter_context(subprocess.Popen(command, bufsize=0, **pipes)) for _ in range(processes)
             ]
-            for _ in ("ready", "done"):
+            for stage in ("ready", "done"):
                 for process in running:
                     process.stdout.readline()
+                if stage == "ready":
+                    _touch_memory((processes + 2) * OBJECT_BYTES)
                 report = requests.get(f"{self._endpoint}/report").json()
                 for process in running:
                     with contextlib.suppress(BrokenPipeError):
@@ -162,6 +165,15 @@ class DiskBench:
         fields = {field for result in results for field in result} | {"seconds"}
         slowest = {field: max(result.get(field, 0) for result in results) for field in fields}
         return slowest | {"failed": failed, "sent": report["sent"], "requests": report["requests"]}
+
+
+def _touch_memory(size: int) -> None:
+    """A virtual machine gives free memory back to its host, and using that again costs several times as much.
+
+    Without this, a run's time would depend on how much the one before it had just freed.
+    """
+    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Hits of the real disk tier in training's access patterns, beside simple policies that are only simulated."""
+"""Hits of the real disk tier in training's loops, beside simple policies that are only simulated."""
 
 import random
 import tempfile

@@ -1,8 +1,8 @@
 """Just enough of S3, behind a simulated link, and cheap enough not to be what is measured.
 
-It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, and `NAME@7` one of many that
-are alike. Uploads are checksummed
-and dropped. Run as a program, it prints its port. GET /report returns and resets its counts.
+It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, and `NAME@7` one of many
+copies. Uploads are checksummed and dropped. Run as a program, it prints its port. GET /report returns and
+resets its counts.
 """
 
 import base64

@@ -27,7 +27,7 @@ class Browsing(Foundation):
         pool, disk = self._backend.pool, self._backend.disk
         stats = dataclasses.replace(self._backend.stats, ram_evictions=pool.evictions, ram_bytes=pool.size)
         if disk:
-            stats.disk_evictions, stats.disk_bytes = disk.space.evictions, disk.space.total()
+            stats.disk_evictions, stats.disk_bytes = disk.space.evictions, disk.space.account.peek()
         return stats
 
     def invalidate_cache(self, path: Any = None) -> None:

@@ -57,6 +57,15 @@ class ObjectVersion:
                 self._note_use(block, start, end, streak)
                 self._note_served(start, end)
                 return result
+        if (
+            not block
+            and self.disk
+            and self._is_direct(end - start)
+            and (pages := self.disk.read_pages(start, end))
+        ):
+            self._note_disk_hit()
+            self._note_served(start, end)
+            return pages
         return filled_bytes(end - start, lambda view: self.read_into(start, view, streak))
 
     def read_into(
@@ -71,7 +80,7 @@ class ObjectVersion:
         target = _Target(start, start + len(view), view)
         streak += len(view)
         wanted: Iterable[int] = range(start // self._block_size, -(-target.end // self._block_size))
-        is_direct = not opened and len(view) >= _DIRECT_BYTES and self.entry.size > self._block_size
+        is_direct = not opened and self._is_direct(len(view))
         while wanted := [i for i in wanted if not self._copy(self._pool.find(self.key, i), target, streak)]:
             if is_direct and self.disk and not (wanted := self._read_from_disk(wanted, target)):
                 break
@@ -124,16 +133,20 @@ class ObjectVersion:
             raise
         return busy
 
-    def disk_has(self, index: int) -> bool:
-        """If so, the system starts to load it."""
+    def disk_has(self, index: int, *, follows_one: bool) -> bool:
+        """If so, it starts to load. A block that `follows_one` of this version is taken to be of it too."""
         start = index * self._block_size
-        end = min(start + self._block_size, self.entry.size)
-        return self.disk is not None and self.disk.has(start, end, will_read=True)
+        if self.disk is None or not self.disk.may_have(start, will_read=True):
+            return False
+        return follows_one or self.disk.has(start, min(start + self._block_size, self.entry.size))
 
     def _open(self, start: int, end: int, may_wait: bool) -> Download:
         if self.disk:
             return DiskRun(self.backend, self.entry, self.disk, start, end, may_wait=may_wait)
         return self.backend.store.read(self._name, start, end, self.entry.version)
+
+    def _is_direct(self, size: int) -> bool:
+        return size >= _DIRECT_BYTES and self.entry.size > self._block_size
 
     def _read_from_disk(self, indexes: list[int], target: _Target) -> list[int]:
         """Returns the blocks that are left. Those that follow a miss are not tried."""
@@ -145,8 +158,7 @@ class ObjectVersion:
                 start, end = max(index * size, target.start), min(index * size + size, target.end)
                 if disk.read(start, target.view[start - target.start : end - target.start]) != end - start:
                     return group[done:]
-                self._stats.ram_misses += 1
-                self._stats.disk_hits += 1
+                self._note_disk_hit()
             return []
 
         step = max(REQUEST_BYTES // size, 1)
@@ -220,6 +232,10 @@ class ObjectVersion:
         else:
             block.served = True
             self._stats.ram_misses += 1
+
+    def _note_disk_hit(self) -> None:
+        self._stats.ram_misses += 1
+        self._stats.disk_hits += 1
 
     def _note_served(self, start: int, end: int) -> None:
         self._previous_end = end

@@ -91,9 +91,9 @@ class ReadAhead:
             return False
         claims: list[Block] = []
         try:
-            pieces = []
+            pieces, is_on_disk = [], False
             while self._frontier < stop:
-                if self._source.disk_has(self._frontier):
+                if is_on_disk := self._source.disk_has(self._frontier, follows_one=is_on_disk):
                     self._on_disk.add(self._frontier)
                 elif not (found := self._source.claim(self._frontier, claims, ahead=True)):
                     break

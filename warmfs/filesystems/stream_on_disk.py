@@ -59,5 +59,5 @@ class StreamOnDisk:
         start, block = self._block_start, memoryview(self._block[:length])
         del self._block[:length]
         self._block_start += self.disk.block_size
-        if not self.disk.has(start, start + 1):
+        if not self.disk.has_block(start):
             self.is_kept &= self.disk.store(start, block, is_wanted=self.is_wanted)

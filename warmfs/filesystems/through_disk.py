@@ -120,7 +120,7 @@ class DiskRun:
         size, end = self._disk.block_size, min(self.end, self.entry.size)
         stop = first + size
         while stop < end and self._claim(stop):
-            if self._disk.has(stop, min(stop + size, self.entry.size)):
+            if self._disk.has_block(stop):
                 self._disk.tier.seat.release(self._disk.block_name(self._claimed.pop()))
                 break
             stop += size

@@ -40,14 +40,15 @@ class Draft:
         size = self.size + sum(map(len, parts))
         more = self._folder.cost(size) - self._reserved
         if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
-            self._space.open_ledger()
-            self.path = self._seat.draft_path(more, self._suffix)
-            self.descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+            try:
+                self._create(more)
+            except FileNotFoundError as error:
+                self._seat.recover(error)
+                self._create(more)
         if more:
             self._is_on_trial = self._space.reserve(more, newcomer)
             self._reserved += more
-        for part in parts:
-            write_all(self.descriptor, part)
+        write_all(self.descriptor, *parts)
         self.size = size
 
     def publish(self, name: str, fetched_at: float) -> str:
@@ -67,3 +68,7 @@ class Draft:
                 os.link(self.path, path)
             self._reserved = 0
         return path
+
+    def _create(self, step: int) -> None:
+        self.path = self._seat.draft_path(step, self._suffix)
+        self.descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)

@@ -55,10 +55,12 @@ def try_lock(descriptor: int, *, shared: bool) -> bool:
     return True
 
 
-def write_all(descriptor: int, data: bytes | memoryview) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(descriptor, view) :]
+def write_all(descriptor: int, *parts: bytes | memoryview) -> None:
+    written = os.writev(descriptor, parts) if parts else 0
+    for part in parts:
+        rest, written = memoryview(part)[written:], max(written - len(part), 0)
+        while rest:  # After a short write, the next one tells the cause.
+            rest = rest[os.write(descriptor, rest) :]
 
 
 class Folder:

@@ -51,9 +51,11 @@ class DiskName:
         place = b"%b%d-%d" % (self._digest, size, offset // size)
         return f"{hashlib.blake2b(place, digest_size=16).hexdigest()}.block"
 
-    def may_have(self, offset: int) -> bool:
-        names = [self.block_name(offset, size) for size in self._block_sizes]
-        return any(map(self.tier.is_present, [*names, self.sums_name]))
+    def may_have(self, offset: int, *, will_read: bool = False) -> bool:
+        """With `will_read`, the system starts to load the block."""
+        look = self.tier.preload if will_read else self.tier.is_present
+        is_in_block = any(look(self.block_name(offset, size)) for size in self._block_sizes)
+        return is_in_block or self.tier.is_present(self.sums_name)
 
 
 class DiskObject(DiskName):
@@ -84,23 +86,28 @@ class DiskObject(DiskName):
             done += count
         return done
 
-    def has(self, start: int, end: int, *, will_read: bool = False) -> bool:
-        """By the seals alone. With `will_read`, the system is asked to load the bytes."""
+    def read_pages(self, start: int, end: int) -> bytes | None:
+        """Quicker than `read`, since no buffer is cleared first; but only for whole pages of one block."""
+        if start % PAGE_BYTES or end % PAGE_BYTES or end > start - start % self.block_size + self.block_size:
+            return None
+        if self._is_whole:
+            return None
+        return self.tier.inspect(self.block_name(start), self.identity, lambda seal: seal.pages(start, end))
 
-        def reach(seal: Seal, size: int) -> int:
-            if will_read and size and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(seal.descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-            return seal.start + size if seal.length == size else end
-
+    def has(self, start: int, end: int) -> bool:
+        """By the seals alone."""
         while start < end:
             for size in self._block_sizes:
-                name = self.block_name(start, size)
-                if reached := self.tier.inspect(name, self.identity, lambda seal: reach(seal, size)):  # noqa: B023
-                    start = reached
+                if seal := self.tier.inspect(self.block_name(start, size), self.identity, lambda seal: seal):
+                    start = seal.start + size if seal.length == size else end
                     break
             else:
                 return self.has_whole()
         return True
+
+    def has_block(self, start: int) -> bool:
+        """Quicker than `has`, since it looks for one file."""
+        return self.tier.inspect(self.block_name(start), self.identity, lambda seal: seal) is not None
 
     def has_whole(self) -> bool:
         is_sealed = self.tier.inspect(self.sums_name, self.identity, lambda seal: True)

@@ -72,9 +72,16 @@ class Seal(NamedTuple):
             position = stop
         return position - first
 
+    def pages(self, start: int, end: int) -> bytes:
+        data = os.pread(self.descriptor, end - start, start - self.start)
+        self._check(start - self.start, memoryview(data), is_complete=len(data) == end - start)
+        return data
+
     def _read_pages(self, data: int, offset: int, view: memoryview) -> None:
-        count = os.preadv(data, [view], offset)
+        self._check(offset, view, is_complete=os.preadv(data, [view], offset) == len(view))
+
+    def _check(self, offset: int, view: memoryview, *, is_complete: bool) -> None:
         sums = page_sums(self.identity, self.start + offset, view)
         stored = os.pread(self.descriptor, len(sums), self.sums_at + offset // PAGE_BYTES * _SUM_BYTES)
-        if count != len(view) or sums != stored:
+        if not is_complete or sums != stored:
             raise Damaged(self.path)

@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from typing import NamedTuple
 
 from warmfs import forks
 from warmfs.cache.disk.folder import SEATS, WORK, Folder, Found, open_file, try_lock
@@ -27,13 +28,19 @@ _DRAFT = re.compile(r"(\d{1,3})-(\d{1,12})-[0-9a-f]{32}\.draft(\.\w{1,16}){0,2}"
 _DRAFT_OR_CLAIM = re.compile(rf"{_DRAFT.pattern}|[0-9a-f]{{32}}\.claim", re.ASCII)
 
 
+class _Taken(NamedTuple):
+    number: int
+    descriptor: int
+    status: os.stat_result
+
+
 class Seat:
     """Taken at first need, and again after a fork or the loss of the folder."""
 
     def __init__(self, folder: Folder, report: Callable[[OSError], None]) -> None:
         self._folder = folder
         self._report = report
-        self._taken: tuple[int, int] | None = None  # Its number and its descriptor.
+        self._taken: _Taken | None = None
         self.after_fork()
         forks.reset_in_children(self)
         self._pulse = Pruner(self._beat, SYSTEM_CLOCK)
@@ -46,10 +53,28 @@ class Seat:
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._taken:
-            close(self._taken[1])
+            close(self._taken.descriptor)
 
     def number(self) -> int:
-        return self._current()[0]
+        return (self._taken or self.confirm()).number
+
+    def confirm(self) -> _Taken:
+        """The seat, which is a new one if the old has gone with its folder."""
+        with self._lock:
+            if self._taken:
+                with contextlib.suppress(FileNotFoundError):
+                    found = os.lstat(self._folder.path(str(self._taken.number), SEATS))
+                    if os.path.samestat(found, self._taken.status):
+                        return self._taken
+                self._report(FileNotFoundError(errno.ENOENT, "The folder was deleted", self._folder.root))
+                self._leave()
+            return self._take()
+
+    def recover(self, error: FileNotFoundError) -> None:
+        """After finding that some of the folder is gone."""
+        self.confirm()
+        self._report(error)
+        self._folder.prepare()
 
     def draft_path(self, step: int, suffix: str = "") -> str:
         """`step` is the most that the ledger will hold for the draft beyond its size."""
@@ -60,21 +85,20 @@ class Seat:
 
     def claim(self, name: str) -> bool:
         """Become the one who fetches this file, unless a running process is."""
-        number, descriptor = self._current()
         self._pulse.start()
         self.note_progress()
         if not self._claims:
-            os.utime(descriptor)
+            with self._lock:
+                os.utime(self.confirm().descriptor)
         path = self._claim_path(name)
         for _ in range(2):
             try:
-                os.link(self._folder.path(str(number), SEATS), path)
+                os.link(self._folder.path(str(self.number()), SEATS), path)
             except FileExistsError:
                 if self.is_claimed(name):
                     return False
             except FileNotFoundError as error:
-                self._report(error)
-                self._folder.prepare()
+                self.recover(error)
             else:
                 self._claims.add(name)
                 return True
@@ -85,7 +109,7 @@ class Seat:
             self._claims.discard(name)
             with contextlib.suppress(OSError):
                 path = self._claim_path(name)
-                if self._taken and os.path.samestat(os.lstat(path), os.fstat(self._taken[1])):
+                if self._taken and os.path.samestat(os.lstat(path), self._taken.status):
                     os.unlink(path)
 
     def is_claimed(self, name: str) -> bool:
@@ -102,10 +126,10 @@ class Seat:
         return False
 
     def most_drafted(self) -> int:
-        """The most that the ledger can hold for the drafts of all processes."""
+        """The most that the ledger can hold for all drafts, and for the files being evicted for them."""
         steps = {name: int(name.split("-")[1]) for name in self._folder.names(WORK, _DRAFT)}
         sizes = (self._folder.cost(draft.status.st_size) for draft in self._folder.files(WORK, list(steps)))
-        return sum(steps.values()) + sum(sizes)
+        return 2 * sum(steps.values()) + sum(sizes)
 
     def leftovers(self) -> list[Found]:
         """The claims and drafts of processes that have died."""
@@ -132,27 +156,14 @@ class Seat:
     def _claim_path(self, name: str) -> str:
         return self._folder.path(f"{name[:32]}.claim", WORK)
 
-    def _current(self) -> tuple[int, int]:
-        with self._lock:
-            if self._taken and not self._is_in_place(*self._taken):
-                self._report(FileNotFoundError(errno.ENOENT, "The folder was deleted", self._folder.root))
-                self._leave()
-            return self._taken or self._take()
-
-    def _is_in_place(self, number: int, descriptor: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(descriptor), os.lstat(self._folder.path(str(number), SEATS)))
-        except FileNotFoundError:
-            return False
-
-    def _take(self) -> tuple[int, int]:
+    def _take(self) -> _Taken:
         self._folder.prepare()
         for number in range(SEAT_COUNT):
             descriptor = open_file(self._folder.path(str(number), SEATS), os.O_RDWR | os.O_CREAT)
             try:
                 if try_lock(descriptor, shared=False):
-                    self._disown_predecessor(number, os.fstat(descriptor))
-                    self._taken = number, descriptor
+                    self._disown_predecessor(number, status := os.fstat(descriptor))
+                    self._taken = _Taken(number, descriptor, status)
                     return self._taken
             finally:
                 if not self._taken:
@@ -174,12 +185,12 @@ class Seat:
     def _leave(self) -> None:
         taken, self._taken = self._taken, None
         if taken:
-            os.close(taken[1])
+            os.close(taken.descriptor)
 
     def _beat(self) -> None:
         with self._lock, contextlib.suppress(OSError):
             if self._taken and self._claims and time.monotonic() - self._progress_at < _STALLED_SECONDS:
-                os.utime(self._taken[1])
+                os.utime(self._taken.descriptor)
 
 
 def _probe(path: str) -> tuple[os.stat_result, bool]:

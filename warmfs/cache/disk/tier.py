@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -59,6 +60,19 @@ class DiskTier:
     def is_present(self, name: str) -> bool:
         """In whatever version or state."""
         return os.access(self.folder.path(name), os.F_OK) or os.access(self.folder.path(name, TRIAL), os.F_OK)
+
+    def preload(self, name: str) -> bool:
+        """Like `is_present`. The system reads ahead only within a file, so it is told of the next ones."""
+        for directory in (name[0], TRIAL):
+            with contextlib.suppress(OSError):
+                descriptor = open_file(self.folder.path(name, directory))
+                try:
+                    if sys.platform == "linux":
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+                    return True
+                finally:
+                    os.close(descriptor)
+        return False
 
     def inspect(
         self, name: str, identity: bytes, use: Callable[[Seal], T], *, renew: bool = False
