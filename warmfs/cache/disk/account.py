@@ -14,7 +14,6 @@ from warmfs.cache.disk.seats import Seat
 from warmfs.clock import Clock
 
 _ATTEMPTS = 3
-_UNPOSTED_SHARE = 1 / 512  # Of the limit: what other processes may not know of for a moment.
 _REST_FACTOR = 50
 _COUNT_SECONDS = 86_400
 _SECONDS_PER_FILE = 0.001  # Between the pruners' counts, so that they take a small share of the time.
@@ -22,12 +21,9 @@ _LONG_AGO = -(2**40)
 
 
 class Account:
-    def __init__(
-        self, folder: Folder, seat: Seat, limit: float, clock: Clock, report: Callable[[OSError], None]
-    ) -> None:
+    def __init__(self, folder: Folder, seat: Seat, clock: Clock, report: Callable[[OSError], None]) -> None:
         self._folder = folder
         self._seat = seat
-        self._most_unposted = limit * _UNPOSTED_SHARE
         self._clock = clock
         self._report = report
         self._path = f"{folder.root}/ledger"
@@ -36,8 +32,7 @@ class Account:
         forks.reset_in_children(self)
 
     def after_fork(self) -> None:
-        self._posting = threading.Lock()  # Guards the seat's row, and taking entries off the list.
-        self._unposted: list[int] = []
+        self._lock = threading.RLock()  # Guards the seat's row.
         self._mending = threading.RLock()  # Lets one thread at a time make a new ledger.
 
     def exists(self) -> bool:
@@ -54,16 +49,16 @@ class Account:
         for _ in range(_ATTEMPTS):
             try:
                 with Ledger(self._path) as ledger:
-                    unposted = self._post(ledger, cost)
+                    self._enter(ledger, added=cost)
                     balance = ledger.balance()
-                return (balance if balance.is_counted else self.balance()).total + unposted
+                return (balance if balance.is_counted else self.balance()).total
             except (FileNotFoundError, Damaged) as error:
                 self._mend(error)
         raise Damaged(self._path)
 
     def subtract(self, cost: int) -> None:
         with contextlib.suppress(OSError), Ledger(self._path) as ledger:  # A count makes up for a failure.
-            self._post(ledger, -cost)
+            self._enter(ledger, removed=cost)
 
     def balance(self) -> Balance:
         """Of a ledger that is sound, or else has been made anew."""
@@ -113,24 +108,10 @@ class Account:
             ledger.correct(before, counted, drafted, file_count)
             ledger.note_count(math.floor(oldest), math.floor(now))
 
-    def _post(self, ledger: Ledger, change: int) -> int:
-        """Threads that queued for the row would hold up downloads, so whoever has it posts for the others.
-
-        Returns the sum of what is left for that thread to post.
-        """
+    def _enter(self, ledger: Ledger, *, added: int = 0, removed: int = 0) -> None:
         seat = self._seat.number()
-        self._unposted.append(change)
-        must_wait = change > 0 and sum(each for each in self._unposted[:] if each > 0) > self._most_unposted
-        while self._unposted and (must_wait or not self._posting.locked()):
-            must_wait = False
-            with self._posting:
-                changes = self._unposted[:]
-                try:
-                    added = sum(each for each in changes if each > 0)
-                    ledger.enter(seat, added=added, removed=added - sum(changes))
-                finally:
-                    del self._unposted[: len(changes)]
-        return sum(self._unposted)
+        with self._lock:
+            ledger.enter(seat, added=added, removed=removed)
 
     def _mend(self, error: OSError) -> None:
         with self._mending:

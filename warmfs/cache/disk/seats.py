@@ -7,10 +7,10 @@ hard link to the seat, so whoever finds a claim can ask the same of it.
 import contextlib
 import errno
 import os
+import random
 import re
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Seat:
         self._lock = threading.RLock()  # Guards taking and leaving the seat.
         self._claims: set[str] = set()
         self._progress_at = 0.0
+        self._random = random.Random()
         self._leave()
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
@@ -78,7 +79,9 @@ class Seat:
 
     def draft_path(self, step: int, suffix: str = "") -> str:
         """`step` is the most that the ledger will hold for the draft beyond its size."""
-        return self._folder.path(f"{self.number()}-{step}-{uuid.uuid4().hex}.draft{suffix}", WORK)
+        return self._folder.path(
+            f"{self.number()}-{step}-{self._random.randbytes(16).hex()}.draft{suffix}", WORK
+        )
 
     def note_progress(self) -> None:
         self._progress_at = time.monotonic()
@@ -178,7 +181,7 @@ class Seat:
                     os.unlink(file.path)
             elif os.path.basename(file.path).startswith(f"{number}-"):
                 # No seat has this number, so any process will clear the draft if this one ends first.
-                orphan = self._folder.path(f"{SEAT_COUNT}-0-{uuid.uuid4().hex}.draft", WORK)
+                orphan = self._folder.path(f"{SEAT_COUNT}-0-{self._random.randbytes(16).hex()}.draft", WORK)
                 with contextlib.suppress(FileNotFoundError):
                     os.rename(file.path, orphan)
 

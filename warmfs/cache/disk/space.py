@@ -37,7 +37,7 @@ class Space:
         self._seat = seat
         self._clock = clock
         self._report = report
-        self.account = Account(folder, seat, limit, clock, report)
+        self.account = Account(folder, seat, clock, report)
         self._history = History(f"{folder.root}/history", limit)
         # Under a tiny limit, the fixed files would leave too little if they all counted.
         self.capacity = limit - self._history.size - max(_FIXED_BYTES - limit / 16, 0)
