@@ -17,7 +17,7 @@ export URL
 # Packages are installed uncompiled, so only what is imported gets compiled, and that only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test integration peers lint bench clean
+.PHONY: run test integration peers lint soak bench clean
 
 run: $(DEV)/test.installed
 	$(DEV)/bin/python -m examples.train $${URL:+"$$URL"}
@@ -35,6 +35,9 @@ lint: $(DEV)/lint.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
+
+soak: $(DEV)/test.installed
+	$(DEV)/bin/python -m tools.soak $(ARGS)
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m tools.bench $(ARGS)

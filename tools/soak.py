@@ -187,7 +187,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--limit-mib", type=int, default=32)
+    parser.add_argument("--limit-mib", type=int, default=32, help="from 512, large blocks are written too")
     arguments = parser.parse_args()
     limit = arguments.limit_mib * MIB
     with tempfile.TemporaryDirectory(prefix="warmfs-soak-") as folder:

@@ -7,7 +7,7 @@ import warmfs
 from tests.disk.folders import blocks_in, files_in
 from tests.helpers import KIB, MIB, in_threads, random_bytes, start_fork
 
-DATA = random_bytes(3 * MIB + 1000)
+DATA = random_bytes(5 * MIB + 1000)
 CACHES = [
     {},
     {"cache_bytes": 0},
@@ -16,6 +16,7 @@ CACHES = [
     {"cache_block_size": "64KiB"},
     {"cache_block_size": "1.5MiB"},
     {"cache_dir_bytes": "8MiB"},
+    {"cache_dir_bytes": "100MiB"},
 ]
 
 
@@ -50,7 +51,7 @@ def test_a_byte_is_fetched_once_whatever_the_caches_above(connect, path, ranges,
 @pytest.mark.parametrize("options", CACHES, ids=str)
 def test_any_range_is_right_cold_or_warm(connect, path, ranges, options):
     generator = random.Random(1)
-    edges = [None, 0, 1, 64 * KIB, MIB - 1, MIB, 2 * MIB + 5, len(DATA), len(DATA) + 9, -4, -MIB - 7]
+    edges = [None, 0, 1, 64 * KIB, MIB - 1, MIB, 4 * MIB + 5, len(DATA), len(DATA) + 9, -4, -MIB - 7]
     for _ in range(25):
         start, end = generator.choices(edges, k=2)
         assert connect(**options).cat_file(path, start, end) == DATA[start:end]
@@ -77,6 +78,12 @@ def test_a_cold_random_read_fetches_one_block(connect, path, ranges):
     assert ranges == [(path, MIB, 2 * MIB), (path, 0, 64 * KIB)]
 
 
+def test_blocks_that_arrive_together_share_a_file(connect, store, root, cache_dir):
+    store.pipe(f"{root}/a", bytes(20 * MIB))
+    connect().cat_file(f"{root}/a", 0, 18 * MIB)
+    assert sorted(block.stat().st_size // MIB for block in blocks_in(cache_dir)) == [1, 1, 4, 4, 4, 4]
+
+
 def test_small_reads_from_disk_are_kept_in_ram_and_large_ones_are_not(connect, path):
     connect().cat_file(path)
     fs = connect()
@@ -89,9 +96,10 @@ def test_small_reads_from_disk_are_kept_in_ram_and_large_ones_are_not(connect, p
 
 def test_a_new_version_is_seen_and_takes_the_place_of_the_old(connect, store, path, cache_dir, warnings):
     connect().cat_file(path)
+    before = blocks_in(cache_dir)
     store.pipe(path, DATA[::-1])
     assert connect().cat_file(path) == DATA[::-1]
-    assert len(blocks_in(cache_dir)) == 4
+    assert len(blocks_in(cache_dir)) == len(before)
     store.rm(path)
     with pytest.raises(FileNotFoundError):
         connect().cat_file(path)

@@ -35,7 +35,8 @@ def hold(backend: Backend, lookups: Lookups, name: str, holding: contextlib.Exit
             if disk is None:
                 if opened and not isinstance(source, Stream):
                     opened.close()
-                draft = holding.enter_context(tier.draft(suffix_of(backend.store.base_name(name))))
+                draft = tier.draft(suffix_of(backend.store.base_name(name)))
+                holding.callback(draft.close)
                 return wholes.lend(draft, _chunks(source, None))
             if path := wholes.pin(disk, holding):
                 return path

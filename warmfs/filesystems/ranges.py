@@ -190,11 +190,11 @@ class ObjectVersion:
             if not first:
                 opened.close()  # It holds a request slot.
         others = [piece for piece in pieces if not first or not first[0].start <= piece.start < first[-1].end]
-        runs = ([first] if first else []) + join_adjacent(others, REQUEST_BYTES)
+        runs = ([first] if first else []) + join_adjacent(others, REQUEST_BYTES, aligned=bool(self.disk))
         each = self.backend.workers.map
         busy = each(lambda run: self.fetch(run, opened if run is first else None, target, streak), runs)
         # Waiting only now lets processes that want the same ranges share them out.
-        runs = join_adjacent([piece for pieces in busy for piece in pieces], REQUEST_BYTES)
+        runs = join_adjacent([piece for pieces in busy for piece in pieces], REQUEST_BYTES, aligned=True)
         each(lambda run: self.fetch(run, None, target, streak, may_wait=True), runs)
 
     def _receive(self, download: Download, piece: Piece, target: _Target | None, streak: int) -> None:
@@ -242,10 +242,13 @@ class ObjectVersion:
         self._stats.bytes_served += end - start
 
 
-def join_adjacent(pieces: list[Piece], most_bytes: float) -> list[list[Piece]]:
+def join_adjacent(pieces: list[Piece], most_bytes: float, *, aligned: bool = False) -> list[list[Piece]]:
+    """`aligned` runs start at multiples of `most_bytes`, so that all processes cut an object alike."""
     runs: list[list[Piece]] = []
     for piece in pieces:
-        if runs and runs[-1][-1].end == piece.start and piece.end - runs[-1][0].start <= most_bytes:
+        if aligned and not piece.start % most_bytes:
+            runs.append([piece])
+        elif runs and runs[-1][-1].end == piece.start and piece.end - runs[-1][0].start <= most_bytes:
             runs[-1].append(piece)
         else:
             runs.append([piece])

@@ -82,7 +82,10 @@ class ReadAhead:
         limit = following + int(window) // block_size
         has_room = True
         while has_room and self._frontier < self._block_count and self._frontier + per_request <= limit:
-            has_room = self._request(min(self._frontier + per_request, self._block_count), scope)
+            stop = self._frontier + per_request
+            if self._source.disk:  # So that all processes cut the object alike.
+                stop -= stop % per_request
+            has_room = self._request(min(stop, self._block_count), scope)
         self._next_check = following * block_size + 1 if has_room else self._end
 
     def _request(self, stop: int, scope: Scope) -> bool:

@@ -7,6 +7,7 @@ import contextlib
 
 from warmfs.buffers import allocate
 from warmfs.cache.disk.objects import DiskName, DiskObject
+from warmfs.cache.disk.sealing import Sealing
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.stores.base import Download, Entry
@@ -44,6 +45,7 @@ class DiskRun:
         self._claimed: list[int] = []
         self._scratch: memoryview | None = None
         self._in_scratch = -1
+        self._sealing: Sealing | None = None
 
     def adopt(self, download: Download) -> None:
         """Take over a download, and the claim of its first block."""
@@ -68,6 +70,7 @@ class DiskRun:
             if download:
                 download.close()
         finally:
+            self._drop_sealing()
             self._release(before=self.entry.size + self._disk.block_size)
 
     def _read_in_block(self, offset: int, target: memoryview) -> None:
@@ -131,11 +134,25 @@ class DiskRun:
         self._download.read_into(block, data)
         self._backend.stats.bytes_fetched += len(data)
         self._backend.stats.disk_misses += 1
-        self._coming = range(block + self._coming.step, self._coming.stop, self._coming.step)
+        coming, self._coming = (
+            self._coming.stop - block,
+            range(block, self._coming.stop, self._coming.step)[1:],
+        )
         if not self._coming:
             self._download.close()  # It holds a request slot.
-        self.is_kept &= self._disk.store(block, data, is_wanted=self.is_wanted)
-        self._release(before=block + 1)
+        if not self._sealing or self._sealing.position != block:
+            self._drop_sealing()
+            self._sealing = self._disk.sealing(block, coming, is_wanted=self.is_wanted)
+        self._sealing.add(data)
+        self.is_kept &= self._sealing.is_kept
+        if self._sealing.is_complete:
+            self._drop_sealing()
+            self._release(before=block + 1)
+
+    def _drop_sealing(self) -> None:
+        sealing, self._sealing = self._sealing, None
+        if sealing:
+            sealing.close()
 
     def _release(self, before: int) -> None:
         while self._claimed and self._claimed[0] < before:

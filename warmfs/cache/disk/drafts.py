@@ -22,22 +22,22 @@ class Draft:
         self._is_on_trial = False
         self._process = os.getpid()
 
-    def __enter__(self) -> "Draft":
-        return self
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        path, self.path = self.path, ""
+        with contextlib.suppress(OSError):
+            if descriptor >= 0:
+                os.close(descriptor)
+        with contextlib.suppress(OSError):
+            if not path or self._process != os.getpid():
+                return
+            if self._reserved:
+                self._space.remove(path, reserved=self._reserved)
+            else:
+                os.unlink(path)
 
-    def __exit__(self, *exception: object) -> None:
-        if self.descriptor >= 0:
-            os.close(self.descriptor)
-        if self.path and self._process == os.getpid():
-            with contextlib.suppress(OSError):
-                if self._reserved:
-                    self._space.remove(self.path, reserved=self._reserved)
-                else:
-                    os.unlink(self.path)
-
-    def append(self, *parts: bytes | memoryview, newcomer: str | None = None) -> None:
-        """No call may bring more than the first. With `newcomer`, its name to be, it may go on trial."""
-        size = self.size + sum(map(len, parts))
+    def reserve(self, size: int, newcomer: str | None = None) -> None:
+        """Room to grow to `size`, by no more than at first. With its name to be, it may go on trial."""
         more = self._folder.cost(size) - self._reserved
         if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
             try:
@@ -45,11 +45,16 @@ class Draft:
             except FileNotFoundError as error:
                 self._seat.recover(error)
                 self._create(more)
-        if more:
+        if more > 0:
             self._is_on_trial = self._space.reserve(more, newcomer)
             self._reserved += more
+
+    def append(self, *parts: bytes | memoryview) -> None:
+        size = self.size + sum(map(len, parts))
+        self.reserve(size)
         write_all(self.descriptor, *parts)
         self.size = size
+        self._seat.note_progress()
 
     def publish(self, name: str, fetched_at: float) -> str:
         """In place of any file of that name. Not synced: what a power cut spoils fails its checksum."""

@@ -12,23 +12,33 @@ import re
 from collections.abc import Hashable
 
 from warmfs.cache.disk.folder import Damaged, digest_of, open_file
+from warmfs.cache.disk.sealing import Sealing
 from warmfs.cache.disk.seals import PAGE_BYTES, Seal
 from warmfs.cache.disk.tier import DiskTier
 
-BLOCK_SIZES = (16 * PAGE_BYTES, PAGE_BYTES)  # A process writes one of them, and reads both.
+BLOCK_BYTES = 16 * PAGE_BYTES
+# Each file has a fixed cost, so four blocks that arrive together make one larger block.
+LARGE_BLOCK_BYTES = 4 * BLOCK_BYTES
 
+_BLOCK_SIZES = (BLOCK_BYTES, LARGE_BLOCK_BYTES, PAGE_BYTES)  # Every process reads them all.
 _FEWEST_BLOCKS = 32
+_FEWEST_LARGE_BLOCKS = 128
 _SUFFIX = re.compile(r"(\.\w{1,16}){0,2}\Z", re.ASCII)
 
 
 def block_size_for(limit: float, asked: int | None) -> int:
-    large, small = BLOCK_SIZES
-    return small if limit < _FEWEST_BLOCKS * large or (asked or large) < large // 4 else large
+    """What a miss fetches at least."""
+    is_small = limit < _FEWEST_BLOCKS * BLOCK_BYTES or (asked or BLOCK_BYTES) < BLOCK_BYTES // 4
+    return PAGE_BYTES if is_small else BLOCK_BYTES
 
 
 def suffix_of(base_name: str) -> str:
     """Some libraries tell a file's format by it."""
     return next(_SUFFIX.finditer(base_name[-40:]))[0]
+
+
+def _with_first(block_size: int) -> list[int]:
+    return sorted(_BLOCK_SIZES, key=lambda size: size != block_size)
 
 
 class DiskName:
@@ -37,7 +47,7 @@ class DiskName:
     def __init__(self, tier: DiskTier, block_size: int, key: Hashable) -> None:
         self.tier = tier
         self.block_size = block_size
-        self._block_sizes = sorted(BLOCK_SIZES, key=lambda size: size != block_size)
+        self._block_sizes = _with_first(block_size)  # The likeliest first.
         self._digest = digest_of(key)
         self.sums_name = f"{self._digest.hex()}.sums"  # Claimed while a whole file is assembled.
         self.is_assembling = False
@@ -88,11 +98,12 @@ class DiskObject(DiskName):
 
     def read_pages(self, start: int, end: int) -> bytes | None:
         """Quicker than `read`, since no buffer is cleared first; but only for whole pages of one block."""
-        if start % PAGE_BYTES or end % PAGE_BYTES or end > start - start % self.block_size + self.block_size:
+        size = self._block_sizes[0]
+        if self._is_whole or start % PAGE_BYTES or end % PAGE_BYTES or end > start - start % size + size:
             return None
-        if self._is_whole:
-            return None
-        return self.tier.inspect(self.block_name(start), self.identity, lambda seal: seal.pages(start, end))
+        return self.tier.inspect(
+            self.block_name(start, size), self.identity, lambda seal: seal.pages(start, end)
+        )
 
     def has(self, start: int, end: int) -> bool:
         """By the seals alone."""
@@ -106,18 +117,28 @@ class DiskObject(DiskName):
         return True
 
     def has_block(self, start: int) -> bool:
-        """Quicker than `has`, since it looks for one file."""
-        return self.tier.inspect(self.block_name(start), self.identity, lambda seal: seal) is not None
+        """Quicker than `has`, since it looks only for what this process would have written there."""
+        sizes = [self.block_size, *([] if start % LARGE_BLOCK_BYTES else [LARGE_BLOCK_BYTES])]
+        return any(self.tier.inspect(self.block_name(start, size), self.identity, bool) for size in sizes)
 
     def has_whole(self) -> bool:
-        is_sealed = self.tier.inspect(self.sums_name, self.identity, lambda seal: True)
+        is_sealed = self.tier.inspect(self.sums_name, self.identity, bool)
         return bool(is_sealed) and self.tier.is_present(self.whole_name)
 
     def store(self, start: int, block: memoryview, *, is_wanted: bool = False) -> bool:
         return self.tier.store(self.block_name(start), self.identity, start, block, is_wanted=is_wanted)
 
+    def sealing(self, start: int, coming: int, *, is_wanted: bool) -> Sealing:
+        """For the block at `start`, given that so many bytes are coming from there."""
+        size, coming = self.block_size, min(coming, self.size - start)
+        is_roomy = self.tier.limit >= _FEWEST_LARGE_BLOCKS * LARGE_BLOCK_BYTES
+        if is_roomy and size == BLOCK_BYTES and not start % LARGE_BLOCK_BYTES and coming >= LARGE_BLOCK_BYTES:
+            size = LARGE_BLOCK_BYTES
+        span = range(start, start + min(size, coming))
+        return self.tier.sealing(self.block_name(start, size), self.identity, span, is_wanted=is_wanted)
+
     def remove_blocks(self, start: int, end: int) -> None:
-        for size in BLOCK_SIZES:
+        for size in _BLOCK_SIZES:
             for offset in range(start - start % size, end, size):
                 self.tier.remove(self.block_name(offset, size))
 
@@ -131,6 +152,8 @@ class DiskObject(DiskName):
         for size in self._block_sizes:
             count = self.tier.inspect(self.block_name(start, size), self.identity, read, renew=renew)
             if count is not None:
+                if size != self._block_sizes[0]:
+                    self._block_sizes = _with_first(size)
                 return count
         return self._read_whole(start, view, renew=renew)
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 from warmfs.cache.disk import seals
 from warmfs.cache.disk.drafts import Draft
 from warmfs.cache.disk.folder import TRIAL, Damaged, Folder, digest_of, open_file
+from warmfs.cache.disk.sealing import Sealing
 from warmfs.cache.disk.seals import Seal
 from warmfs.cache.disk.seats import Seat
-from warmfs.cache.disk.space import NoRoom, Space
+from warmfs.cache.disk.space import Space
 from warmfs.cache.disk.warnings import Warnings
 from warmfs.cache.pruner import Pruner
 from warmfs.cancellation import raise_if_cancelled
@@ -98,20 +99,14 @@ class DiskTier:
                 os.close(descriptor)
         return None
 
+    def sealing(self, name: str, identity: bytes, span: range, *, is_wanted: bool) -> Sealing:
+        return Sealing(self.draft(), name, identity, span, self.clock, self.report, is_wanted=is_wanted)
+
     def store(self, name: str, identity: bytes, start: int, data: memoryview, *, is_wanted: bool) -> bool:
-        """What `is_wanted` was asked for by name, and so is never put on trial."""
-        seal = seals.page_sums(identity, start, data) + seals.footer(name, identity, start, len(data))
-        self.seat.note_progress()
-        try:
-            with self.draft() as draft:
-                draft.append(data, seal, newcomer=None if is_wanted else name)
-                draft.publish(name, self.clock.now_seconds())
-        except NoRoom:
-            return False
-        except OSError as error:
-            self.report(error)
-            return False
-        return True
+        span = range(start, start + len(data))
+        with contextlib.closing(self.sealing(name, identity, span, is_wanted=is_wanted)) as sealing:
+            sealing.add(data)
+        return sealing.is_kept
 
     def touch(self, descriptor: int, status: os.stat_result, *, renew: bool) -> None:
         fetched_at = int(self.clock.now_seconds() * 1e9) if renew else status.st_mtime_ns

@@ -11,7 +11,7 @@ from warmfs.buffers import allocate
 from warmfs.cache.disk import seals
 from warmfs.cache.disk.drafts import Draft
 from warmfs.cache.disk.folder import Damaged, open_file, try_lock
-from warmfs.cache.disk.objects import BLOCK_SIZES, DiskObject
+from warmfs.cache.disk.objects import BLOCK_BYTES, DiskObject
 from warmfs.cache.disk.seals import Seal
 
 
@@ -27,7 +27,7 @@ def pin(disk: DiskObject, holding: contextlib.ExitStack) -> str | None:
                 return None
             if (status := os.fstat(descriptor)).st_size != seal.length:
                 raise Damaged(path)
-            scratch = allocate(BLOCK_SIZES[0])
+            scratch = allocate(BLOCK_BYTES)
             for start in range(0, seal.length, len(scratch)):
                 seal.read_into(descriptor, start, scratch)
             with contextlib.suppress(OSError):
@@ -42,13 +42,12 @@ def assemble(disk: DiskObject, chunks: Iterable[memoryview], holding: contextlib
     """Like `pin`. The file takes over the room of the blocks. All chunks but the last are whole blocks."""
     tier = disk.tier
     tier.space.remove(tier.folder.path(disk.whole_name), even_in_use=False)
-    with tier.draft() as whole, tier.draft() as sealing:
+    with contextlib.closing(tier.draft()) as whole, contextlib.closing(tier.draft()) as sealing:
         sums = bytearray()
         for chunk in chunks:
             disk.remove_blocks(whole.size, whole.size + len(chunk))
             sums += seals.page_sums(disk.identity, whole.size, chunk)
             whole.append(chunk)
-            tier.seat.note_progress()
         _finish(whole)
         sealing.append(bytes(sums), seals.footer(disk.sums_name, disk.identity, 0, whole.size))
         for draft in (whole, sealing):
