@@ -1,5 +1,6 @@
 """Options as users type them, in arguments or `WARMFS_*` variables, turned into checked values."""
 
+import datetime
 import difflib
 import math
 import os
@@ -72,6 +73,8 @@ def _size(value: object) -> int:
 
 
 def parse_seconds(value: object) -> float:
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
     return _quantity(value, _TIME_UNITS, "seconds, or a time such as 0, 30s, 5m, 2h or inf")
 
 
@@ -93,11 +96,13 @@ def _folder(value: object) -> str:
             return ""
         if not isinstance(value, str) or text.lower() in _FLAGS or "://" in text:
             raise ValueError(f"expected a local folder such as ~/.cache/warmfs, not {value!r}")
-        if text.startswith("$"):
-            raise ValueError(f"{value!r} starts with a variable that is not set")
+        if re.search(r"(^|/)\$[\w{]", text):
+            raise ValueError(f"{value!r} holds a variable that is not set")
     if not text.isprintable():
         raise ValueError(f"{text!r} holds a line break or another control character")
-    return os.path.abspath(os.path.expanduser(text))
+    if (path := os.path.expanduser(text)).startswith("~"):
+        raise ValueError(f"{text!r} names the home of a user who does not exist; is a slash missing?")
+    return os.path.abspath(path)
 
 
 def _clock(value: object) -> Clock:

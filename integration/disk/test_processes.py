@@ -187,12 +187,12 @@ def test_the_pruner_clears_what_a_killed_process_left(
 
     def die():
         fs = connect(clock=clock)
-        with fs.local_path(url):
+        with fs.local_path(url), fs.local_path(url):
             fs._backend.disk.claim("0" * 32)
             os._exit(0)
 
     start_fork(die)()
-    assert len(files_in(tmp_path, "*.draft*") + files_in(tmp_path, "*.claim")) == 2
+    assert len(files_in(tmp_path, "*.draft*") + files_in(tmp_path, "*.claim")) == 3
     fs = connect(clock=clock)
     if is_seat_taken_again:
         by_path(fs, url)

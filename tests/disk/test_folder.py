@@ -1,4 +1,6 @@
+import datetime
 import os
+import pickle
 import stat
 
 import pytest
@@ -101,6 +103,8 @@ def test_an_argument_turns_the_environments_folder_off(monkeypatch, make_fs, pat
         7,
         "s3://bucket/cache",
         "$NO_SUCH_VARIABLE/cache",
+        "/tmp/${NO_SUCH_VARIABLE}",
+        "~no-such-user/cache",
         "a\nb",
         ["a"],
         __file__,
@@ -119,3 +123,11 @@ def test_what_is_no_folder_is_refused_by_name(value):
 def test_a_guessed_name_is_corrected(guess, meant):
     with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
         warmfs.filesystem("memory", **{guess: 1})
+
+
+def test_a_pickled_copy_keeps_a_relative_folder(monkeypatch, make_fs, tmp_path, path):
+    monkeypatch.chdir(tmp_path)
+    pickled = pickle.dumps(make_fs(cache_dir="cache", cache_dir_max_age=datetime.timedelta(days=1)))
+    monkeypatch.chdir(tmp_path / "cache")
+    pickle.loads(pickled).cat_file(path)
+    assert [block.parents[2] for block in blocks_in(tmp_path)] == [tmp_path / "cache"]

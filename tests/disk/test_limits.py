@@ -87,7 +87,8 @@ def test_the_limit_counts_everything(connect, store, root, cache_dir, size):
 def test_a_limit_with_room_for_nothing_still_reads(connect, store, root, cache_dir, limit, warnings):
     store.pipe(f"{root}/a", data := random_bytes(MIB))
     assert connect(cache_dir_bytes=limit).cat_file(f"{root}/a") == data
-    assert blocks_in(cache_dir) == warnings() == []
+    assert blocks_in(cache_dir) == []
+    assert ["give a unit" in each for each in warnings()] == [True] * (limit == 1)
 
 
 def test_no_limit_evicts_nothing(connect, dataset):

@@ -63,6 +63,8 @@ def test_what_was_prefetched_is_read_offline(connect, root, files, go_offline, g
         lambda fs, root: fs.ls(f"{root}/hollow"),
         lambda fs, root: fs.find(root, withdirs=True),
         lambda fs, root: list(fs.walk(root)),
+        lambda fs, root: [call(f"{root}/b.npy") for call in (fs.isdir, fs.ls, fs.find, fs.du)],
+        lambda fs, root: fsspec.core.expand_paths_if_needed([f"{root}/*.npy"], "rb", 1, fs, None),
         lambda fs, root: fs.glob(f"{root}/*/c*"),
         lambda fs, root: fs.glob(f"{root}/**/*.npy"),
         lambda fs, root: fs.cat(f"{root}/b*.npy"),
@@ -152,14 +154,20 @@ def test_looking_for_a_missing_file_spoils_nothing(connect, root, files, go_offl
     assert connect(metadata_ttl="inf").find(root) == sorted(files)
 
 
-def test_prefetching_again_fetches_nothing_and_renews_the_age(connect, root, files, clock, ranges):
-    fs = connect(clock=clock, cache_dir_max_age=100)
+@pytest.mark.parametrize("ttl", [0, "inf"])
+def test_prefetching_again_fetches_nothing_and_renews_the_age(
+    connect, root, files, clock, ranges, go_offline, ttl
+):
+    fs = connect(clock=clock, cache_dir_max_age=100, metadata_ttl=ttl)
     fs.prefetch(root)
     ranges.clear()
     for _ in range(3):
         clock.sleep(60)
         fs.prefetch(root)
     assert [each for each in ranges if each[1] < each[2]] == []
+    clock.sleep(60)
+    go_offline()
+    assert connect(clock=clock, cache_dir_max_age=100, metadata_ttl="inf").cat(root, recursive=True) == files
 
 
 @pytest.mark.parametrize("has_disk", [True, False])
@@ -217,3 +225,65 @@ def test_it_is_there_through_fsspec(root, files, cache_dir):
     fs, name = fsspec.url_to_fs(f"warm+memory://{root}/b.npy", cache_dir=str(cache_dir))
     fs.prefetch(name)
     assert fs.stats().disk_bytes > 0
+
+
+def test_fsspec_opens_a_prefetched_pattern_offline(root, files, cache_dir, go_offline):
+    warmfs.filesystem("memory", cache_dir=cache_dir).prefetch(f"{root}/sub/*.npy")
+    go_offline()
+    with fsspec.open_files(
+        f"warm+memory://{root}/sub/*.npy", cache_dir=cache_dir, metadata_ttl="inf"
+    ) as opened:
+        assert [file.read() for file in opened] == [files[f"{root}/sub/c.npy"]]
+
+
+@pytest.mark.parametrize("deleted", ["b.npy", "sub/deep", "sub"])
+@pytest.mark.parametrize("learn", ["prefetch", "exists", "rm"])
+def test_a_deletion_that_one_has_seen_ends_the_trust_for_all(connect, store, root, files, deleted, learn):
+    connect().prefetch(root)
+    gone = store.find(f"{root}/{deleted}")
+    store.rm(f"{root}/{deleted}", recursive=True)
+    if learn == "prefetch":
+        connect().prefetch(root)
+    elif learn == "exists":
+        assert not connect().exists(f"{root}/{deleted}")
+    else:
+        connect().rm(root, recursive=True)
+        store.mkdir(root)
+    fs = connect(metadata_ttl="inf")
+    assert not any(map(fs.exists, [f"{root}/{deleted}", *gone]))
+    assert fs.find(root) == store.find(root)
+
+
+def test_a_listing_does_not_outlive_a_version_in_it(connect, store, root):
+    store.pipe(f"{root}/a", b"1")
+    connect().prefetch(root)
+    store.pipe(f"{root}/a", b"12345")
+    connect().cat(f"{root}/a")
+    assert connect(metadata_ttl="inf").ls(root, detail=True)[0]["size"] == 5
+
+
+def test_refreshing_a_pattern_ends_the_trust_only_under_it(connect, root, files, go_offline):
+    connect().prefetch(root)
+    connect(metadata_ttl="inf").glob(f"{root}/many/*", refresh=True)
+    go_offline()
+    assert len(connect(metadata_ttl="inf").cat(f"{root}/sub", recursive=True)) == 2
+
+
+def test_facts_stay_as_long_as_the_blocks_that_are_in_use(connect, store, root, go_offline):
+    hot = {f"{root}/hot/{index}": random_bytes(MIB // 2, index) for index in range(2)}
+    store.pipe(hot | {f"{root}/{index}": bytes(MIB) for index in range(6)})
+    fs = connect(cache_dir_bytes="4MiB", cache_bytes=0, metadata_ttl="inf")
+    fs.prefetch(f"{root}/hot")
+    for index in range(6):
+        fs.cat([*hot, f"{root}/{index}"])
+    go_offline()
+    assert connect(metadata_ttl="inf").cat(f"{root}/hot", recursive=True) == hot
+
+
+@pytest.mark.parametrize(
+    ("paths", "arguments", "error"),
+    [("", {}, ValueError), (None, {}, TypeError), ("{}/sub", {"recursive": False}, IsADirectoryError)],
+)
+def test_what_cannot_be_meant_is_refused(connect, root, files, paths, arguments, error):
+    with pytest.raises(error):
+        connect().prefetch(paths and paths.format(root), **arguments)

@@ -5,6 +5,7 @@ It prints a line when it is ready and starts at the next that it is sent, so tha
 
 import json
 import random
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,6 @@ import s3fs  # noqa: F401
 
 import warmfs.stores.s3.store  # noqa: F401
 from tools.bench.workloads import MIB, crc
-from warmfs.filesystems.base import WarmFileSystem
 
 HITS = 1000
 
@@ -64,16 +64,29 @@ def read_object(workload: str, client: str, endpoint: str, folder: Path, cache: 
         return result | {"is_right": checksum_of(file, MIB) == expected}
 
 
-def fill(count: int, fs: fsspec.AbstractFileSystem) -> dict:
+def fill(count: int, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    """filecache asks about one object at a time, which over the link would take an hour."""
+
+    class Nearby(fsspec.AbstractFileSystem):
+        def info(self, path: str, **options: object) -> dict:
+            return {"name": path, "type": "file"}
+
+        def get(self, paths: list[str], targets: list[str], **options: object) -> None:
+            for target in targets:
+                shutil.copyfile(folder / "small", target)
+
     pause()
-    names = [f"bench/small@{index}" for index in range(count)]
-    (fs.prefetch if isinstance(fs, WarmFileSystem) else fs.cat)(names)
+    names = [f"bench/small-{index}" for index in range(count)]
+    if client == "warmfs":
+        connect(client, endpoint, cache).prefetch(names)
+    else:
+        fsspec.filesystem(client, fs=Nearby(), cache_storage=cache).cat(names)
     pause()
     return {"is_right": True}  # The hits check the bytes.
 
 
 def hit_small_objects(count: int, client: str, endpoint: str, folder: Path, cache: str) -> dict:
-    names = [f"bench/small@{index}" for index in random.Random(0).sample(range(count), HITS + 1)]
+    names = [f"bench/small-{index}" for index in random.Random(0).sample(range(count), HITS + 1)]
     pause()
     started = time.perf_counter()
     fs = connect(client, endpoint, cache)
@@ -99,7 +112,7 @@ def pause() -> None:
 def main(workload: str, client: str, endpoint: str, folder: str, cache: str) -> None:
     kind, _, count = workload.partition(":")
     if kind == "fill":
-        result = fill(int(count), connect(client, endpoint, cache))
+        result = fill(int(count), client, endpoint, Path(folder), cache)
     elif kind == "hit":
         result = hit_small_objects(int(count), client, endpoint, Path(folder), cache)
     else:

@@ -1,6 +1,6 @@
 """Just enough of S3, behind a simulated link, and cheap enough not to be what is measured.
 
-It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, and `NAME@7` one of many
+It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, and `NAME-7` one of many
 copies. Uploads are checksummed and dropped. Run as a program, it prints its port. GET /report returns and
 resets its counts.
 """
@@ -109,7 +109,7 @@ class Connection(socketserver.StreamRequestHandler):
         self.reply(200, "", {"ETag": f'"{checksum:x}"'})
 
     def send_object(self, method: str, key: str) -> None:
-        name, _, repeats = key.partition("@")[0].partition(".x")
+        name, _, repeats = key.partition("-")[0].partition(".x")
         if name not in self.server.files:
             self.reply(404, "" if method == "HEAD" else _xml("Error", "<Code>NoSuchKey</Code>"))
             return

@@ -66,8 +66,9 @@ def is_many(paths: Any) -> bool:
 
 def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
     def place(path: Any) -> Place:
+        name = to_name(path)
         last_segment = stringify_path(path).replace(os.sep, "/").rpartition("/")[2]
-        return Place(to_name(path), last_segment in ("", ".", ".."))
+        return Place(name, last_segment in ("", ".", ".."))
 
     return [place(path) for path in paths] if is_many(paths) else place(paths)
 

@@ -59,7 +59,9 @@ class Backend:
         """One that saves on disk what it learns, and so cannot go by what only this process knows."""
         if self.saved is None:
             return self.tree
-        return SavingTree(self.store, self.workers, self.options.metadata_ttl, self.options.clock, self.saved)
+        return SavingTree(
+            self.store, self.workers, self.options.metadata_ttl, self.options.clock, self.saved.renewing()
+        )
 
     def name_on_disk(self, name: str) -> DiskName | None:
         return DiskName(self.disk, self.disk_block_size, self.cache_name(name)) if self.disk else None

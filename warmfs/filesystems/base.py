@@ -149,15 +149,18 @@ class WarmFileSystem(Browsing):
             return_errors=on_error == "return",
         )
 
-    def prefetch(self, path: Any, *, callback: Any = None) -> None:
+    def prefetch(self, paths: Any, *, recursive: bool = True, callback: Any = None) -> None:
         """Bring files, patterns and directories into `cache_dir`, or else RAM, as far as they fit."""
-        warming.prefetch(self._backend, self._lookups, self._places(path), Progress(callback))
+        places, progress = self._places(paths), Progress(callback)
+        warming.prefetch(self._backend, self._lookups, places, progress, recursive=recursive)
 
     @contextlib.contextmanager
     def local_path(self, path: Any) -> Iterator[str]:
         """A read-only file in `cache_dir` with the object's bytes, which stays until the block ends."""
         if self._backend.disk is None:
-            raise ValueError("local_path needs a disk cache; pass cache_dir= or set WARMFS_CACHE_DIR")
+            raise ValueError("local_path needs a disk cache: give cache_dir, and cache_dir_bytes above 0")
+        if is_many(path):
+            raise TypeError("local_path takes one path")
         with contextlib.ExitStack() as holding:
             yield local_paths.hold(self._backend, self._lookups, self._strip_protocol(path), holding)
 

@@ -124,7 +124,7 @@ class Browsing(Foundation):
     ) -> Any:
         pattern = self._strip_protocol(path)
         if refresh:
-            self.invalidate_cache()
+            self._backend.tree.forget_under(patterns.fixed_directory(pattern))
         entries = patterns.glob(self._listing_tree(pattern, False, kwargs), pattern, maxdepth)
         wants_files = not stringify_path(path).endswith("/")
         return self._report(

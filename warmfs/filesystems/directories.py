@@ -105,6 +105,8 @@ def delete(backend: Backend, entries: Sequence[Entry]) -> None:
             size = min(max(math.ceil(len(level) / backend.workers.limit), _SMALLEST_BATCH), most)
             backend.workers.map(store.remove_directories, _batches(list(level.values()), size))
     finally:
+        for entry in filter(_is_real_directory, entries):
+            backend.tree.note_no_directory(entry.name)
         for entry in entries:
             backend.forget(entry.name)
 

@@ -12,6 +12,7 @@ from fsspec.config import apply_config
 from fsspec.utils import tokenize
 
 from warmfs import forks
+from warmfs.options import OPTION_PARSERS, parse_all
 
 _PREFIXES = ("WARMFS_", "AWS_", "AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "STORAGE_EMULATOR_", "SSL_CERT_")
 _SUFFIXES = ("_PROXY", "_CA_BUNDLE")
@@ -24,6 +25,8 @@ _lock = forks.Lock()
 class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
     def __call__(cls, *args: Any, skip_instance_cache: bool = False, **options: Any) -> Any:
         options = cls._identifying(apply_config(cls, options))
+        if folder := parse_all(options, {"cache_dir": OPTION_PARSERS["cache_dir"]}).get("cache_dir"):
+            options["cache_dir"] = folder  # A pickled copy may be opened in another directory.
         skip_instance_cache = skip_instance_cache or not getattr(options.get("fs"), "cachable", True)
         variables = {name: os.environ.get(name) for name in os.environ if _is_a_setting(name.upper())}
         # Objects that print alike, such as two credentials, need not be alike.

@@ -69,10 +69,10 @@ class Lookups:
     @contextlib.contextmanager
     def for_keeping(self, name: str) -> Iterator[_Found]:
         """The current version, whose stat is saved on disk; if cold, with a download of its start."""
-        saved = self._backend.saved
+        saved = self._backend.saved.renewing() if self._backend.saved else None
         asked = saved.now() if saved else None
-        is_fresh = saved is not None and not saved.stat(name)
-        if is_fresh:
+        is_unsaved = saved is not None and not saved.stat(name)
+        if is_unsaved:
             self._backend.tree.distrust(name)
 
         def first_range(known: FileKey | None) -> tuple[int, int] | None:
@@ -81,7 +81,7 @@ class Lookups:
         with self._look_up(name, first_range) as found:
             if found.on_claimed:
                 found.on_claimed()
-            if saved and asked and is_fresh:
+            if saved and asked and is_unsaved:
                 saved.save_stat(asked, found.source.entry)
             yield found
 

@@ -4,7 +4,7 @@ import re
 
 from fsspec.utils import glob_translate
 
-from warmfs.filesystems.names import is_root, prefix_of
+from warmfs.filesystems.names import directory_of, is_root, prefix_of
 from warmfs.filesystems.tree import MISSING, Tree, check_depth
 from warmfs.stores.base import Entry
 
@@ -20,6 +20,11 @@ def glob(tree: Tree, pattern: str, maxdepth: int | None = None) -> list[Entry]:
         except MISSING:
             return []
     return matches_under(tree, "", pattern, maxdepth)
+
+
+def fixed_directory(pattern: str) -> str:
+    """The directory under which all matches lie."""
+    return directory_of(_FIXED_START.findall(pattern)[0])
 
 
 def was_prefetched(tree: Tree, pattern: str, maxdepth: int | None) -> bool:

@@ -71,11 +71,14 @@ def select(
             found = tree.store.unfollowed(found)
         return Selection(place.name, found, with_contents(found, maxdepth))
 
-    names = [p.name for p in places if p.is_literal or not was_prefetched(tree, p.name, maxdepth)]
-    entries = dict(zip(names, tree.info_many(names), strict=True))
-    return tree.workers.map(
-        select_one, [(place, entries.get(place.name) or FileNotFoundError()) for place in places]
-    )
+    found: dict[Place, Entry | OSError] = {
+        place: os_error(errno.ENOENT, tree.store.url(place.name))  # As a name; as a pattern it has matches.
+        for place in places
+        if not place.is_literal and was_prefetched(tree, place.name, maxdepth)
+    }
+    asked = [place for place in places if place not in found]
+    found.update(zip(asked, tree.info_many([place.name for place in asked]), strict=True))
+    return tree.workers.map(select_one, [(place, found[place]) for place in places])
 
 
 def expand(

@@ -54,6 +54,10 @@ class Tree:
             self.saved.notice(name, None)
         self._forget_in_memory(name)
 
+    def note_no_directory(self, name: str) -> None:
+        if self.saved:
+            self.saved.notice_no_directory(name)
+
     def trusted_stat(self, name: str) -> Entry | None:
         found = self._stats.get(name) or self._recall(self._stats, name, SavedFacts.stat)
         return found[0] if found else None
@@ -73,6 +77,8 @@ class Tree:
         try:
             return self.fresh_stat(name)
         except (FileNotFoundError, PermissionError) as error:
+            if self.saved and isinstance(error, FileNotFoundError):
+                self.saved.notice(name, None)
             # Credentials for one prefix are refused a stat of the prefix itself, and may still list it.
             return self.directory_instead(name, error)
 
@@ -100,8 +106,8 @@ class Tree:
             return implied_directory(name)
         if (found := self._listed.get(name)) and found[0].is_directory:
             return found[0]
-        if self.saved and (answer := self.saved.directory(name)):
-            return answer.entries[0]
+        if (recalled := self._recall(self._listed, name, SavedFacts.directory)) is not None:
+            return next(iter(recalled), None)
         ticket = self._listed.ticket()
         for page in self._pages(prefix_of(name), recursive=False, first_limit=1):
             if page.entries:
@@ -109,6 +115,7 @@ class Tree:
                 directory = next(itself, implied_directory(name))
                 self._listed.put(ticket, [(name, (directory,))])
                 return directory
+        self.note_no_directory(name)
         return None
 
     def shows_directory(self, name: str) -> bool:

@@ -1,21 +1,23 @@
 """`prefetch`: bytes into the cache, with nobody to hand them to."""
 
 import contextlib
+import errno
 import threading
 from collections.abc import Callable, Sequence
 
 from warmfs.buffers import allocate
-from warmfs.errors import logger
+from warmfs.errors import logger, os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.lookups import Lookups, Source
+from warmfs.filesystems.names import is_root
 from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
 from warmfs.filesystems.selection import Place, select
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import Busy, DiskRun
-from warmfs.stores.base import ENDLESS, Download, Entry, is_private
+from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Download, Entry, is_private
 
 Count = Callable[[int], None]
 
@@ -24,12 +26,21 @@ _STAT_BYTES = 512
 _LISTED_BYTES = 100
 
 
-def prefetch(backend: Backend, lookups: Lookups, places: Sequence[Place], progress: Progress) -> None:
-    selections = select(backend.saving_tree(), places, recursive=True)
+def prefetch(
+    backend: Backend, lookups: Lookups, places: Sequence[Place], progress: Progress, *, recursive: bool
+) -> None:
+    if any(is_root(place.name) for place in places):
+        raise ValueError("prefetch was given an empty path or the root, which would mean the whole store")
+    selections = select(backend.saving_tree(), places, recursive=recursive)
+    for each in selections:
+        if each.named and each.named.is_directory and not recursive:
+            raise os_error(errno.EISDIR, backend.store.url(each.name))
     files = {entry.name: entry for each in selections for entry in each.entries if not entry.is_directory}
     shares = _share_out(backend, list(files.values()))
+    no_room = f"there is no room in {'cache_dir_bytes, or on the disk' if backend.disk else 'cache_bytes'}"
+    causes = dict.fromkeys(files, no_room)
 
-    def warm_one(step: Step, branch: Progress) -> bool:
+    def warm_one(step: Step, branch: Progress) -> None:
         name = step.source.name
         counted: list[int] = []
 
@@ -42,17 +53,19 @@ def prefetch(backend: Backend, lookups: Lookups, places: Sequence[Place], progre
                 count(-sum(counted))
             with lookups.for_keeping(name) as (source, opened, _):
                 branch.set_size(source.entry.known_size)
+                if is_private(source.entry.version):
+                    causes[name] = "the store gives it no version"
                 return warm(source, opened, shares[name], count)
 
-        return restarting(attempt)
+        if restarting(attempt):
+            del causes[name]
 
-    steps = [Step(files[name], name) for name in shares]
-    missed = len(files) - sum(progress.run(backend.workers, steps, warm_one))
-    if missed:
-        limit = "cache_dir_bytes" if backend.disk else "cache_bytes"
+    progress.run(backend.workers, [Step(files[name], name) for name in shares], warm_one)
+    if causes:
+        name, cause = next(iter(causes.items()))
         logger.warning(
-            "prefetch could not keep all of %d of %d files: they have no version, or no room in %s",
-            *(missed, len(files), limit),
+            "prefetch left %d of %d files not wholly cached. The first is %r: %s",
+            *(len(causes), len(files), backend.store.url(name), cause),
         )
 
 
@@ -80,23 +93,25 @@ def warm(source: Source, opened: Download | None, most: int, count: Count) -> bo
 def _share_out(backend: Backend, files: list[Entry]) -> dict[str, int]:
     """The bytes that each file may take, in order, so that the last do not evict the first."""
     tier, block_size = backend.disk, backend.disk_block_size
-    left = tier.space.capacity if tier else backend.pool.max_bytes
 
     def cost(size: int) -> int:
         if tier is None:
             return size
         blocks, rest = divmod(size, block_size)
-        return blocks * tier.cost(block_size) + (rest and tier.cost(rest)) + tier.cost(_STAT_BYTES)
+        return blocks * tier.cost(block_size) + (tier.cost(rest) if rest else 0) + tier.cost(_STAT_BYTES)
 
-    left -= sum(len(file.name) + _LISTED_BYTES for file in files) if tier else 0
+    left = backend.pool.max_bytes
+    if tier:
+        left = tier.space.capacity - sum(len(file.name) + _LISTED_BYTES for file in files)
     shares = {}
     for file in files:
-        if file.size >= 0 and cost(file.size) <= left:
-            shares[file.name] = ENDLESS
-        elif (part := left * block_size / cost(block_size)) >= block_size or file.size < 0:
-            shares[file.name] = int(min(max(part, 0), ENDLESS))
-        if (left := left - cost(max(file.size, 0))) < 0:
+        needed = cost(max(file.size, 0))
+        if needed > left:
+            if left >= cost(block_size):
+                shares[file.name] = int(left // cost(block_size)) * block_size
             break
+        shares[file.name] = int(min(left, ENDLESS)) if file.size == UNKNOWN_SIZE else ENDLESS
+        left -= needed
     return shares
 
 

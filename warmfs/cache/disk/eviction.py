@@ -23,6 +23,7 @@ _SAMPLE_FILES = 4096
 _VICTIM_SHARE = 1 / 32  # Of a sample.
 _LISTED_PER_SAMPLED = 8  # Listing a huge shard is paid for by a larger sample.
 _IDLE_FACTOR = 4
+_FACTS_SHARE = 1 / 16
 
 
 class Eviction:
@@ -118,6 +119,10 @@ class Eviction:
             files += (file for file in found if file.path not in passed)
         on_trial = held.pop(TRIAL, self._window)
         self._estimate = on_trial + sum(held.values()) * len(SHARDS) / len(held) if held else None
+        # A process reads saved stats and listings only once, but needs them as long as the blocks.
+        others = [file for file in files if not file.path.endswith(".facts")]
+        if self._cost_of(others) >= self._cost_of(files) * (1 - _FACTS_SHARE):
+            files = others
         share = _VICTIM_SHARE if directories else 1 / 4  # Having seen every file, it knows their order.
         self._oldest.extend(_oldest_first(files)[: int(len(files) * share) + 1])
         return self._oldest

@@ -88,11 +88,12 @@ class Space:
         """Clear what dead processes left, what is too old, and what a lowered limit has no room for."""
         if not self.account.exists():
             return  # Nothing was cached yet, or the user is deleting the folder.
-        if leftovers := self._seat.leftovers():
+        if self._seat.leftovers():
             self.account.ask_for_count()  # Their process may have died between a file and the ledger.
-        for file in leftovers:
-            with contextlib.suppress(FileNotFoundError):
-                (os.unlink if file.path.endswith(".claim") else self.remove)(file.path)
+            self._seat.confirm()  # Taking a seat renames what was left at it.
+            for file in self._seat.leftovers():
+                with contextlib.suppress(FileNotFoundError):
+                    (os.unlink if file.path.endswith(".claim") else self.remove)(file.path)
         if self.account.is_count_due(max_age):
             deadline = self._clock.now_seconds() - max_age
             self.account.count(

@@ -20,6 +20,7 @@ from warmfs.cache.disk.warnings import Warnings
 from warmfs.cache.pruner import Pruner
 from warmfs.cancellation import raise_if_cancelled
 from warmfs.clock import Clock
+from warmfs.errors import logger
 
 T = TypeVar("T")
 
@@ -43,6 +44,10 @@ class DiskTier:
             raise ValueError(f"Bad value for cache_dir: {cache_dir!r} is not a folder") from None
         except OSError as error:
             self.report(error)
+        if limit < self.cost(1):
+            logger.warning(
+                "cache_dir_bytes is %d bytes, which holds nothing; give a unit, as in 10GiB", limit
+            )
         self._pruner = Pruner(self.prune, clock)
         self._pruner.start()
 
@@ -127,14 +132,14 @@ class DiskTier:
             if isinstance(error, Damaged):
                 self.space.remove(path)
 
-    def load_facts(self, key: object) -> bytes | None:
+    def load_facts(self, key: object, *, renew: bool) -> bytes | None:
         def read(seal: Seal) -> bytes:
             data = bytearray(seal.length)
             seal.read_into(seal.descriptor, 0, memoryview(data))
             return bytes(data)
 
         identity = digest_of(key)
-        return self.inspect(f"{identity.hex()}.facts", identity, read)
+        return self.inspect(f"{identity.hex()}.facts", identity, read, renew=renew)
 
     def save_facts(self, key: object, data: bytes | None) -> None:
         identity = digest_of(key)
