@@ -228,3 +228,13 @@ def test_names_that_only_some_servers_take(fs, bucket, root):
     assert fs.cat(fs.find(root)) == {name: name.encode() for name in names}
     with pytest.raises(OSError, match="no line break"):
         fs.open(f"{root}/a\nb", "wb")
+
+
+def test_a_server_may_lack_the_questions_about_a_bucket(fs, proxy, root, large):
+    proxy.spoil(
+        lambda *_: Response(404, b"<!doctype html><title>404 Not Found</title>"),
+        when=lambda request: request.path.endswith(("/storageLayout", "/testPermissions")),
+    )
+    fs.mkdir(f"{root}/d")
+    fs.pipe(f"{root}/d/a", large)
+    assert fs.cat(f"{root}/d/a") == large

@@ -44,7 +44,8 @@ class Buckets:
         answers, question = self._answers.setdefault(split_name(name)[0], {}), f"{path} {query}"
         if question not in answers:
             try:
-                answers[question] = self._client.call(Request("GET", name, bucket_path(name) + path, query))
+                request = Request("GET", name, bucket_path(name) + path, query, is_optional=True)
+                answers[question] = self._client.call(request)
             except Refused:
                 answers[question] = None
         return answers[question]

@@ -35,6 +35,7 @@ class Request:
     body: Payload | None = None
     document: Resource | None = None  # A body of JSON.
     silence: float | None = None
+    is_optional: bool = False  # A server may lack the call, and say so with a web page.
 
 
 def bucket_path(name: str) -> str:
@@ -90,7 +91,9 @@ class Client:
         reply = self._transport.send(request.method, address, headers, body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:
             return reply
-        refusal = GcsRefusal.read(reply.status, error_body(reply))
+        refusal = GcsRefusal.read(
+            reply.status, reply.read_all() if request.is_optional else error_body(reply)
+        )
         if refusal.is_transient:
             raise Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
         if refusal.is_damaged_in_transit:
