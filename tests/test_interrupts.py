@@ -1,6 +1,7 @@
 """Ctrl-C can come between any two calls. Here it comes at each in turn, and nothing may stay broken."""
 
 import contextlib
+import gc
 import itertools
 import sys
 
@@ -84,3 +85,19 @@ def test_no_request_slot_is_lost():
 
     for _ in interrupted_everywhere(request, "warmfs"):
         assert slots._line == []
+
+
+def test_no_claim_on_a_disk_block_is_left_to_block_others(make_fs, root, tmp_path):
+    fs = make_fs(cache_bytes=0, cache_dir=tmp_path, cache_block_size="64KiB")
+
+    def work():
+        fs.pipe(f"{root}/a", data := random_bytes(70_000))
+        assert fs.cat(f"{root}/a") == data
+
+    def claims():
+        return list(tmp_path.rglob("*.claim"))
+
+    for _ in interrupted_everywhere(work, "warmfs.cache.disk.claims", "warmfs.filesystems.through_disk"):
+        if claims():
+            gc.collect()
+        assert claims() == []

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -14,7 +15,7 @@ from integration.web.conftest import Resource
 from tests.disk.folders import files_in, usage
 from tests.helpers import KIB, MIB, WAIT, in_threads, random_bytes, start_fork
 from tools.fault_proxy import FaultProxy
-from warmfs.cache.disk import seats
+from warmfs.cache.disk import claims
 
 DATA = random_bytes(MIB) * 32 + b"end"
 
@@ -89,6 +90,14 @@ def test_eight_processes_of_four_threads_make_one_download(connect, server, url,
     assert sum(size for size in server.sent if size > 1) == len(DATA)  # A stat is a range of one byte.
 
 
+def test_a_latecomer_follows_a_stream_that_has_brought_nothing_yet(connect, resource, url):
+    resource.has_ranges, resource.data = False, DATA[: 3 * MIB]
+    first, second = (connect(clock=warmfs.FakeClock(0)) for _ in range(2))
+    with first.open(url) as one, second.open(url) as other:
+        assert one.read() == other.read() == resource.data
+    assert second.stats().bytes_fetched == 0
+
+
 def test_processes_follow_one_stream_of_a_server_without_ranges(connect, server, resource, url):
     resource.has_ranges = False
 
@@ -142,7 +151,7 @@ def holder(server, read):
 
 
 def test_a_killed_holder_blocks_nobody(connect, server, url, monkeypatch):
-    monkeypatch.setattr(seats, "STOPPED_SECONDS", 3600)
+    monkeypatch.setattr(claims, "STOPPED_SECONDS", 3600)
     with holder(server, lambda: connect().cat_file(url)) as (process, _):
         process.kill()
         assert connect().cat_file(url) == DATA
@@ -156,7 +165,7 @@ def test_a_stopped_holder_is_passed_over_and_does_no_harm_when_it_resumes(connec
         os.kill(process.pid, signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
         (claim,) = files_in(tmp_path, "*.claim")
-        os.utime(claim, (0, claim.stat().st_mtime - seats.STOPPED_SECONDS))
+        os.utime(claim, (0, claim.stat().st_mtime - claims.STOPPED_SECONDS))
         read()
         os.kill(process.pid, signal.SIGCONT)
         released.set()
@@ -175,7 +184,7 @@ def test_a_holder_that_runs_keeps_its_claim_however_slow_the_server(connect, ser
         for _ in range(WAIT * 20):  # Its next beat comes within a second.
             if claim.stat().st_mtime or threading.Event().wait(0.05):
                 break
-        assert connect()._backend.disk.is_claimed(claim.name)
+        assert connect()._backend.disk.claims.is_claimed(claim.name)
 
 
 @pytest.mark.parametrize("is_seat_taken_again", [False, True])
@@ -188,7 +197,7 @@ def test_the_pruner_clears_what_a_killed_process_left(
     def die():
         fs = connect(clock=clock)
         with fs.local_path(url), fs.local_path(url):
-            fs._backend.disk.claim("0" * 32)
+            fs._backend.disk.claims.take(0, "0" * 32)
             os._exit(0)
 
     start_fork(die)()
@@ -206,7 +215,7 @@ def test_a_child_that_outlives_its_parent_does_not_keep_its_claims(connect, tmp_
     forked = multiprocessing.get_context("fork").Event()
 
     def parent():
-        tier.claim("0" * 32)
+        tier.claims.take(0, "0" * 32)
         if not os.fork():
             forked.set()
             os.read(reading, 1)
@@ -214,7 +223,7 @@ def test_a_child_that_outlives_its_parent_does_not_keep_its_claims(connect, tmp_
 
     start_fork(parent)()
     assert forked.wait(WAIT)
-    assert not tier.is_claimed("0" * 32)
+    assert not tier.claims.is_claimed("0" * 32)
     os.write(writing, b"x")
     os.close(reading)
     os.close(writing)
@@ -227,3 +236,20 @@ def test_the_limit_holds_across_processes(connect, server, tmp_path):
 
     in_processes(6, read)
     assert 6 * MIB < usage(tmp_path) < 8.8 * MIB
+
+
+def test_claims_do_not_outgrow_a_tiny_limit(connect, url, tmp_path):
+    def read(index):
+        assert connect(cache_dir_bytes="1MiB").cat_file(f"{url}{index}") == DATA
+
+    in_processes(3, read)
+    assert usage(tmp_path) < 1.1 * MIB
+
+
+def test_after_the_folder_is_deleted_no_claim_is_made_on_anothers_seat(connect, url, tmp_path):
+    first, second = (connect(clock=warmfs.FakeClock(0)) for _ in range(2))
+    first._backend.disk.claims.take(0, "0" * 32)
+    shutil.rmtree(tmp_path)
+    second.cat_file(f"{url}2", 0, 10)
+    first.cat_file(url, 0, 10)
+    assert files_in(tmp_path, "*.claim") == []

@@ -4,6 +4,7 @@ import pytest
 
 from tests.disk.folders import blocks_in, files_in, usage
 from tests.helpers import KIB, MIB, random_bytes
+from warmfs.cache.disk import objects
 from warmfs.cache.disk.tier import DiskTier
 
 LIMIT = 8 * MIB
@@ -136,3 +137,25 @@ def test_an_expired_block_is_not_served_before_the_pruner_comes(connect, store, 
         clock.set_now_seconds(days * 86400)
         fs.cat_file(f"{root}/a")
         assert fs.stats().bytes_fetched == fetched
+
+
+def test_a_new_version_of_an_evicted_object_is_admitted_at_once(dataset, epoch):
+    epoch(dataset("latest", 0.5))
+    epoch(dataset("other", 1.2))
+    latest = dataset("latest", 0.5)
+    assert [epoch(latest), epoch(latest)] == [0, 1]
+
+
+def test_blocks_that_come_back_are_never_large(connect, store, root, cache_dir, monkeypatch):
+    """A large one holds its room while it downloads, and many at once would push a loop's blocks out."""
+    monkeypatch.setattr(objects, "_FEWEST_LARGE_BLOCKS", 1)
+    names = [f"{root}/{index}" for index in range(8)]
+    store.pipe(dict.fromkeys(names, bytes(8 * MIB)))
+    for _ in range(3):
+        fs = connect(cache_dir_bytes="32MiB", cache_bytes=0)
+        for name in names:
+            fs.cat_file(name)
+    assert fs.stats().bytes_fetched <= 0.6 * fs.stats().bytes_served
+    sizes = {(block.parent.name == "trial", block.stat().st_size // MIB) for block in blocks_in(cache_dir)}
+    assert {(False, 4), (True, 1)} <= sizes
+    assert (True, 4) not in sizes

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import math
 from collections.abc import Iterator
 
 from warmfs.buffers import allocate
 from warmfs.cache.disk import wholes
+from warmfs.cache.disk.claims import Claimant
 from warmfs.cache.disk.objects import DiskObject, suffix_of
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
@@ -52,16 +54,16 @@ def hold(backend: Backend, lookups: Lookups, name: str, holding: contextlib.Exit
 
 
 def _assemble(source: Source, disk: DiskObject, holding: contextlib.ExitStack) -> str:
-    tier = disk.tier
-    while not tier.claim(disk.sums_name):
-        tier.wait(disk.sums_name)
-        if path := wholes.pin(disk, holding):
-            return path
+    claimant = Claimant(disk.tier.claims)
     try:
+        while not claimant.take(disk.sums_name):
+            disk.tier.claims.wait(disk.sums_name, math.inf)
+            if path := wholes.pin(disk, holding):
+                return path
         disk.is_assembling = True
         return wholes.pin(disk, holding) or wholes.assemble(disk, _chunks(source, disk), holding)
     finally:
-        tier.seat.release(disk.sums_name)
+        claimant.close()
         if isinstance(source, Stream):
             source.close()
 

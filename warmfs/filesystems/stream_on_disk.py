@@ -1,6 +1,7 @@
 """The disk tier under an object that is read in order."""
 
 from warmfs.buffers import allocate
+from warmfs.cache.disk.claims import Claimant
 from warmfs.cache.disk.objects import DiskObject
 
 _PATIENCE_SECONDS = 3  # For each block: a stream moves only while its reader does.
@@ -13,18 +14,19 @@ class StreamOnDisk:
         self.disk = disk
         self.is_wanted = False
         self.is_kept = True
-        self._name = disk.block_name(-1)
+        self._name = disk.stream_name
+        self._claimant = Claimant(disk.tier.claims)
         self._is_leading = False
         self._block = bytearray()
         self._block_start = 0
 
     def read(self, start: int, size: int, *, may_wait: bool) -> bytes | None:
         """None if the caller is to fetch the bytes."""
-        buffer, tier = allocate(size), self.disk.tier
+        buffer, claims = allocate(size), self.disk.tier.claims
         count = self.disk.read(start, buffer, renew=self.is_wanted)
         if count is None and may_wait and not self._is_leading:
-            if not self.lead():
-                tier.wait(self._name, lambda: self.disk.has(start, start + size), _PATIENCE_SECONDS)
+            if not self.lead() and not claims.is_this_threads(self._name):
+                claims.wait(self._name, _PATIENCE_SECONDS, lambda: self.disk.has(start, start + size))
                 self.lead()
             count = self.disk.read(start, buffer, renew=self.is_wanted)
             if count is not None:
@@ -32,16 +34,12 @@ class StreamOnDisk:
         return None if count is None else buffer[:count].tobytes()
 
     def lead(self) -> bool:
-        self._is_leading = self._is_leading or self.disk.tier.claim(self._name)
+        self._is_leading = self._claimant.take(self._name)
         return self._is_leading
 
     def stop(self) -> None:
-        was_leading, self._is_leading = self._is_leading, False
-        if was_leading:
-            self.disk.tier.seat.release(self._name)
-
-    def __del__(self) -> None:
-        self.stop()
+        self._is_leading = False
+        self._claimant.close()
 
     def keep(self, start: int, data: bytes, *, is_last: bool) -> None:
         size = self.disk.block_size

@@ -33,8 +33,8 @@ class Stream:
         self._block_size = backend.pool.block_size
         self.after_fork()
         self._download: Download | None = opened
-        if opened and self.on_disk:
-            self.on_disk.lead()
+        if opened and self.on_disk and not self.on_disk.lead():
+            self.close()
         forks.reset_in_children(self)
 
     def after_fork(self) -> None:

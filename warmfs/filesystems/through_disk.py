@@ -4,8 +4,10 @@ Nobody waits for a claim while holding another, so processes cannot wait for eac
 """
 
 import contextlib
+import math
 
 from warmfs.buffers import allocate
+from warmfs.cache.disk.claims import Claimant
 from warmfs.cache.disk.objects import DiskName, DiskObject
 from warmfs.cache.disk.sealing import Sealing
 from warmfs.errors import ObjectChangedError
@@ -13,6 +15,7 @@ from warmfs.filesystems.backend import Backend
 from warmfs.stores.base import Download, Entry
 
 _MOST_WAITS = 2  # After that, the block is evidently not being kept, and taking turns only wastes time.
+_LONGEST_WAIT_SECONDS = 60  # For one block, even from a process that gets on with others.
 
 
 class Busy(Exception):
@@ -42,15 +45,14 @@ class DiskRun:
         self._may_wait = may_wait
         self._download: Download | None = None
         self._coming = range(0)  # The starts of the blocks that the download is yet to bring.
-        self._claimed: list[int] = []
+        self._claimant = Claimant(disk.tier.claims)
         self._scratch: memoryview | None = None
         self._in_scratch = -1
         self._sealing: Sealing | None = None
 
-    def adopt(self, download: Download) -> None:
+    def adopt(self, download: Download, claimant: Claimant) -> None:
         """Take over a download, and the claim of its first block."""
-        self._download = download
-        self._claimed.append(download.position)
+        self._download, self._claimant = download, claimant
         self._claim_following(download.position)
 
     def read_into(self, offset: int, target: memoryview) -> None:
@@ -71,7 +73,7 @@ class DiskRun:
                 download.close()
         finally:
             self._drop_sealing()
-            self._release(before=self.entry.size + self._disk.block_size)
+            self._claimant.close()
 
     def _read_in_block(self, offset: int, target: memoryview) -> None:
         disk = self._disk
@@ -102,11 +104,14 @@ class DiskRun:
             if self._read(offset, target):
                 return True
             awaited = disk.sums_name if disk.is_being_assembled() else name
-            if awaited == name and self._claim(block):
+            if awaited == name and self._claimant.take(name):
                 break
             if not self._may_wait:
                 raise Busy
-            disk.tier.wait(awaited)
+            if awaited == name:
+                disk.tier.claims.wait(name, _LONGEST_WAIT_SECONDS, lambda: disk.has_block(block))
+            else:
+                disk.tier.claims.wait(awaited, math.inf)
         if is_read := self._read(offset, target):  # It may have arrived since the last look.
             self.close()
         return is_read
@@ -114,17 +119,12 @@ class DiskRun:
     def _read(self, offset: int, target: memoryview) -> bool:
         return self._disk.read(offset, target, renew=self.is_wanted) == len(target)
 
-    def _claim(self, block: int) -> bool:
-        if is_ours := self._disk.tier.claim(self._disk.block_name(block)):
-            self._claimed.append(block)
-        return is_ours
-
     def _claim_following(self, first: int) -> None:
         size, end = self._disk.block_size, min(self.end, self.entry.size)
         stop = first + size
-        while stop < end and self._claim(stop):
+        while stop < end and self._claimant.take(name := self._disk.block_name(stop)):
             if self._disk.has_block(stop):
-                self._disk.tier.seat.release(self._disk.block_name(self._claimed.pop()))
+                self._claimant.release(name)
                 break
             stop += size
         self._coming = range(first, stop, size)
@@ -146,18 +146,14 @@ class DiskRun:
         self._sealing.add(data)
         self.is_kept &= self._sealing.is_kept
         if self._sealing.is_complete:
+            for start in self._sealing.span[:: self._disk.block_size]:
+                self._claimant.release(self._disk.block_name(start))
             self._drop_sealing()
-            self._release(before=block + 1)
 
     def _drop_sealing(self) -> None:
         sealing, self._sealing = self._sealing, None
         if sealing:
             sealing.close()
-
-    def _release(self, before: int) -> None:
-        while self._claimed and self._claimed[0] < before:
-            self._disk.tier.seat.release(self._disk.block_name(self._claimed[0]))
-            del self._claimed[0]
 
 
 class FirstRequest:
@@ -166,37 +162,31 @@ class FirstRequest:
     def __init__(self, disk: DiskName, cleanup: contextlib.ExitStack) -> None:
         self._disk = disk
         self._cleanup = cleanup
-        self._claimed = self._awaited = ""
-        cleanup.callback(self.release)
+        self._awaited: int | None = None
+        self._claimant = Claimant(disk.tier.claims)
+        cleanup.callback(self._claimant.close)
 
     def widen(self, start: int, end: int) -> tuple[int, int] | None:
         """The whole blocks to ask for; or None if a stat is better, since they may be or come on disk."""
         disk, size = self._disk, self._disk.block_size
         if start < 0 or disk.may_have(start) or disk.is_being_assembled():
             return None
-        name = disk.block_name(start)
-        if not disk.tier.claim(name):
-            self._awaited = name
+        if not self._claimant.take(disk.block_name(start)):
+            self._awaited = start
             return None
-        self._claimed = name
-        if disk.may_have(start):
-            self.release()
+        if disk.may_have(start) or disk.tier.claims.is_claimed(disk.stream_name):
+            self._claimant.close()
             return None
         return start - start % size, end + -end % size
 
     def settle(self, backend: Backend, disk: DiskObject | None, opened: Download | None) -> Download | None:
         """Call with the answer. Returns the download to read in place of `opened`."""
-        if disk and self._awaited:  # Until the process that is asking has claimed all that it will get.
-            disk.tier.wait(self._awaited)
+        if disk and (start := self._awaited) is not None:  # Until its asker has claimed the rest too.
+            disk.tier.claims.wait(disk.block_name(start), _LONGEST_WAIT_SECONDS, lambda: disk.may_have(start))
         if not disk or not opened or opened.entry.is_streamed or opened.position >= opened.end:
-            self.release()
+            self._claimant.close()
             return opened
         run = DiskRun(backend, opened.entry, disk, opened.position, opened.end)
         self._cleanup.callback(run.close)
-        run.adopt(opened)
-        self._claimed = ""
+        run.adopt(opened, self._claimant)
         return run
-
-    def release(self) -> None:
-        name, self._claimed = self._claimed, ""
-        self._disk.tier.seat.release(name)

@@ -232,7 +232,7 @@ def test_names_that_only_some_servers_take(fs, bucket, root):
 
 def test_a_server_may_lack_the_questions_about_a_bucket(fs, proxy, root, large):
     proxy.spoil(
-        lambda *_: Response(404, b"<!doctype html><title>404 Not Found</title>"),
+        lambda *_: faults.Response(404, b"<!doctype html><title>404 Not Found</title>"),
         when=lambda request: request.path.endswith(("/storageLayout", "/testPermissions")),
     )
     fs.mkdir(f"{root}/d")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 
+from warmfs.cache.disk.eviction import Newcomer
 from warmfs.cache.disk.folder import TRIAL, Folder, open_file, write_all
 from warmfs.cache.disk.seats import Seat
 from warmfs.cache.disk.space import Space
@@ -36,8 +37,8 @@ class Draft:
             else:
                 os.unlink(path)
 
-    def reserve(self, size: int, newcomer: str | None = None) -> None:
-        """Room to grow to `size`, by no more than at first. With its name to be, it may go on trial."""
+    def reserve(self, size: int, newcomer: Newcomer | None = None) -> None:
+        """Room to grow to `size`, by no more than at first. A `newcomer` may go on trial."""
         more = self._folder.cost(size) - self._reserved
         if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
             try:

@@ -17,6 +17,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from warmfs.cache.disk.folder import SHARDS, TRIAL, Folder, Found
 from warmfs.cache.disk.history import History
+from warmfs.cache.disk.seals import BLOCK_BYTES, Seal
 
 _WINDOW_SHARE = 1 / 16
 _SAMPLE_FILES = 4096
@@ -24,6 +25,9 @@ _VICTIM_SHARE = 1 / 32  # Of a sample.
 _LISTED_PER_SAMPLED = 8  # Listing a huge shard is paid for by a larger sample.
 _IDLE_FACTOR = 4
 _FACTS_SHARE = 1 / 16
+
+
+Newcomer = tuple[bytes, int]  # The identity of a block's object, and the block's offset in it.
 
 
 class Eviction:
@@ -39,9 +43,9 @@ class Eviction:
         self._on_trial: deque[Found] = deque()
         self._shortfall = 0.0  # Bytes by which the window is to grow; if negative, to shrink.
 
-    def goes_on_trial(self, name: str, total: int) -> bool:
+    def goes_on_trial(self, newcomer: Newcomer, total: int) -> bool:
         """`total` is what the cache would hold with the file."""
-        if total <= self._capacity - self._window or not (uses := self._history.recall(name)):
+        if total <= self._capacity - self._window or not (uses := self._history.recall(*newcomer)):
             return False
         now = time.time_ns()
         while True:
@@ -78,8 +82,9 @@ class Eviction:
                 passed.add(victim.path)
                 yield victim
 
-    def note_evicted(self, victim: Found) -> None:
-        self._history.remember(os.path.basename(victim.path), victim.status.st_atime_ns)
+    def remember(self, victim: Found, seal: Seal) -> None:
+        starts = range(seal.start, seal.start + seal.length, BLOCK_BYTES)
+        self._history.remember(seal.identity, starts, victim.status.st_atime_ns)
 
     def take_estimate(self) -> float | None:
         """Of all the bytes in the cache; once for each sample."""

@@ -1,11 +1,11 @@
-"""When evicted files were last used. It only steers eviction, so races and damage do no harm."""
+"""When evicted blocks were last used. It only steers eviction, so races and damage do no harm."""
 
 import os
 import struct
 import time
 from typing import NamedTuple
 
-from warmfs.cache.disk.folder import open_file
+from warmfs.cache.disk.folder import digest_of, open_file
 
 _ENTRY = struct.Struct("<4sqq")
 _BUCKET_BYTES = 256
@@ -15,7 +15,7 @@ _MOST_BYTES = 64 * 2**20
 
 
 class Uses(NamedTuple):
-    """In nanoseconds, at a file's last two evictions; 0 if there was only one."""
+    """In nanoseconds, at a block's last two evictions; 0 if there was only one."""
 
     last: int
     before: int
@@ -27,38 +27,37 @@ class History:
         self._buckets = max(int(min(limit * _SHARE_OF_LIMIT, _MOST_BYTES)) // _BUCKET_BYTES, 1)
         self.size = self._buckets * _BUCKET_BYTES
 
-    def recall(self, name: str) -> Uses | None:
+    def recall(self, identity: bytes, start: int) -> Uses | None:
         try:
             descriptor = open_file(self._path)
-        except FileNotFoundError:
+        except OSError:
             return None
         try:
-            return self._find(descriptor, name)[1]
+            return self._find(descriptor, digest_of(identity, start))[1]
+        except OSError:
+            return None
         finally:
             os.close(descriptor)
 
-    def remember(self, name: str, used_at: int) -> None:
+    def remember(self, identity: bytes, starts: range, used_at: int) -> None:
         descriptor = open_file(self._path, os.O_RDWR | os.O_CREAT)
         try:
             if os.fstat(descriptor).st_size > self.size:  # The limit was higher once.
                 os.ftruncate(descriptor, 0)
-            offset, uses = self._find(descriptor, name)
-            os.pwrite(descriptor, _ENTRY.pack(_tag(name), used_at, uses.last if uses else 0), offset)
+            for start in starts:
+                offset, uses = self._find(descriptor, key := digest_of(identity, start))
+                os.pwrite(descriptor, _ENTRY.pack(key[-4:], used_at, uses.last if uses else 0), offset)
         finally:
             os.close(descriptor)
 
-    def _find(self, descriptor: int, name: str) -> tuple[int, Uses | None]:
-        """The place of the name's entry, or else of the oldest in its bucket."""
-        start = int(name[8:24], 16) % self._buckets * _BUCKET_BYTES
+    def _find(self, descriptor: int, key: bytes) -> tuple[int, Uses | None]:
+        """The place of the key's entry, or else of the oldest in its bucket."""
+        start = int.from_bytes(key[:8], "little") % self._buckets * _BUCKET_BYTES
         size = _ENTRIES * _ENTRY.size
-        tag, now, ages = _tag(name), time.time_ns(), []
+        tag, now, ages = key[-4:], time.time_ns(), []
         bucket = _ENTRY.iter_unpack(os.pread(descriptor, size, start).ljust(size, b"\0"))
         for index, (other, last, before) in enumerate(bucket):
             if other == tag:
                 return start + index * _ENTRY.size, Uses(last, before)
             ages.append(abs(now - last))
         return start + ages.index(max(ages)) * _ENTRY.size, None
-
-
-def _tag(name: str) -> bytes:
-    return bytes.fromhex(name[24:32])

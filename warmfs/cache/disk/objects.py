@@ -13,10 +13,9 @@ from collections.abc import Hashable
 
 from warmfs.cache.disk.folder import Damaged, digest_of, open_file
 from warmfs.cache.disk.sealing import Sealing
-from warmfs.cache.disk.seals import PAGE_BYTES, Seal
+from warmfs.cache.disk.seals import BLOCK_BYTES, PAGE_BYTES, Seal
 from warmfs.cache.disk.tier import DiskTier
 
-BLOCK_BYTES = 16 * PAGE_BYTES
 # Each file has a fixed cost, so four blocks that arrive together make one larger block.
 LARGE_BLOCK_BYTES = 4 * BLOCK_BYTES
 
@@ -52,9 +51,14 @@ class DiskName:
         self.sums_name = f"{self._digest.hex()}.sums"  # Claimed while a whole file is assembled.
         self.is_assembling = False
 
+    @property
+    def stream_name(self) -> str:
+        """Claimed by the one who streams the object."""
+        return self.block_name(-1)
+
     def is_being_assembled(self) -> bool:
         """By another. Blocks are deleted as they go into a whole file, which appears only when complete."""
-        return not self.is_assembling and self.tier.is_claimed(self.sums_name)
+        return not self.is_assembling and self.tier.claims.is_claimed(self.sums_name)
 
     def block_name(self, offset: int, size: int = 0) -> str:
         size = size or self.block_size
@@ -132,7 +136,11 @@ class DiskObject(DiskName):
         """For the block at `start`, given that so many bytes are coming from there."""
         size, coming = self.block_size, min(coming, self.size - start)
         is_roomy = self.tier.limit >= _FEWEST_LARGE_BLOCKS * LARGE_BLOCK_BYTES
-        if is_roomy and size == BLOCK_BYTES and not start % LARGE_BLOCK_BYTES and coming >= LARGE_BLOCK_BYTES:
+        can_be_large = (
+            is_roomy and size == BLOCK_BYTES and not start % LARGE_BLOCK_BYTES and coming >= LARGE_BLOCK_BYTES
+        )
+        # A large block holds its room while it downloads, which the window for trials could not spare.
+        if can_be_large and (is_wanted or not self.tier.space.history.recall(self.identity, start)):
             size = LARGE_BLOCK_BYTES
         span = range(start, start + min(size, coming))
         return self.tier.sealing(self.block_name(start, size), self.identity, span, is_wanted=is_wanted)

@@ -27,7 +27,7 @@ class Sealing:
         self._draft = draft
         self._name = name
         self._identity = identity
-        self._span = span
+        self.span = span
         self._clock = clock
         self._report = report
         self._is_wanted = is_wanted  # Asked for by name, and so never put on trial.
@@ -35,7 +35,7 @@ class Sealing:
 
     @property
     def is_complete(self) -> bool:
-        return self.position == self._span.stop
+        return self.position == self.span.stop
 
     def add(self, data: memoryview) -> None:
         """The next bytes: whole pages, unless they are the last."""
@@ -52,14 +52,15 @@ class Sealing:
         self._draft.close()
 
     def _write(self, start: int, data: memoryview) -> None:
-        length = len(self._span)
-        if start == self._span.start:
-            self._draft.reserve(length + seals.seal_bytes(length), None if self._is_wanted else self._name)
+        length = len(self.span)
+        if start == self.span.start:
+            newcomer = None if self._is_wanted else (self._identity, start)
+            self._draft.reserve(length + seals.seal_bytes(length), newcomer)
         self._sums += seals.page_sums(self._identity, start, data)
         if not self.is_complete:
             self._draft.append(data)
             return
         self._draft.append(
-            data, self._sums + seals.footer(self._name, self._identity, self._span.start, length)
+            data, self._sums + seals.footer(self._name, self._identity, self.span.start, length)
         )
         self._draft.publish(self._name, self._clock.now_seconds())

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_digest
 from warmfs.cache.disk.folder import Damaged
 
 PAGE_BYTES = 64 * 1024
+BLOCK_BYTES = 16 * PAGE_BYTES
 
 _STEP_BYTES = 8 * PAGE_BYTES  # Checked while the processor still has them.
 _SUM_BYTES = 8

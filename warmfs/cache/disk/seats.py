@@ -1,7 +1,6 @@
-"""A process's place among those that share the folder, and what it holds there: claims and drafts.
+"""A process's place among those that share the folder, and what it leaves there if it dies.
 
-A seat is an empty file that its process keeps locked, so the system tells when that has died. A claim is a
-hard link to the seat, so whoever finds a claim can ask the same of it.
+A seat is an empty file that its process keeps locked, so the system tells when that has ended.
 """
 
 import contextlib
@@ -17,12 +16,6 @@ from typing import NamedTuple
 from warmfs import forks
 from warmfs.cache.disk.folder import SEATS, WORK, Folder, Found, open_file, try_lock
 from warmfs.cache.disk.ledger import SEAT_COUNT
-from warmfs.cache.pruner import Pruner
-from warmfs.clock import SYSTEM_CLOCK
-
-# These are real seconds, whatever the injected clock says: they measure other processes.
-STOPPED_SECONDS = 3  # A process with claims touches its seat every second.
-_STALLED_SECONDS = 30  # It gives that up if it gets nothing done for this long.
 
 _DRAFT = re.compile(r"(\d{1,3})-(\d{1,12})-[0-9a-f]{32}\.draft(\.\w{1,16}){0,2}", re.ASCII)
 _DRAFT_OR_CLAIM = re.compile(rf"{_DRAFT.pattern}|[0-9a-f]{{32}}\.claim", re.ASCII)
@@ -43,12 +36,10 @@ class Seat:
         self._taken: _Taken | None = None
         self.after_fork()
         forks.reset_in_children(self)
-        self._pulse = Pruner(self._beat, SYSTEM_CLOCK)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # Guards taking and leaving the seat.
-        self._claims: set[str] = set()
-        self._progress_at = 0.0
+        self.progress_at = 0.0
         self._random = random.Random()
         self._leave()
 
@@ -61,15 +52,15 @@ class Seat:
 
     def confirm(self) -> _Taken:
         """The seat, which is a new one if the old has gone with its folder."""
+        if taken := self._taken:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.lstat(self._folder.path(str(taken.number), SEATS)), taken.status):
+                    return taken
         with self._lock:
-            if self._taken:
-                with contextlib.suppress(FileNotFoundError):
-                    found = os.lstat(self._folder.path(str(self._taken.number), SEATS))
-                    if os.path.samestat(found, self._taken.status):
-                        return self._taken
+            if taken and taken is self._taken:
                 self._report(FileNotFoundError(errno.ENOENT, "The folder was deleted", self._folder.root))
                 self._leave()
-            return self._take()
+            return self._taken or self._take()
 
     def recover(self, error: FileNotFoundError) -> None:
         """After finding that some of the folder is gone."""
@@ -84,49 +75,16 @@ class Seat:
         )
 
     def note_progress(self) -> None:
-        self._progress_at = time.monotonic()
+        self.progress_at = time.monotonic()
 
-    def claim(self, name: str) -> bool:
-        """Become the one who fetches this file, unless a running process is."""
-        self._pulse.start()
-        self.note_progress()
-        if not self._claims:
-            with self._lock:
-                os.utime(self.confirm().descriptor)
-        path = self._claim_path(name)
-        for _ in range(2):
-            try:
-                os.link(self._folder.path(str(self.number()), SEATS), path)
-            except FileExistsError:
-                if self.is_claimed(name):
-                    return False
-            except FileNotFoundError as error:
-                self.recover(error)
-            else:
-                self._claims.add(name)
-                return True
-        return False
+    def touch(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._taken:
+                os.utime(self._taken.descriptor)
 
-    def release(self, name: str) -> None:
-        if name in self._claims:
-            self._claims.discard(name)
-            with contextlib.suppress(OSError):
-                path = self._claim_path(name)
-                if self._taken and os.path.samestat(os.lstat(path), self._taken.status):
-                    os.unlink(path)
-
-    def is_claimed(self, name: str) -> bool:
-        """A claim whose holder has died or stopped is broken on the way."""
-        path = self._claim_path(name)
-        try:
-            status, is_alive = _probe(path)
-            if is_alive and abs(time.time() - status.st_mtime) < STOPPED_SECONDS:
-                return True
-            if os.path.samestat(status, os.lstat(path)):
-                os.unlink(path)
-        except FileNotFoundError:
-            pass
-        return False
+    def is_ours(self, status: os.stat_result) -> bool:
+        taken = self._taken
+        return taken is not None and os.path.samestat(status, taken.status)
 
     def most_drafted(self) -> int:
         """The most that the ledger can hold for all drafts, and for the files being evicted for them."""
@@ -144,7 +102,7 @@ class Seat:
             key = holder if draft else file.status.st_ino
             if key not in is_alive:
                 try:
-                    is_alive[key] = _probe(holder)[1]
+                    is_alive[key] = probe(holder)[1]
                 except FileNotFoundError:
                     if not draft:
                         continue  # It has just been released.
@@ -155,9 +113,6 @@ class Seat:
 
     def _work(self) -> list[Found]:
         return list(self._folder.files(WORK, self._folder.names(WORK, _DRAFT_OR_CLAIM)))
-
-    def _claim_path(self, name: str) -> str:
-        return self._folder.path(f"{name[:32]}.claim", WORK)
 
     def _take(self) -> _Taken:
         self._folder.prepare()
@@ -190,13 +145,8 @@ class Seat:
         if taken:
             os.close(taken.descriptor)
 
-    def _beat(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            if self._taken and self._claims and time.monotonic() - self._progress_at < _STALLED_SECONDS:
-                os.utime(self._taken.descriptor)
 
-
-def _probe(path: str) -> tuple[os.stat_result, bool]:
+def probe(path: str) -> tuple[os.stat_result, bool]:
     """A seat's status, and whether a process holds it."""
     descriptor = open_file(path)
     try:

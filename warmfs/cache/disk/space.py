@@ -12,10 +12,11 @@ from collections.abc import Callable
 
 from warmfs import forks
 from warmfs.cache.disk.account import Account
-from warmfs.cache.disk.eviction import Eviction
-from warmfs.cache.disk.folder import SHARDS, Folder, open_file, try_lock
+from warmfs.cache.disk.eviction import Eviction, Newcomer
+from warmfs.cache.disk.folder import SHARDS, Folder, Found, open_file, try_lock
 from warmfs.cache.disk.history import History
 from warmfs.cache.disk.ledger import LEDGER_BYTES
+from warmfs.cache.disk.seals import Seal
 from warmfs.cache.disk.seats import Seat
 from warmfs.clock import Clock
 
@@ -38,19 +39,19 @@ class Space:
         self._clock = clock
         self._report = report
         self.account = Account(folder, seat, clock, report)
-        self._history = History(f"{folder.root}/history", limit)
+        self.history = History(f"{folder.root}/history", limit)
         # Under a tiny limit, the fixed files would leave too little if they all counted.
-        self.capacity = limit - self._history.size - max(_FIXED_BYTES - limit / 16, 0)
+        self.capacity = limit - self.history.size - max(_FIXED_BYTES - limit / 16, 0)
         self.evictions = 0
         self._is_first = True
         self.after_fork()
         forks.reset_in_children(self)
 
     def after_fork(self) -> None:
-        self._eviction = Eviction(self._folder, self._history, self.capacity)
+        self._eviction = Eviction(self._folder, self.history, self.capacity)
 
-    def reserve(self, cost: int, newcomer: str | None = None) -> bool:
-        """Make room for a draft, or raise `NoRoom`. Returns whether the file `newcomer` goes on trial."""
+    def reserve(self, cost: int, newcomer: Newcomer | None = None) -> bool:
+        """Make room for a draft, or raise `NoRoom`. Returns whether the `newcomer` goes on trial."""
         if cost > self.capacity:
             raise NoRoom("It is larger than cache_dir_bytes")
         if self._is_first:  # A short process may end before its pruner's first pass.
@@ -118,10 +119,12 @@ class Space:
                 and self.account.recount() <= most
             ):
                 return
+            seal = _seal_of_block(victim)
             if self.remove(victim.path, even_in_use=False):
                 self.evictions += 1
                 with contextlib.suppress(OSError):
-                    self._eviction.note_evicted(victim)
+                    if seal:
+                        self._eviction.remember(victim, seal)
                 if (excess := excess - self._folder.cost(victim.status.st_size)) <= 0:
                     return
         if self.account.recount() > most:
@@ -136,3 +139,12 @@ class Space:
             return 0
         self._report(OSError(errno.ENOSPC, "The disk is nearly full", self._folder.root))
         return min(lacking, 2 * cost)
+
+
+def _seal_of_block(file: Found) -> Seal | None:
+    """The history goes by it and not by the name, so that a new version is not taken for one that is back."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        if file.path.endswith(".block"):
+            cleanup.callback(os.close, descriptor := open_file(file.path))
+            return Seal.read(descriptor, file.status.st_size, file.path)
+    return None

@@ -1,7 +1,6 @@
 """Sealed files by name. Whatever goes wrong here is a miss and a warning, never the reader's error."""
 
 import contextlib
-import math
 import os
 import stat
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from warmfs.cache.disk import seals
+from warmfs.cache.disk.claims import Claims
 from warmfs.cache.disk.drafts import Draft
 from warmfs.cache.disk.folder import TRIAL, Damaged, Folder, digest_of, open_file
 from warmfs.cache.disk.sealing import Sealing
@@ -18,13 +18,10 @@ from warmfs.cache.disk.seats import Seat
 from warmfs.cache.disk.space import Space
 from warmfs.cache.disk.warnings import Warnings
 from warmfs.cache.pruner import Pruner
-from warmfs.cancellation import raise_if_cancelled
 from warmfs.clock import Clock
 from warmfs.errors import logger
 
 T = TypeVar("T")
-
-_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.002, 0.05
 
 
 class DiskTier:
@@ -36,6 +33,7 @@ class DiskTier:
         self.clock = clock
         self.report = Warnings(cache_dir, clock).report
         self.seat = Seat(self.folder, self.report)
+        self.claims = Claims(self.folder, self.seat, limit, self.report)
         self.space = Space(self.folder, self.seat, limit, clock, self.report)
         self._max_age = max_age
         try:
@@ -147,27 +145,6 @@ class DiskTier:
             self.remove(f"{identity.hex()}.facts")
         else:
             self.store(f"{identity.hex()}.facts", identity, 0, memoryview(data), is_wanted=True)
-
-    def claim(self, name: str) -> bool:
-        """False if a running process is fetching the file. If claims fail, everyone fetches."""
-        try:
-            return self.seat.claim(name)
-        except OSError as error:
-            self.report(error)
-            return True
-
-    def is_claimed(self, name: str) -> bool:
-        with contextlib.suppress(OSError):
-            return self.seat.is_claimed(name)
-        return False
-
-    def wait(self, name: str, until: Callable[[], bool] = lambda: False, seconds: float = math.inf) -> None:
-        """For as long as the file is claimed by a process that is getting on."""
-        pause, waited = _FIRST_POLL_SECONDS, 0.0
-        while waited < seconds and self.is_claimed(name) and not until():
-            raise_if_cancelled()
-            time.sleep(pause)  # Another process takes real time, whatever the injected clock says.
-            waited, pause = waited + pause, min(pause * 1.5, _LONGEST_POLL_SECONDS)
 
     def _inspect(
         self, descriptor: int, path: str, identity: bytes, use: Callable[[Seal], T], *, renew: bool

@@ -11,8 +11,8 @@ from warmfs.buffers import allocate
 from warmfs.cache.disk import seals
 from warmfs.cache.disk.drafts import Draft
 from warmfs.cache.disk.folder import Damaged, open_file, try_lock
-from warmfs.cache.disk.objects import BLOCK_BYTES, DiskObject
-from warmfs.cache.disk.seals import Seal
+from warmfs.cache.disk.objects import DiskObject
+from warmfs.cache.disk.seals import BLOCK_BYTES, Seal
 
 
 def pin(disk: DiskObject, holding: contextlib.ExitStack) -> str | None:
