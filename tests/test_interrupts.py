@@ -17,7 +17,7 @@ def interrupted_everywhere(work, *modules):
 
         def interrupt(frame, event, argument, point=point, events=events):
             # Python delivers signals on entering a function, and after a call to a built-in one.
-            is_ours = frame.f_globals["__name__"].startswith(modules)
+            is_ours = frame.f_globals["__name__"].startswith(modules) and frame.f_code.co_name != "__del__"
             if event in ("call", "c_return") and is_ours and next(events) == point:
                 raise KeyboardInterrupt
 

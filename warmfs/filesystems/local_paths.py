@@ -81,9 +81,8 @@ def _chunks(source: Source, disk: DiskObject | None) -> Iterator[memoryview]:
     for start in range(0, size, len(buffer) or 1):
         chunk = buffer[: size - start]
         if disk:
-            with contextlib.closing(
-                DiskRun(source.backend, source.entry, disk, start, start + len(chunk))
-            ) as run:
+            run = DiskRun(source.backend, source.entry, disk, start, start + len(chunk))
+            with contextlib.closing(run):
                 run.read_into(start, chunk)
         else:
             source.read_into(start, chunk)

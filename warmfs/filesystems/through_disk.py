@@ -134,15 +134,12 @@ class DiskRun:
         self._download.read_into(block, data)
         self._backend.stats.bytes_fetched += len(data)
         self._backend.stats.disk_misses += 1
-        coming, self._coming = (
-            self._coming.stop - block,
-            range(block, self._coming.stop, self._coming.step)[1:],
-        )
+        self._coming = range(block + self._coming.step, self._coming.stop, self._coming.step)
         if not self._coming:
             self._download.close()  # It holds a request slot.
         if not self._sealing or self._sealing.position != block:
             self._drop_sealing()
-            self._sealing = self._disk.sealing(block, coming, is_wanted=self.is_wanted)
+            self._sealing = self._disk.sealing(block, self._coming.stop - block, is_wanted=self.is_wanted)
         self._sealing.add(data)
         self.is_kept &= self._sealing.is_kept
         if self._sealing.is_complete:

@@ -133,4 +133,6 @@ class Claimant:
         for name in self._names.copy():
             self.release(name)
 
-    __del__ = close
+    def __del__(self) -> None:
+        if getattr(self, "_names", None):  # Ctrl-C came before `close`, or a stream was dropped.
+            self.close()
