@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warmfs.buffers import allocate
 from warmfs.cache.blocks import Block, FileKey
+from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.through_disk import Busy, DiskRun
@@ -161,7 +162,7 @@ class ObjectVersion:
                 self._note_disk_hit()
             return []
 
-        step = max(REQUEST_BYTES // size, 1)
+        step = max(LARGE_BLOCK_BYTES // size, 1)
         groups = [indexes[first : first + step] for first in range(0, len(indexes), step)]
         return [index for missed in self.backend.workers.map(read, groups) for index in missed]
 
