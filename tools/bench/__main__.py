@@ -21,7 +21,7 @@ MIB = 2**20
 SPEED_TARGET = 4
 UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
 
-SECTIONS = ["speed", "memory", "disk", "eviction"]
+SECTIONS = ["speed", "memory", "sharing", "disk", "scale", "eviction"]
 SPEED = {
     "whole_read": "`cat_file`, 512 MiB",
     "half_read": "`cat_file`, 256 MiB, kept in the cache",
@@ -48,6 +48,7 @@ class Bench:
         self.folder = folder
         self.repeats = repeats
         self.misses: list[str] = []
+        self._disk = DiskBench(endpoint, folder, repeats, self.misses)
 
     def measure(self, workload: str, *clients: tuple[str, dict]) -> list[dict[str, float]]:
         rounds = [[self._run(workload, *client) for client in clients] for _ in range(self.repeats)]
@@ -96,8 +97,14 @@ class Bench:
             if run["most_growth"] > limit:
                 self.misses.append(f"{label} grew the process by more than {limit // MIB} MiB")
 
+    def sharing(self) -> None:
+        self._disk.sharing()
+
     def disk(self) -> None:
-        self.misses += DiskBench(self.endpoint, self.folder, self.repeats).run()
+        self._disk.cold_and_warm()
+
+    def scale(self) -> None:
+        self._disk.many_objects()
 
     def eviction(self) -> None:
         self.misses += eviction.run()

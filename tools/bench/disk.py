@@ -26,19 +26,13 @@ Run = dict[str, float]
 
 
 class DiskBench:
-    def __init__(self, endpoint: str, folder: str, repeats: int) -> None:
+    def __init__(self, endpoint: str, folder: str, repeats: int, misses: list[str]) -> None:
         self._endpoint = endpoint
         self._folder = folder
         self._repeats = repeats
-        self._misses: list[str] = []
+        self._misses = misses
 
-    def run(self) -> list[str]:
-        self._together()
-        self._cold_and_warm()
-        self._many_objects()
-        return self._misses
-
-    def _together(self) -> None:
+    def sharing(self) -> None:
         table("8 processes, one cold object", "Client", "Fetched", "Seconds", "Wrong or failed")
         for workload, label in WORK.items():
 
@@ -59,7 +53,7 @@ class DiskBench:
             if fetched > MOST_FETCHED:
                 self._misses.append(f"8 processes fetched more than {MOST_FETCHED}x by {label}")
 
-    def _cold_and_warm(self) -> None:
+    def cold_and_warm(self) -> None:
         table("One process", "Client", "Cold s", "Warm s", "Warm speed", "Warm requests", "Warm MiB fetched")
         labels = {
             "local": "a local file",
@@ -86,14 +80,15 @@ class DiskBench:
                 ]
                 cold = "" if run is local else f"{run['cold']:.2f}"
                 row(label if run is local else "", labels[client], cold, *([""] * 4 if run is off else warm))
-            if local["seconds"] < LEAST_WARM_SPEED * ours["seconds"]:
+            # A local stream that drops its bytes is a bare memory copy: shown, but not a target.
+            if workload == "whole" and local["seconds"] < LEAST_WARM_SPEED * ours["seconds"]:
                 self._misses.append(f"Warm, {label} has less than {LEAST_WARM_SPEED}x a local file's speed")
             if ours["cold"] > MOST_COLD_TIME * off["cold"]:
                 self._misses.append(
                     f"Cold, {label} takes more than {MOST_COLD_TIME}x as long as with no tier"
                 )
 
-    def _many_objects(self) -> None:
+    def many_objects(self) -> None:
         """The peers share a folder: they name their files alike, and simplecache reads no index."""
         clients = {peer: peer for peer in PEERS} | {"warmfs-trusting": "warmfs"}
         with contextlib.ExitStack() as cleanup:

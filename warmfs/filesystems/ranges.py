@@ -137,7 +137,7 @@ class ObjectVersion:
     def disk_has(self, index: int, *, follows_one: bool) -> bool:
         """If so, it starts to load. A block that `follows_one` of this version is taken to be of it too."""
         start = index * self._block_size
-        if self.disk is None or not self.disk.may_have(start, will_read=True):
+        if self.disk is None or not self.disk.preload(start):
             return False
         return follows_one or self.disk.has(start, min(start + self._block_size, self.entry.size))
 
@@ -163,6 +163,8 @@ class ObjectVersion:
             return []
 
         step = max(LARGE_BLOCK_BYTES // size, 1)
+        if len(indexes) > step and not disk.may_have(indexes[0] * size):
+            return indexes  # Looking for them all would only hold up the requests.
         groups = [indexes[first : first + step] for first in range(0, len(indexes), step)]
         return [index for missed in self.backend.workers.map(read, groups) for index in missed]
 

@@ -6,6 +6,7 @@ Nobody waits for a claim while holding another, so processes cannot wait for eac
 import contextlib
 import math
 
+from warmfs import forks
 from warmfs.buffers import allocate
 from warmfs.cache.disk.claims import Claimant
 from warmfs.cache.disk.objects import DiskName, DiskObject
@@ -16,6 +17,8 @@ from warmfs.stores.base import Download, Entry
 
 _MOST_WAITS = 2  # After that, the block is evidently not being kept, and taking turns only wastes time.
 _LONGEST_WAIT_SECONDS = 60  # For one block, even from a process that gets on with others.
+# Guards nothing. Threads that take turns start their requests sooner than if all went step by step.
+_claiming = forks.Lock()
 
 
 class Busy(Exception):
@@ -122,11 +125,12 @@ class DiskRun:
     def _claim_following(self, first: int) -> None:
         size, end = self._disk.block_size, min(self.end, self.entry.size)
         stop = first + size
-        while stop < end and self._claimant.take(name := self._disk.block_name(stop)):
-            if self._disk.has_block(stop):
-                self._claimant.release(name)
-                break
-            stop += size
+        with _claiming:
+            while stop < end and self._claimant.take(name := self._disk.block_name(stop)):
+                if self._disk.has_block(stop):
+                    self._claimant.release(name)
+                    break
+                stop += size
         self._coming = range(first, stop, size)
 
     def _receive(self, block: int, data: memoryview) -> None:

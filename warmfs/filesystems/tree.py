@@ -262,7 +262,8 @@ class SavingTree(Tree):
     def fresh_stat(self, name: str) -> Entry:
         asked = self.saved.now()
         entry = super().fresh_stat(name)
-        self.saved.save_stat(asked, entry)
+        if entry.is_directory:  # A file's is saved with its bytes.
+            self.saved.save_stat(asked, entry)
         return entry
 
     def _fresh_listing(self, prefix: str, *, recursive: bool) -> tuple[Entry, ...]:

@@ -50,6 +50,7 @@ class DiskName:
         self._digest = digest_of(key)
         self.sums_name = f"{self._digest.hex()}.sums"  # Claimed while a whole file is assembled.
         self.is_assembling = False
+        self._preloaded = range(0)
 
     @property
     def stream_name(self) -> str:
@@ -65,11 +66,19 @@ class DiskName:
         place = b"%b%d-%d" % (self._digest, size, offset // size)
         return f"{hashlib.blake2b(place, digest_size=16).hexdigest()}.block"
 
-    def may_have(self, offset: int, *, will_read: bool = False) -> bool:
-        """With `will_read`, the system starts to load the block."""
-        look = self.tier.preload if will_read else self.tier.is_present
-        is_in_block = any(look(self.block_name(offset, size)) for size in self._block_sizes)
-        return is_in_block or self.tier.is_present(self.sums_name)
+    def may_have(self, offset: int) -> bool:
+        names = (self.block_name(offset, size) for size in self._block_sizes)
+        return any(map(self.tier.is_present, names)) or self.tier.is_present(self.sums_name)
+
+    def preload(self, offset: int) -> bool:
+        """Like `may_have`, and the system starts to load the block."""
+        if offset in self._preloaded:
+            return True
+        for size in self._block_sizes:
+            if self.tier.preload(self.block_name(offset, size)):
+                self._preloaded = range(offset - offset % size, offset - offset % size + size)
+                return True
+        return self.tier.is_present(self.sums_name)
 
 
 class DiskObject(DiskName):
