@@ -148,7 +148,7 @@ def test_files_deleted_by_hand_give_their_room_back(connect, store, root, cache_
 
 
 @pytest.mark.parametrize(
-    "call", ["writev", "pwrite", "link", "mkdir", "utime", "statvfs", "listdir", "preadv"]
+    "call", ["write", "pwrite", "link", "mkdir", "utime", "statvfs", "listdir", "preadv"]
 )
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
 def test_a_failing_disk_fails_no_read(connect, path, cache_dir, monkeypatch, call, code, warnings):

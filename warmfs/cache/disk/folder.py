@@ -17,6 +17,8 @@ SEATS = "seats"
 
 _SMALLEST_UNIT, _LARGEST_UNIT = 4096, 65536
 _DIRECTORY_ENTRY_BYTES = 96
+# Linux backs a larger write with contiguous memory, which a virtual machine must often ask its host for.
+_WRITE_BYTES = 256 * 1024
 _CACHED = re.compile(r"[0-9a-f]{32}\.(block|sums|facts|whole(\.\w{1,16}){0,2})", re.ASCII)
 
 
@@ -56,11 +58,10 @@ def try_lock(descriptor: int, *, shared: bool) -> bool:
 
 
 def write_all(descriptor: int, *parts: bytes | memoryview) -> None:
-    written = os.writev(descriptor, parts) if parts else 0
     for part in parts:
-        rest, written = memoryview(part)[written:], max(written - len(part), 0)
-        while rest:  # After a short write, the next one tells the cause.
-            rest = rest[os.write(descriptor, rest) :]
+        rest = memoryview(part)
+        while rest:
+            rest = rest[os.write(descriptor, rest[:_WRITE_BYTES]) :]
 
 
 class Folder:
