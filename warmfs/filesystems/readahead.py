@@ -28,9 +28,7 @@ class ReadAhead:
         self._frontier = 0  # The first block that has not been asked for.
         self._next_check = 0  # The position at which there may be enough to ask for.
         self._held: deque[Block] = deque()
-        self._on_disk: set[int] = (
-            set()
-        )  # Blocks of the window that lie there, or that another process brings.
+        self._on_disk: set[int] = set()  # Blocks of the window that are, or that another process brings.
         self._scope: Scope | None = None
 
     def observe(self, start: int, end: int) -> None:
@@ -67,7 +65,7 @@ class ReadAhead:
         following = -(-self._end // block_size)
         # Blocks that were asked for can be lost: to the pruner, a failed request or a fork.
         is_lost = not self._pool.find(self._source.key, following) and following not in self._on_disk
-        self._on_disk.discard(following - 1)
+        self._on_disk.difference_update(range(self._start // block_size, following))
         self._frontier = following if is_lost else max(self._frontier, following)
         if self._frontier >= self._block_count:
             self._pool.end_read_ahead(id(self))
