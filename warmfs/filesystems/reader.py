@@ -151,7 +151,8 @@ class Reader(Described, io.BufferedIOBase):
     def close(self) -> None:
         self._is_ready = False
         self._lines = b""
-        self._ahead.stop()
+        if hasattr(self, "_ahead"):  # A file is closed when collected, even if Ctrl-C cut its making short.
+            self._ahead.stop()
         super().close()
 
     def __reduce__(self) -> tuple[Any, ...]:
