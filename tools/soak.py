@@ -20,6 +20,7 @@ import threading
 from pathlib import Path
 
 import warmfs
+from tools.disk_usage import usage
 
 KIB, MIB = 2**10, 2**20
 SIZES = [100, 70 * KIB, MIB, 2 * MIB + 17, 3 * MIB, 5 * MIB + 1] * 4
@@ -93,14 +94,6 @@ def read_forever(folder: Path, limit: int, seed: int, versions, pipe) -> None:
         version = int.from_bytes(data[:8])
         is_right = oldest <= version and data == content(index, version)[start : start + len(data)]
         pipe.send(fs.stats().disk_hits - hits if data and is_right else f"wrong bytes in {index} at {start}")
-
-
-def usage(folder: Path) -> int:
-    sizes = {}
-    for path in folder.rglob("*"):
-        status = path.lstat()
-        sizes[status.st_ino] = max(status.st_size, status.st_blocks * 512)
-    return sum(sizes.values())
 
 
 class Soak:

@@ -1,6 +1,5 @@
 """The cache folder, as a user's tools see it."""
 
-import contextlib
 import os
 
 
@@ -10,17 +9,6 @@ def files_in(folder, pattern="*"):
 
 def blocks_in(folder):
     return files_in(folder, "*.block")
-
-
-def usage(folder):
-    """As `du` counts it, but with sparse files at their full size."""
-    sizes = {}
-    for parent, directories, names in os.walk(folder):
-        for name in directories + names:
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(os.path.join(parent, name))
-                sizes[status.st_ino] = max(status.st_size, status.st_blocks * 512)
-    return sum(sizes.values())
 
 
 def flip(path, offset):

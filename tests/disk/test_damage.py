@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from tests.disk.folders import blocks_in, files_in, flip, usage
+from tests.disk.folders import blocks_in, files_in, flip
 from tests.helpers import KIB, MIB, random_bytes
+from tools.disk_usage import usage
 
 DATA = random_bytes(2 * MIB + 1000)
 

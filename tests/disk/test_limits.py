@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from tests.disk.folders import blocks_in, files_in, usage
+from tests.disk.folders import blocks_in, files_in
 from tests.helpers import KIB, MIB, random_bytes
+from tools.disk_usage import usage
 from warmfs.cache.disk import objects
 from warmfs.cache.disk.tier import DiskTier
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.disk.folders import blocks_in, files_in, usage
+from tests.disk.folders import blocks_in, files_in
 from tests.helpers import MIB, in_threads, random_bytes, start_fork
+from tools.disk_usage import usage
 
 DATA = random_bytes(3 * MIB + 1000)
 

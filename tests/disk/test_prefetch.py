@@ -5,8 +5,8 @@ import pytest
 from fsspec.callbacks import Callback
 
 import warmfs
-from tests.disk.folders import usage
 from tests.helpers import KIB, MIB, random_bytes
+from tools.disk_usage import usage
 from warmfs.stores.memory import MemoryStore
 
 NAMES = ["a.npy", "b.npy", "empty.npy", "sub/c.npy", "sub/deep/d.txt", *(f"many/{n}" for n in range(20))]

@@ -17,6 +17,7 @@ class Progress:
     def __init__(self, callback: Any, lock: "threading.RLock | None" = None) -> None:
         self._callback = DEFAULT_CALLBACK if callback is None else callback
         self._lock = lock or threading.RLock()  # One call at a time into the callback and its branches.
+        self._advanced = 0
 
     def set_size(self, size: int | None) -> None:
         with self._lock:
@@ -24,7 +25,13 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         with self._lock:
+            self._advanced += amount
             self._callback.relative_update(amount)
+
+    def start_over(self) -> None:
+        """Take back what was counted, for an object that has changed and is read again."""
+        if self._advanced:
+            self.advance(-self._advanced)
 
     def run(self, workers: Workers, steps: Sequence[Step], work: "Callable[[Step, Progress], R]") -> list[R]:
         """Count the steps as they finish. Each gets a branch to count its bytes on."""

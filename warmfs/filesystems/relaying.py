@@ -22,31 +22,25 @@ class Outlet(NamedTuple):
 def relay(lookups: Lookups, name: str, outlet: Outlet, draft: Draft, progress: Progress) -> Entry:
     """The target appears whole or not at all. Returns the version that it is a copy of, with its size."""
     store, backend, part_size = outlet
-    counts: list[int] = []
-
-    def count(size: int) -> None:
-        counts.append(size)
-        progress.advance(size)
 
     def attempt() -> Entry:
         source, head = lookups.read(name, slice(0, PartSizes(store.limits, part_size, None).size(1)))
         size = source.size if isinstance(source, Stream) else source.entry.size
         progress.set_size(size)
-        if counts:
-            count(-sum(counts))
+        progress.start_over()
         if len(head) == size:
-            count(size)
+            progress.advance(size)
             store.put(draft, memoryview(head))
             return source.entry
         sizes = PartSizes(store.limits, part_size, size)
         with PartUpload(store, backend.workers, backend.part_buffers, draft, sizes, None) as parts:
             if len(head) == parts.next_size:  # A huge object needs larger parts than was assumed.
-                count(len(head))
+                progress.advance(len(head))
                 parts.send_view(memoryview(head))
             if isinstance(source, Stream):
-                _send_in_order(source, parts, count)
+                _send_in_order(source, parts, progress.advance)
             else:
-                _send_in_parallel(source, parts, count)
+                _send_in_parallel(source, parts, progress.advance)
             parts.complete()
         return source.entry._replace(size=parts.offset)
 

@@ -42,20 +42,14 @@ def prefetch(
 
     def warm_one(step: Step, branch: Progress) -> None:
         name = step.source.name
-        counted: list[int] = []
-
-        def count(size: int) -> None:
-            counted.append(size)
-            branch.advance(size)
 
         def attempt() -> bool:
-            if counted:
-                count(-sum(counted))
+            branch.start_over()
             with lookups.for_keeping(name) as (source, opened, _):
                 branch.set_size(source.entry.known_size)
                 if is_private(source.entry.version):
                     causes[name] = "the store gives it no version"
-                return warm(source, opened, shares[name], count)
+                return warm(source, opened, shares[name], branch.advance)
 
         if restarting(attempt):
             del causes[name]

@@ -1,6 +1,6 @@
 """The byte limit, across processes.
 
-Bytes enter the ledger before their file is made and leave it after that is deleted, so a process that is
+Bytes enter the ledger before they are written and leave it after they are deleted, so a process that is
 killed in between can only make the cache seem fuller than it is, until the next count.
 """
 
