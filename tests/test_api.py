@@ -27,7 +27,7 @@ def test_the_public_names():
 
 
 def test_imports_point_down():
-    layers = {"api": 3, "__init__": 3, "gfile": 3, "filesystems": 2, "stores": 1, "cache": 1}
+    layers = {"api": 3, "__init__": 3, "gfile": 3, "checkpoint": 3, "filesystems": 2, "stores": 1, "cache": 1}
     package = Path(warmfs.__file__).parent
     for source in package.rglob("*.py"):
         own = source.relative_to(package).parts[0].removesuffix(".py")

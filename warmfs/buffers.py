@@ -1,10 +1,12 @@
 """Memory for bytes in transit."""
 
 import contextlib
+import ctypes
 import mmap
 from typing import Any
 
 _SMALLEST_MAPPING = 128 * 1024
+_HUGE_PAGE = 2 * 1024 * 1024
 
 
 def allocate(size: int, *, huge_pages: bool = False) -> memoryview:
@@ -17,6 +19,13 @@ def allocate(size: int, *, huge_pages: bool = False) -> memoryview:
         with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels have them.
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(mapping)
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """For untouched memory that another library allocated. Filling it then takes far fewer page faults."""
+    start, end = address + -address % _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
+    if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
 
 
 def as_bytes(data: Any) -> memoryview:

@@ -78,12 +78,17 @@ def parse_seconds(value: object) -> float:
     return _quantity(value, _TIME_UNITS, "seconds, or a time such as 0, 30s, 5m, 2h or inf")
 
 
-def _concurrency(value: object) -> int:
+def parse_count(value: object) -> int:
     expected = "a whole number from 1 up"
-    count = min(_quantity(value, {"": 1}, expected), _MOST_REQUESTS)
-    if count < 1 or count % 1:
+    count = _quantity(value, {"": 1}, expected)
+    if not 1 <= count < math.inf or count % 1:
         raise ValueError(f"expected {expected}, not {value!r}")
     return int(count)
+
+
+def _concurrency(value: object) -> int:
+    is_past_limit = _quantity(value, {"": 1}, "a whole number from 1 up") > _MOST_REQUESTS
+    return _MOST_REQUESTS if is_past_limit else parse_count(value)
 
 
 def _folder(value: object) -> str:
@@ -209,6 +214,13 @@ def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "
                 f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(sorted(known)) or 'none'}."
             )
             raise ValueError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def refuse_near_misses(given: Collection[str], own: Collection[str], synonyms: Mapping[str, str]) -> None:
+    """For a function with arguments of its `own`, which hands the rest on as options."""
+    for name in given:
+        for meant in [synonyms[name]] if name in synonyms else _closest(name.lower(), own, cutoff=0.75):
+            raise ValueError(f"Unknown option {name!r}. Did you mean {meant!r}?")
 
 
 _VARIABLE_PARSERS: dict[str, Parser] = {

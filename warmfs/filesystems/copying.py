@@ -114,9 +114,9 @@ class Copier(NamedTuple):
                 target.stats.bytes_uploaded += copied.size
                 return copied
             try:
-                return _copy_version(target, source, draft)
+                return copy_version(target, source, draft)
             except ObjectChangedError:
-                return restarting(lambda: _copy_version(target, target.store.stat(source.name), draft))
+                return restarting(lambda: copy_version(target, target.store.stat(source.name), draft))
         except Exception as error:
             logger.warning("Nothing was copied to %r: %s", target.store.url(draft.name), describe(error))
             raise
@@ -137,7 +137,7 @@ class Copier(NamedTuple):
         return real
 
 
-def _copy_version(backend: Backend, source: Entry, draft: Draft) -> Entry:
+def copy_version(backend: Backend, source: Entry, draft: Draft) -> Entry:
     store, limits = backend.store, backend.store.limits
     if source.size <= limits.max_whole_copy and store.copy(source, draft):
         return source

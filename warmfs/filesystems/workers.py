@@ -86,8 +86,8 @@ class Workers:
                     self._spare += 1
         return task
 
-    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Apply `function` in parallel; the calling thread takes the first item.
+    def map(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> list[R]:
+        """Apply `function` in parallel, on at `most` so many threads; the calling one takes the first item.
 
         The first error cancels the rest, and is raised once none of it is running.
         """
@@ -96,7 +96,7 @@ class Workers:
         batch = _Batch(function, items)
         helpers: list[Task] = []
         try:
-            for _ in range(min(len(items), self.limit) - 1):
+            for _ in range(min(len(items), self.limit, most or self.limit) - 1):
                 self.submit(batch.drain, helpers)
             batch.drain(first=0)
             for helper in helpers:

@@ -126,6 +126,8 @@ class Limits:
     max_whole_copy: int = 512 * MIB  # Larger objects are copied in parallel parts.
     max_copied_part: int | None = None  # If set, copied parts need not be the size of the others.
     max_delete_batch: int = 1000
+    has_conditions: bool = True  # If not, they are checked just before, and hold within one process only.
+    has_own_copy: bool = True  # If not, a copy's bytes pass through this process.
 
 
 class Download(Protocol):

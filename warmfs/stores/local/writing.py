@@ -24,6 +24,19 @@ def make_parents(name: str) -> None:
         raise os_error(errno.ENOTDIR, name) from None
 
 
+@contextlib.contextmanager
+def _locked(directory: str) -> Iterator[None]:
+    """Extends `_publishing` to other processes, where the system and the mount have such locks."""
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            cleanup.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child shares the descriptor.
+        yield
+
+
 class LocalUpload:
     def __init__(self, draft: Draft, *, durable: bool) -> None:
         self._name = draft.name
@@ -62,7 +75,10 @@ class LocalUpload:
                 os.link(self._unfinished, self._target)  # Unlike a rename, this refuses to replace.
                 os.unlink(self._unfinished)
                 return
-            with _publishing:
+            with (
+                _publishing,
+                _locked(os.path.dirname(self._target)) if condition else contextlib.nullcontext(),
+            ):
                 current = stat_entry(self._target) if condition and os.path.exists(self._target) else None
                 check_condition(condition, current, self._name)
                 os.replace(self._unfinished, self._target)

@@ -31,7 +31,7 @@ _MISSING = (FileNotFoundError, NotADirectoryError)
 class WrappedStore(Store):
     """Names are the inner filesystem's own. Its default `mv` and `rm` take patterns, so are not used."""
 
-    limits = Limits(max_delete_batch=8)
+    limits = Limits(max_delete_batch=8, has_conditions=False, has_own_copy=False)
 
     def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
         self._inner = Inner(fs, concurrency, stats)

@@ -1,0 +1,130 @@
+import threading
+
+import numpy as np
+import pytest
+
+from tests.checkpoint.states import assert_same, state_of
+from tests.helpers import WAIT, in_threads, run_python, start_fork
+from warmfs.checkpoint import CheckpointManager, snapshots
+
+
+@pytest.fixture
+def gate(requests):
+    """Holds up the requests of other threads than the test's until it is set."""
+    gate, own = threading.Event(), threading.get_ident()
+    requests.before = lambda *_: threading.get_ident() == own or gate.wait(WAIT)
+    yield gate
+    gate.set()
+
+
+def test_the_state_is_saved_as_it_was_at_the_call(manager, gate, fs):
+    state = {"weights": np.zeros((100, 100)).T, "losses": [1]}
+    manager.save(1, state, metrics := {"loss": 1}, wait=False)
+    state["weights"].fill(1)
+    state["losses"].append(2)
+    metrics["loss"] = 2
+    assert fs.stats().requests == 0
+    assert manager.latest_step() is None
+    gate.set()
+    assert_same(manager.restore(), {"weights": np.zeros((100, 100)), "losses": [1]})
+    assert manager.metrics() == {"loss": 1}
+
+
+def test_the_buffer_is_reused_and_only_once_it_is_free(manager, monkeypatch):
+    sizes, allocate = [], snapshots.allocate
+    monkeypatch.setattr(
+        snapshots, "allocate", lambda size, **named: sizes.append(size) or allocate(size, **named)
+    )
+    for step in range(5):
+        manager.save(step, state_of(step, frozen=False), wait=False)
+    manager.wait()
+    assert len(list(filter(None, sizes))) == 1
+    for step in range(5):
+        assert_same(manager.restore(step), state_of(step, frozen=False))
+
+
+@pytest.mark.parametrize("call", ["wait", "close", "save"])
+def test_a_failure_surfaces_once(manager, requests, call, caplog):
+    def refuse(kind, name):
+        if "00001/shard" in name and kind == "put":
+            raise PermissionError("no")
+
+    requests.before = refuse
+    manager.save(1, state_of(1), wait=False)
+    with pytest.raises(PermissionError, match="background save of step 1"):
+        getattr(manager, call)(*[2, 2] * (call == "save"))
+    assert "step 1" in caplog.text
+    assert manager.steps() == []
+    manager.save(3, 3, wait=False)
+    manager.wait()
+    assert manager.steps() == [3]
+
+
+EXITING = """
+    import atexit, multiprocessing, sys, threading, numpy, warmfs
+    from warmfs.checkpoint.attempt import Attempt
+
+    def save():
+        warmfs.checkpoint.CheckpointManager(sys.argv[1]).save(1, [numpy.ones(10**7 // 4)], wait=False)
+
+    def begin_at_exit(attempt, begin=Attempt.begin):
+        threading.main_thread().join()
+        begin(attempt)
+
+    if sys.argv[2] == "atexit":
+        atexit.register(save)
+    else:
+        Attempt.begin = begin_at_exit
+        save() if sys.argv[2] == "main" else multiprocessing.get_context("fork").Process(target=save).start()
+"""
+
+
+@pytest.mark.parametrize("where", ["main", "child", "atexit"])
+def test_a_normal_exit_waits(tmp_path, where):
+    assert run_python(EXITING, tmp_path, where).stderr == ""
+    assert CheckpointManager(tmp_path).restore()[0].sum() == 10**7 // 4
+
+
+def test_a_failure_at_exit_is_told(tmp_path):
+    CheckpointManager(tmp_path).save(1, 0)
+    assert "FileExistsError" in run_python(EXITING, tmp_path, "main").stderr
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_save(manager, gate, requests):
+    manager.save(1, state_of(1), wait=False)
+
+    def child():
+        requests.before = None
+        manager.close()
+        manager.save(2, state_of(2), wait=False)
+        assert_same(manager.restore(), state_of(2))
+
+    start_fork(child)()
+    gate.set()
+    assert_same(manager.restore(), state_of(1))
+
+
+def test_threads_take_turns_with_the_snapshot(connect):
+    manager = connect()
+    in_threads(4, lambda each: manager.save(1, [np.full(50_000, each)] * 2, wait=False, overwrite=True))
+    manager.wait()
+    assert len(set(manager.restore()[0])) == 1
+
+
+def test_an_evaluator_sees_each_new_step(connect, clock, monkeypatch):
+    trainer, sleep, due = connect(), clock.sleep, {10: 3, 20: 4, 75: 5, 200: 6}
+
+    def training(seconds):
+        sleep(seconds)
+        if step := due.get(clock.now_seconds()):
+            trainer.save(step, step)
+
+    monkeypatch.setattr(clock, "sleep", training)
+    trainer.save(1, 1)
+    trainer.save(2, 2)
+    assert list(connect().new_steps(after=1, timeout="1m")) == [2, 3, 4, 5]
+    assert clock.now_seconds() == 135
+    assert next(connect().new_steps(after=5)) == 6
+    assert list(connect().new_steps(timeout=0)) == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(ValueError, match="poll_seconds"):
+        connect().new_steps(poll_seconds=0)

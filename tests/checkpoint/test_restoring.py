@@ -1,0 +1,253 @@
+"""`only`, `into`, damage and the disk cache."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.checkpoint.states import assert_same, flip, folder, shard_with, shards, state_of
+from tests.helpers import MIB, in_threads
+from warmfs.checkpoint import DamagedCheckpointError
+from warmfs.stores import memory
+
+W, B, M = np.arange(6.0).reshape(2, 3), np.ones(3, np.float32), np.full(4, 7)
+STATE = {"model": {"h.0.weight": W, "h.0.bias": B, "h.1": 1, "h.10": 10}, "adam": {0: [M, 2]}, "a/b": 1, 5: 5}
+
+
+def test_with_no_checkpoint(connect):
+    for manager in connect(), connect("/never/made"):
+        assert (manager.latest_step(), manager.steps()) == (None, [])
+        for call in (manager.restore, manager.verify, manager.metrics):
+            with pytest.raises(FileNotFoundError, match="no checkpoint"):
+                call()
+    connect().save(2, 0)
+    with pytest.raises(FileNotFoundError, match="no checkpoint of step 1"):
+        connect().restore(1)
+
+
+@pytest.mark.parametrize(
+    ("only", "expected"),
+    [
+        ("model", {"model": STATE["model"]}),
+        (("a/b", 5), {"a/b": 1, 5: 5}),
+        (["model/h.0.bias"], {"model": {"h.0.bias": B}}),
+        (["model.h.0.bias", "model/"], {"model": STATE["model"]}),
+        ({"model/h.0"}, {"model": {"h.0.weight": W, "h.0.bias": B}}),
+        (["model.h.1"], {"model": {"h.1": 1}}),
+        (["adam/0/1"], {"adam": {0: [None, 2]}}),
+        ([("adam", 0, 0)], {"adam": {0: [M, None]}}),
+        ([], {}),
+    ],
+)
+def test_only(manager, only, expected):
+    manager.save(1, STATE)
+    assert_same(manager.restore(only=only), expected)
+
+
+@pytest.mark.parametrize(
+    ("only", "kind", "message"),
+    [
+        ("modle", KeyError, "Step 1 has no key 'modle'.*'model'"),
+        (["model/h.0.bais"], KeyError, "'h.0.bias'"),
+        ([("adam", "0")], KeyError, "no key"),
+        ("", KeyError, "no key"),
+        ([1.5], TypeError, "only takes keys"),
+    ],
+)
+def test_a_key_that_is_not_there(manager, only, kind, message):
+    manager.save(1, STATE)
+    with pytest.raises(kind, match=message):
+        manager.restore(only=only)
+
+
+def test_only_fetches_just_those_bytes(manager, fs):
+    manager.save(1, {name: np.full(MIB, ord(name), np.uint8) for name in "abcde"})
+    before = fs.stats().bytes_fetched
+    assert list(manager.restore(only=["b", "d"])) == ["b", "d"]
+    assert 2 * MIB <= fs.stats().bytes_fetched - before < 2.01 * MIB
+
+
+def test_into_fills_arrays_in_place_and_brings_the_rest_along(manager, small_pieces):
+    saved = {
+        "w": np.random.default_rng(0).random((40, 30)),
+        "b": B,
+        "adam": {0: M},
+        "step": 9,
+        "seen": [1, 2],
+    }
+    manager.save(1, saved)
+    weights, bias, moments = np.zeros((30, 80))[:, ::2].T, np.zeros(3, np.float32), {}
+    into = {"w": weights, "b": bias, "adam": moments, "step": 0, "seen": [7, 8, 9], "new": "setting"}
+    state = manager.restore(into=into)
+    assert_same(state, saved)
+    assert_same(into, saved | {"new": "setting"})
+    assert state["w"] is into["w"] is weights
+    assert state["b"] is bias
+    assert into["adam"] is moments
+
+
+def test_into_with_only_leaves_the_rest(manager):
+    manager.save(1, {"a": np.ones(2), "b": np.ones(2)})
+    into = {"a": np.zeros(2), "b": np.zeros(2), "c": np.zeros(2)}
+    assert list(manager.restore(only="a", into=into)) == ["a"]
+    assert [array.sum() for array in into.values()] == [2, 0, 0]
+
+
+def test_into_where_the_ties_differ(manager, small_pieces):
+    ones = np.ones(1000)
+    manager.save(1, {"a": ones, "b": ones, "c": 2 * ones, "d": 3 * ones})
+    shared = np.zeros(1000)
+    into = {"a": np.zeros(1000), "b": np.zeros(2000)[::2], "c": shared, "d": shared[:]}
+    manager.restore(into=into)
+    assert [set(array) for array in into.values()] == [{1}, {1}, {3}, {3}]
+
+
+@pytest.mark.parametrize(
+    ("bad", "kind", "message"),
+    [
+        ({"b": np.zeros(4, np.float32)}, ValueError, r"into\['b'\] is 'float32' \[4\], but 'float32' \[3\]"),
+        ({"b": np.zeros(3)}, ValueError, "'float64'"),
+        ({"b": np.broadcast_to(B, 3)}, ValueError, "read-only"),
+        ({"c": {"d": np.zeros(1)}}, KeyError, r"No array was saved for into\['c'\]\['d'\]"),
+        ({"step": np.zeros(())}, KeyError, r"into\['step'\]"),
+        ({"b": [np.zeros(3)]}, KeyError, r"into\['b'\]\[0\]"),
+    ],
+)
+def test_a_bad_into_is_refused_before_it_is_changed(manager, bad, kind, message):
+    manager.save(1, {"a": np.ones(2), "step": 1, "b": B})
+    into = {"a": np.zeros(2)} | bad
+    with pytest.raises(kind, match=message):
+        manager.restore(into=into)
+    assert not into["a"].any()
+
+
+SPOILERS = {
+    "a flipped bit": lambda fs, name: flip(fs, name, -1),
+    "cut short": lambda fs, name: fs.pipe(name, fs.cat(name)[:-1]),
+    "grown": lambda fs, name: fs.pipe(name, fs.cat(name) + b"x"),
+    "emptied": lambda fs, name: fs.pipe(name, b""),
+    "missing": lambda fs, name: fs.rm(name),
+}
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("spoil", SPOILERS)
+def test_damage_names_step_shard_and_tensor(connect, fs, root, tmp_path, spoil, on_disk):
+    manager = connect(cache_dir=on_disk and tmp_path)
+    for step in (6, 7):
+        manager.save(step, {"layer": {"weight": np.full(5000, step)}})
+    (name,) = shards(fs, root, 7)
+    SPOILERS[spoil](fs, name)
+    for call in (manager.restore, manager.verify, lambda: manager.restore(7, only="layer")):
+        with pytest.raises(DamagedCheckpointError) as caught:
+            call()
+        message = f"Step 7 is damaged in tensor 'layer.weight' of shard {name.rpartition('/')[2]}"
+        assert message in str(pickle.loads(pickle.dumps(caught.value)))
+    assert manager.latest_step() == 7
+    manager.verify(6)
+
+
+def test_a_flip_anywhere_in_a_step_is_found(manager, fs, root):
+    manager.save(1, {"w": np.ones(2), "rate": 0.25}, metrics={"loss": 1})
+    for name in fs.find(root):
+        for offset in range(fs.size(name)):
+            flip(fs, name, offset)
+            with pytest.raises(DamagedCheckpointError):
+                manager.restore()
+            flip(fs, name, offset)
+    manager.verify()
+
+
+def test_falling_back_is_explicit_and_logged(manager, fs, root, small_pieces, caplog):
+    for step in range(1, 5):
+        manager.save(step, state_of(step))
+    fs.pipe(f"{folder(root, 4)}/manifest.json", b"")
+    flip(fs, shard_with(fs, root, 3, "head"), -1)
+    with pytest.raises(DamagedCheckpointError, match="manifest of step 4"):
+        manager.restore()
+    assert_same(manager.restore(fallback=True, into=state_of(0)), state_of(2))
+    assert_same(manager.restore(3, fallback=True), state_of(2))
+    assert "Step 3 is damaged" in caplog.text
+    for step in (1, 2):
+        fs.rm(shards(fs, root, step)[0])
+    with pytest.raises(DamagedCheckpointError, match="step 4"):
+        manager.restore(fallback=True)
+
+
+def test_falling_back_passes_only_damage_and_only_from_a_step_that_exists(manager, requests):
+    manager.save(1, state_of(1))
+    manager.save(2, state_of(2))
+    with pytest.raises(FileNotFoundError, match="step 3"):
+        manager.restore(3, fallback=True)
+
+    def refuse(kind, name):
+        if "00002/shard" in name:
+            raise PermissionError
+
+    requests.before = refuse
+    with pytest.raises(PermissionError):
+        manager.restore(fallback=True)
+
+
+def test_bytes_spoilt_on_the_way_are_fetched_again_and_not_trusted_on_disk(connect, monkeypatch, tmp_path):
+    connect().save(1, state := [np.arange(MIB)])
+    read_into, spoilt = memory._Download.read_into, []
+
+    def flipping_once(download, offset, target):
+        read_into(download, offset, target)
+        if len(target) > 10_000 and not spoilt:
+            spoilt.append(offset)
+            target[5000] ^= 1
+
+    monkeypatch.setattr(memory._Download, "read_into", flipping_once)
+    for _ in range(2):
+        assert_same(connect(cache_dir=tmp_path).restore(), state)
+    assert spoilt
+
+
+def test_with_a_cache_folder_ranks_download_once(connect, ranges, tmp_path):
+    state = [np.full(3 * MIB + 1, index, np.uint8) for index in range(8)]
+    connect().save(1, state)
+    ranks = [connect(cache_dir=tmp_path, skip_instance_cache=True) for _ in range(4)]
+    for restored in in_threads(4, lambda rank: ranks[rank].restore()):
+        assert_same(restored, state)
+    assert 24 * MIB < sum(end - start for name, start, end in ranges if "shard-" in name) < 24.1 * MIB
+
+
+@pytest.mark.parametrize("pause_at", ["manifest.json", ".safetensors"])
+def test_a_step_that_retention_removes_during_a_restore_is_not_damage(connect, requests, pause_at):
+    trainer, evaluator = connect(keep_last=1), connect()
+
+    def advance(kind, name):
+        if kind in ("read", "stat") and name.endswith(pause_at):
+            requests.before = None
+            trainer.save(step := trainer.latest_step() + 1, state_of(step))
+
+    trainer.save(1, state_of(1))
+    requests.before = advance
+    assert_same(evaluator.restore(), state_of(2))
+    requests.before = advance
+    with pytest.raises(FileNotFoundError, match="step 2"):
+        evaluator.restore(2)
+    requests.before = advance
+    assert evaluator.latest_step() == (4 if pause_at == "manifest.json" else 3)
+
+
+def test_a_copied_step_restores_under_any_name(connect, fs, root, small_pieces):
+    connect("/run").save(7, state_of(7))
+    for target in ("other/step-00000007", "best"):
+        fs.copy(folder(f"{root}/run", 7), f"{root}/{target}", recursive=True)
+    fs.rm(f"{root}/run", recursive=True)
+    for place in ("/other", "/best/", "/other/step-00000007"):
+        assert connect(place).steps() == [7]
+        assert_same(connect(place).restore(), state_of(7))
+        assert_same(connect(place).restore(7), state_of(7))
+    with pytest.raises(OSError, match="one step's folder"):
+        connect("/best").save(8, 0)
+
+
+def test_a_manifest_of_someone_elses_in_the_root_is_no_step(manager, fs, root):
+    fs.pipe(f"{root}/manifest.json", b'{"files": []}')
+    assert manager.latest_step() is None
+    manager.save(1, 1)
+    assert manager.steps() == [1]

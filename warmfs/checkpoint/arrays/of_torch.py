@@ -1,0 +1,101 @@
+import ctypes
+from typing import Any
+
+import torch
+
+from warmfs.buffers import advise_huge_pages
+from warmfs.checkpoint.arrays.base import Described, Unsupported
+from warmfs.checkpoint.arrays.bodies import Body, Flat, Index, Strided
+from warmfs.checkpoint.format.checks import Malformed, shown
+from warmfs.checkpoint.format.tree import ArrayRef
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def describe(tensor: Any) -> Described:
+    _check(tensor)
+    details = {"is_parameter": isinstance(tensor, torch.nn.Parameter), "requires_grad": tensor.requires_grad}
+    dtype, shape, strides = name_of_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride()
+    place = tensor.data_ptr() if tensor.numel() else id(tensor)
+    return Described(
+        dtype,
+        tensor.element_size(),
+        shape,
+        _body(tensor),
+        (tensor.device, place, dtype, shape, strides, tensor.is_conj(), tensor.is_neg()),
+        not tensor.numel() or all(stride or size < 2 for stride, size in zip(strides, shape, strict=True)),
+        {name: value for name, value in details.items() if value},
+    )
+
+
+def allocate(dtype: str, shape: Index) -> Any:
+    tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+    advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def finish(filled: Any, reference: ArrayRef) -> Any:
+    """Tied parameters come back as two objects over one memory."""
+    if reference.is_parameter:
+        return torch.nn.Parameter(filled, reference.requires_grad)
+    return filled.detach().requires_grad_() if reference.requires_grad else filled
+
+
+def window(target: Any, chunk: ArrayRef, corner: Index) -> Body:
+    """The body of a stored `chunk`, for writing. `target` takes the part at `corner`, in its own type."""
+    if tuple(target.shape) == chunk.shape and name_of_dtype(target.dtype) == chunk.dtype:
+        return describe(target).body
+    _check(target)
+    return _Strided(target.detach(), dtype_named(chunk.dtype), chunk.shape, corner)
+
+
+def name_of_dtype(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> Any:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise Malformed(f"this PyTorch has no type {shown(name)}")
+    return dtype
+
+
+def _check(tensor: Any) -> None:
+    """Afterwards the tensor's memory holds its values, for any thread to use."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Unsupported(f"a {type(tensor).__name__}; sharded tensors go through dcp_writer and dcp_reader")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise Unsupported("a sparse, quantized or nested tensor")
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size() if tensor.numel() else 0
+    if tensor.is_meta or tensor.untyped_storage().nbytes() < needed:
+        raise Unsupported("a tensor without memory, on the meta device or freed")
+    if not tensor.is_cpu:  # Our threads copy on their own stream, which does not wait for the user's.
+        torch.get_device_module(tensor.device).synchronize(*([tensor.device] if tensor.is_cuda else []))
+
+
+def _body(tensor: Any) -> Body:
+    tensor = tensor.detach()
+    if not tensor.numel():
+        return Flat(memoryview(bytearray()))
+    if not (tensor.is_conj() or tensor.is_neg()):
+        if tensor.is_cpu and tensor.is_contiguous():
+            # `Tensor.numpy` would forbid resizing the storage for good, which FSDP does.
+            memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+            return Flat(memoryview(memory).cast("B"), owner=tensor)
+        tensor = tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))  # Not every type can copy.
+    return _Strided(tensor, tensor.dtype, tuple(tensor.shape))
+
+
+class _Strided(Strided):
+    """Also what is on a device: each box is staged through the memory that it is read to or written from."""
+
+    def __init__(self, tensor: Any, dtype: Any, shape: Index, corner: Index | None = None) -> None:
+        super().__init__(tensor, dtype.itemsize, shape, corner)
+        self._dtype = dtype
+
+    def _over(self, memory: memoryview, shape: Index) -> Any:
+        return torch.frombuffer(memory, dtype=self._dtype).view(shape)
+
+    def _copy(self, target: Any, source: Any) -> None:
+        with torch.inference_mode():  # Or a tensor that was made in that mode could not be written.
+            target.copy_(source)

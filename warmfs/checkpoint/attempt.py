@@ -1,0 +1,168 @@
+"""One try at saving a step: shards under a name of its own, then the manifest."""
+
+import contextlib
+import errno
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from warmfs.cancellation import Scope
+from warmfs.checkpoint.conditions import Conditions
+from warmfs.checkpoint.format import names
+from warmfs.checkpoint.format.manifest import Shard, attempts_of, build_manifest
+from warmfs.checkpoint.run import UNREADABLE, Run, Step, Survey
+from warmfs.checkpoint.shards import ShardWriter
+from warmfs.checkpoint.state.encoding import Held
+from warmfs.errors import ObjectChangedError, logger, os_error
+from warmfs.filesystems.directories import delete
+from warmfs.stores.base import Entry, IfAbsent, IfVersion
+
+
+class Order(NamedTuple):
+    """What the user asked for."""
+
+    step: int
+    metrics: Mapping[str, float]
+    overwrite: bool
+    rewind: bool
+
+
+class Attempt:
+    """Call `begin`, `write` and `commit`, inside `cleaning_up`."""
+
+    def __init__(self, run: Run, conditions: Conditions, order: Order) -> None:
+        self.order = order
+        self.later_steps: list[int] = []  # Those that a rewind leaves behind.
+        self.replaced: Step | None = None
+        self.found_leftovers = False
+        self._run = run
+        self._conditions = conditions
+        self._step = order.step
+        self._name = ""
+        self._rival: Entry | None = None  # The manifest to replace.
+        self._previous: Step | None = None
+        self._to_clean: set[str] = set()  # Emptied once a manifest may refer to them.
+
+    def begin(self) -> None:
+        """Refuses a step that may not be saved, and finds the one to copy from."""
+        run, step = self._run, self._step
+        run.backend.store.check_removable(run.name(step))
+        survey = run.survey()
+        if survey.may_be_a_step and survey.holds_shards:
+            raise os_error(errno.EINVAL, run.url, "This is one step's folder; save to the folder above it")
+        self.found_leftovers = step in survey.folders
+        self._rival = run.stat(step) if self.found_leftovers else None
+        if self._rival and not (self.order.overwrite or self.order.rewind) and run.is_committed(step, survey):
+            raise self._exists()
+        later = run.newest_first(survey._replace(folders=[each for each in survey.folders if each > step]))
+        if not self.order.rewind and (latest := next(later, None)) is not None:
+            raise ValueError(
+                f"Step {step} is below the latest step of {run.url!r}, {latest}. If the run is rewinding, "
+                "pass rewind=True, which drops the later steps"
+            )
+        self.later_steps = sorted(later)
+        self._name = names.new_attempt(self._rival.version if self._rival else None)
+        for number in (each for each in survey.folders if each <= step):
+            with contextlib.suppress(*UNREADABLE, PermissionError):
+                if previous := run.read(number):
+                    self._previous = previous
+                    self.replaced = previous if previous.entry.version == self._rival_version else None
+                    break
+
+    def require_conditions(self) -> None:
+        probe = names.probe_name(self._name)
+        self._to_clean.add(probe)
+        self._conditions.require(self._run.name(self._step, probe), self._run.url)
+
+    def write(self, held: Sequence[Held], *, may_change: bool) -> list[Shard]:
+        """`held` has its checksums. If its arrays `may_change` meanwhile, that is looked for."""
+        writer = ShardWriter(self._run, self._step, self._name, held, self._previous)
+        self._to_clean.update(shard.name for shard in writer.shards)
+        writer.write(may_change=may_change)
+        return writer.shards
+
+    def commit(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> Survey:
+        """Returns the root as it was just afterwards."""
+        run, attempts = self._run, attempts_of(self._name, shards)
+        sizes = {shard.name: shard.size for shard in shards}
+        self._to_clean.update(sizes)
+        folder = run.look_into(self._step)
+        if folder.lacks(sizes) or not all(
+            names.would_replace(each, self._rival_version) for each in attempts
+        ):
+            raise self._given_up()
+        shards = [shard._replace(version=folder.files[shard.name].version) for shard in shards]
+        self._put_manifest(build_manifest(self._name, self._step, self.order.metrics, shards, trees))
+
+        # Retention gives notice and then looks for a manifest, so one of us sees what the other wrote.
+        looks: list[Callable[[], Any]] = [run.survey, functools.partial(run.look_into, self._step)]
+        survey, folder = run.backend.workers.map(lambda look: look(), looks)
+        if run.was_given_up(self._step, attempts, survey) or folder.lacks(sizes):
+            self._withdraw()
+            self._to_clean.update(sizes)
+            raise self._given_up()
+        return Survey(*survey)
+
+    @contextlib.contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            has_lost = False
+            if self._to_clean:
+                try:
+                    Scope().run(self._clean)
+                    # The winner's retention may have cleared our files before we came to the manifest.
+                    has_lost = isinstance(error, FileNotFoundError) and self._has_lost()
+                except OSError as other:
+                    logger.warning("What a failed save left could not be removed: %s", other)
+            if has_lost:
+                raise self._exists() from None
+            raise
+
+    @property
+    def _rival_version(self) -> str | None:
+        return self._rival.version if self._rival else None
+
+    def _put_manifest(self, data: bytes) -> None:
+        to_clean, self._to_clean = self._to_clean, set()  # After any other failure, it may yet land.
+        try:
+            condition = IfVersion(self._rival.version) if self._rival else IfAbsent()
+            self._conditions.put(self._run.name(self._step), data, condition)
+        except (FileExistsError, ObjectChangedError):
+            if not self._own_manifest():  # It may have landed unheard.
+                self._to_clean = to_clean
+                raise self._exists() from None
+
+    def _own_manifest(self) -> Entry | None:
+        with contextlib.suppress(*UNREADABLE):
+            if (found := self._run.read(self._step)) and found.manifest.attempt == self._name:
+                return found.entry
+        return None
+
+    def _withdraw(self) -> None:
+        if entry := self._own_manifest():
+            delete(self._run.backend, [entry])
+
+    def _clean(self) -> None:
+        self._run.delete(self._step, self._to_clean)
+        self._run.remove_if_empty(self._step)
+
+    def _has_lost(self) -> bool:
+        return (entry := self._run.stat(self._step)) is not None and entry.version != self._rival_version
+
+    def _exists(self) -> OSError:
+        if self._name:
+            cause = f"Another process saved or removed step {self._step} first, so this save was not kept"
+        else:
+            cause = f"Step {self._step} exists; to replace it, pass overwrite=True"
+        return os_error(errno.EEXIST, self._run.backend.store.url(self._run.folder(self._step)), cause)
+
+    def _given_up(self) -> OSError:
+        if self._has_lost():
+            return self._exists()
+        cause = (
+            f"Step {self._step} was not kept, since its shards are not all there: another process took the "
+            "save for abandoned, or the ranks do not share this folder"
+        )
+        return os_error(errno.ECANCELED, self._run.backend.store.url(self._run.folder(self._step)), cause)

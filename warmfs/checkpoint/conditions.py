@@ -1,0 +1,72 @@
+"""Conditional writes, on which a commit rests, and finding out whether a store honours them."""
+
+import contextlib
+import errno
+import weakref
+
+from warmfs.errors import ObjectChangedError, logger, os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion, check_condition
+
+_CONTENT = memoryview(b"{}")
+_NO_SUCH_VERSION = "1"  # Well-formed on every store.
+_UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
+
+_proven: weakref.WeakSet[Backend] = weakref.WeakSet()
+
+
+class Conditions:
+    def __init__(self, backend: Backend, *, single_writer: bool) -> None:
+        self._backend = backend
+        self._store = backend.store
+        self._single_writer = single_writer
+
+    def put(self, name: str, data: bytes, condition: Condition) -> None:
+        """A single writer looks first instead, since its store may refuse a condition outright."""
+        if self._single_writer and condition:
+            current = None
+            with contextlib.suppress(FileNotFoundError):
+                current = self._store.stat(name)
+            check_condition(condition, current, self._store.url(name))
+        try:
+            self._store.put(Draft(name, None if self._single_writer else condition), memoryview(data))
+        finally:
+            self._backend.forget(name)
+        self._backend.stats.bytes_uploaded += len(data)
+
+    def require(self, probe: str, url: str) -> None:
+        """Raise unless racing savers are safe here. `probe` is a name to try it on."""
+        if self._single_writer or self._backend in _proven:
+            return
+        if not self._store.limits.has_conditions:
+            raise _refusal(url, "has no")
+        try:
+            self._store.put(Draft(probe, IfAbsent()), _CONTENT)
+            rivals = [Draft(probe, IfAbsent()), Draft(probe, IfVersion(_NO_SUCH_VERSION))]
+            is_sound = all(self._backend.workers.map(self._is_refused, rivals))
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            raise _refusal(url, "refuses") from error
+        try:
+            self._store.delete([Entry(probe)])
+        except OSError as error:
+            logger.warning("A test of conditional writes left a file behind: %s", error)
+        if not is_sound:
+            raise _refusal(url, "ignores")
+        _proven.add(self._backend)
+
+    def _is_refused(self, draft: Draft) -> bool:
+        try:
+            self._store.put(draft, _CONTENT)
+        except (FileExistsError, ObjectChangedError):
+            return True
+        return False
+
+
+def _refusal(url: str, verb: str) -> OSError:
+    cause = (
+        f"The store {verb} conditional writes, so two savers could overwrite each other; "
+        "if only one process ever saves here, pass single_writer=True"
+    )
+    return os_error(errno.ENOTSUP, url, cause)

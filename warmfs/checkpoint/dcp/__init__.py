@@ -1,0 +1,1 @@
+"""Storage for `torch.distributed.checkpoint`. Importing these modules imports PyTorch."""

@@ -1,0 +1,113 @@
+"""Anyone's safetensors file or sharded index, read by ranges."""
+
+import contextlib
+import functools
+import re
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from warmfs.api import locate
+from warmfs.buffers import allocate
+from warmfs.checkpoint.documents import read_document
+from warmfs.checkpoint.errors import damaged, if_malformed
+from warmfs.checkpoint.fetching import File, Unsound, fetch, pieces_of
+from warmfs.checkpoint.format.checks import Malformed, expect, field, parse_object, shown
+from warmfs.checkpoint.format.headers import LENGTH_BYTES, Table, header_size
+from warmfs.checkpoint.format.manifest import BLOCK_BYTES
+from warmfs.checkpoint.format.tree import LIBRARIES, ArrayRef
+from warmfs.checkpoint.state.destinations import Destinations
+from warmfs.checkpoint.state.selecting import parse_only, select
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.web import WebFileSystem
+from warmfs.options import KIB, MIB, one_of, parse_one
+from warmfs.stores.base import ENDLESS, Entry
+
+_FIRST_BYTES = 64 * KIB  # Most headers fit, and then cost one request.
+_MOST_INDEX_BYTES = 100 * MIB
+_SPELLINGS = {"np": "numpy", "pt": "torch", "pytorch": "torch", "flax": "jax"}  # safetensors' own.
+_LEADS_OUT = re.compile(r"(^|/)\.{0,2}(/|$)|[\\:]")
+
+
+class _Opened(NamedTuple):
+    entry: Entry
+    table: Table
+
+
+def load_safetensors(
+    url: Any, only: Any = None, *, framework: str = "numpy", **options: Any
+) -> dict[str, Any]:
+    """The tensors of a safetensors file, or of an index whose name ends in `.json`, by name.
+
+    `framework` is "numpy", "torch" or "jax". `options` are those of `warmfs.filesystem`.
+    """
+    library = parse_one("framework", one_of(*LIBRARIES, *_SPELLINGS), framework)
+    fs, keys = locate(url, options), parse_only(only)
+    loader = _Loader(fs._backend, fs._strip_protocol(url), is_web=isinstance(fs, WebFileSystem))
+    return restarting(lambda: loader.load(keys, _SPELLINGS.get(library, library)))
+
+
+class _Loader:
+    def __init__(self, backend: Backend, name: str, *, is_web: bool) -> None:
+        self._backend = backend
+        self._name = name
+        self._is_web = is_web
+
+    def load(self, only: list[Any] | None, library: str) -> dict[str, Any]:
+        backend, url = self._backend, self._backend.store.url
+        opened: dict[str, _Opened] = {}
+        if backend.store.base_name(self._name).lower().endswith(".json"):
+            homes = self._read_index()
+        else:
+            opened[self._name] = self._open(self._name)
+            homes = dict.fromkeys(opened[self._name].table.names, self._name)
+        if (selection := select(homes, only, repr(url(self._name)))) is not None:
+            homes = {tensor: name for tensor, name in homes.items() if tensor in selection}
+        others = sorted(set(homes.values()) - opened.keys())
+        opened.update(zip(others, backend.workers.map(self._open, others), strict=True))
+
+        destinations, values, places = Destinations(), {}, {}
+        for tensor, name in homes.items():
+            with if_malformed(url(name), "The safetensors file"):
+                places[tensor] = opened[name].table.locate(tensor)
+                values[tensor] = destinations.for_array(ArrayRef(places[tensor][1], library), None, (tensor,))
+        files = {name: File(name, entry.size, [], entry) for name, (entry, _) in opened.items()}
+        bodies = destinations.bodies()
+        for tensor in sorted(places, key=lambda each: places[each][0]):
+            files[homes[tensor]].pieces += pieces_of(*places[tensor], BLOCK_BYTES, bodies[tensor])
+        try:
+            fetch(backend, list(files.values()))
+        except Unsound as fault:
+            raise damaged(url(fault.name), f"Cannot read {fault.label}: {fault.cause}") from None
+        return {tensor: finish() for tensor, finish in values.items()}
+
+    def _read_index(self) -> dict[str, str]:
+        with if_malformed(self._backend.store.url(self._name), "The index"):
+            index = parse_object(read_document(self._backend, self._name, _MOST_INDEX_BYTES)[1])
+            beside = functools.cache(self._beside)
+            homes = field(index, "weight_map", dict)
+            return {tensor: beside(expect(name, str, "a file's name")) for tensor, name in homes.items()}
+
+    def _beside(self, relative: str) -> str:
+        if _LEADS_OUT.search(relative) or not relative.isprintable():
+            raise Malformed(f"{shown(relative)} is not a file inside the index's folder")
+        place, mark, query = self._name.partition("?") if self._is_web else (self._name, "", "")
+        return place[: place.rfind("/") + 1] + (quote(relative) if self._is_web else relative) + mark + query
+
+    def _open(self, name: str) -> _Opened:
+        with if_malformed(self._backend.store.url(name), "The safetensors file"):
+            entry, header = self._read(name, 0, _FIRST_BYTES)
+            if len(header) < LENGTH_BYTES:
+                raise Malformed("it ends before its header does")
+            size = header_size(header, ENDLESS if entry.known_size is None else entry.size)
+            if size > len(header):
+                header += self._read(self._backend.pinned_name(entry), len(header), size, entry.version)[1]
+            table = Table(header[:size], entry.known_size)
+            return _Opened(entry._replace(size=table.file_size), table)
+
+    def _read(self, name: str, start: int, end: int, version: str | None = None) -> tuple[Entry, bytes]:
+        with contextlib.closing(self._backend.store.read(name, start, end, version)) as download:
+            memory = allocate(min(end, download.end) - start)
+            download.read_into(start, memory)
+            self._backend.stats.bytes_fetched += len(memory)
+            return download.entry, memory[: download.end - start].tobytes()

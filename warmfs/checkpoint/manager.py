@@ -1,0 +1,178 @@
+"""The face of checkpoints. Each method checks its arguments and hands on."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from warmfs import forks
+from warmfs.api import locate
+from warmfs.checkpoint import restoring
+from warmfs.checkpoint.arguments import parse_optional_step, parse_order
+from warmfs.checkpoint.background import Background
+from warmfs.checkpoint.policy import SETTINGS, Policy
+from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.saver import Saver
+from warmfs.checkpoint.snapshots import Snapshots
+from warmfs.checkpoint.state.encoding import Encoder
+from warmfs.checkpoint.state.selecting import parse_only
+from warmfs.checkpoint.watching import watch
+from warmfs.filesystems.base import WarmFileSystem
+from warmfs.options import parse_flag, parse_one, parse_seconds, refuse_near_misses
+
+_OTHERS_NAMES = {"max_to_keep": "keep_last", "save_total_limit": "keep_last", "keep_period": "keep_every"}
+
+
+class CheckpointManager:
+    """The steps of one run, under a URL or a local path. `options` are those of `warmfs.filesystem`.
+
+    Nothing is ever deleted unless a `keep_` option is given. A step stays if any of them keeps it.
+    """
+
+    def __init__(
+        self,
+        url: Any,
+        keep_last: int | None = None,
+        *,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: str = "min",
+        single_writer: bool = False,
+        **options: Any,
+    ) -> None:
+        refuse_near_misses(options, [*SETTINGS, "single_writer"], _OTHERS_NAMES)
+        policy = Policy.parse(
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            best_metric=best_metric,
+            best_mode=best_mode,
+        )
+        fs = locate(url, options)
+        root = fs._strip_protocol(url)
+        if not root:
+            raise ValueError(f"{url!r} names no folder; expected a URL such as s3://my-bucket/run")
+        self.__setstate__((fs, root, policy, parse_one("single_writer", parse_flag, single_writer)))
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None = None,
+        wait: bool = True,
+        *,
+        overwrite: bool = False,
+        rewind: bool = False,
+    ) -> None:
+        """Store `state`, whole or not at all. With `wait=False`, return once its arrays are copied.
+
+        `overwrite` replaces the step if it exists. `rewind` does too, and drops the later steps.
+        """
+        with self._turn:
+            self._background.wait()
+            order, encoder = parse_order(step, metrics, overwrite, rewind), Encoder()
+            trees = {"state": encoder.encode(state)}
+            if parse_one("wait", parse_flag, wait):
+                self._saver.save(order, encoder.held, trees, may_change=True)
+                return
+            snapshot = self._snapshots.take(self._run.backend.workers, encoder.held)
+            self._background.start(
+                f"The background save of step {order.step} to {self._run.url!r}",
+                functools.partial(self._saver.save, order, snapshot, trees, may_change=False),
+            )
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure."""
+        self._background.wait()
+
+    def close(self) -> None:
+        """`wait`, and give back the memory of the snapshot."""
+        with self._turn:
+            try:
+                self._background.wait()
+            finally:
+                self._snapshots.release()
+
+    def restore(
+        self, step: int | None = None, only: Any = None, into: Any = None, *, fallback: bool = False
+    ) -> Any:
+        """The state of that step, or of the latest.
+
+        `only` lists the keys to fetch. `into` is a state to fill in place. With `fallback`, damage leads to
+        the newest sound step before, not to `DamagedCheckpointError`.
+        """
+        number, keys = parse_optional_step(step), parse_only(only)
+        self._background.join()
+        return restoring.with_step(
+            self._run,
+            number,
+            lambda found: restoring.restore(self._run, found, keys, into),
+            fallback=parse_one("fallback", parse_flag, fallback),
+        )
+
+    def verify(self, step: int | None = None) -> None:
+        """Read the whole step from the store, and raise `DamagedCheckpointError` unless it is sound."""
+        restoring.with_step(
+            self._run, parse_optional_step(step), functools.partial(restoring.verify, self._run)
+        )
+
+    def metrics(self, step: int | None = None) -> dict[str, float]:
+        return restoring.with_step(self._run, parse_optional_step(step), lambda found: found.manifest.metrics)
+
+    def steps(self) -> list[int]:
+        """Those that are committed, oldest first."""
+        return self._run.steps()
+
+    def latest_step(self) -> int | None:
+        return self._run.latest_step()
+
+    def new_steps(
+        self, after: int | None = None, *, timeout: float | None = None, poll_seconds: float = 5
+    ) -> Iterator[int]:
+        """The steps above `after`, as they are committed, until none has come for `timeout` seconds."""
+        patience = math.inf if timeout is None else parse_one("timeout", parse_seconds, timeout)
+        pause = parse_one("poll_seconds", parse_seconds, poll_seconds)
+        if not 0 < pause < math.inf:
+            raise ValueError(f"Bad value for poll_seconds: expected a time above zero, not {poll_seconds!r}")
+        return watch(self._run, parse_optional_step(after), patience, pause)
+
+    def dcp_writer(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        overwrite: bool = False,
+        rewind: bool = False,
+    ) -> Any:
+        """A `storage_writer` for `torch.distributed.checkpoint`. Every rank makes one."""
+        from warmfs.checkpoint.dcp.writer import Writer
+
+        self.wait()
+        return Writer(self, parse_order(step, metrics, overwrite, rewind))
+
+    def dcp_reader(self, step: int | None = None) -> Any:
+        """A `storage_reader` for `torch.distributed.checkpoint`, of that step or the latest."""
+        from warmfs.checkpoint.dcp.reader import Reader
+
+        return restoring.with_step(self._run, parse_optional_step(step), functools.partial(Reader, self._run))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({self._run.url!r})"
+
+    def __getstate__(self) -> tuple[WarmFileSystem, str, Policy, bool]:
+        return self._settings
+
+    def __setstate__(self, settings: tuple[WarmFileSystem, str, Policy, bool]) -> None:
+        fs, root, policy, single_writer = self._settings = settings
+        self._run = Run(fs._backend, root)
+        self._saver = Saver(self._run, policy, single_writer=single_writer)
+        self._background = Background()
+        self._snapshots = Snapshots()
+        self._turn = forks.Lock()  # Guards the snapshot, and keeps saves from threads in order.

@@ -1,0 +1,54 @@
+"""Which steps are kept."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warmfs.options import one_of, parse_all, parse_count, parse_text
+
+Metrics = Mapping[str, float]
+
+_PARSERS = {
+    "keep_last": parse_count,
+    "keep_every": parse_count,
+    "keep_best": parse_count,
+    "best_metric": parse_text,
+    "best_mode": one_of("min", "max"),
+}
+SETTINGS = tuple(_PARSERS)
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep_last: int = 0
+    keep_every: int = 0
+    keep_best: int = 0
+    best_metric: str = ""
+    best_mode: str = "min"
+
+    @classmethod
+    def parse(cls, **given: Any) -> "Policy":
+        policy = cls(**parse_all(given, _PARSERS))
+        if bool(policy.keep_best) != bool(policy.best_metric):
+            raise ValueError("keep_best and best_metric go together, as in keep_best=1, best_metric='loss'")
+        return policy
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
+    def keeps_for_good(self, step: int) -> bool:
+        return bool(self.keep_every) and step % self.keep_every == 0
+
+    def kept(self, steps: Mapping[int, Metrics]) -> set[int]:
+        """Of equally good steps, the newer is the better."""
+        newest_first = sorted(steps, reverse=True)
+        sign = 1 if self.best_mode == "min" else -1
+        scores = {step: sign * steps[step].get(self.best_metric, math.nan) for step in newest_first}
+        ranked = sorted((step for step in scores if not math.isnan(scores[step])), key=scores.__getitem__)
+        return {
+            *newest_first[: self.keep_last or 1],
+            *ranked[: self.keep_best],
+            *filter(self.keeps_for_good, steps),
+        }

@@ -1,0 +1,99 @@
+"""Finding a step and reading it, while retention may be removing steps."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from warmfs.checkpoint.arrays.bodies import Body
+from warmfs.checkpoint.errors import DamagedCheckpointError, damaged, if_malformed
+from warmfs.checkpoint.fetching import File, Piece, Unsound, fetch, pieces_of
+from warmfs.checkpoint.run import UNREADABLE, Run, Step
+from warmfs.checkpoint.state.destinations import Destinations
+from warmfs.checkpoint.state.rebuilding import prepare
+from warmfs.checkpoint.state.selecting import select
+from warmfs.errors import ObjectChangedError, logger, object_changed, os_error
+from warmfs.filesystems.names import prefix_of
+
+T = TypeVar("T")
+
+_MOST_TRIES = 5
+
+
+def with_step(run: Run, number: int | None, use: Callable[[Step], T], *, fallback: bool = False) -> T:
+    """Use that step or the latest, and start over if it is removed or replaced meanwhile."""
+    for _ in range(_MOST_TRIES - 1):
+        with contextlib.suppress(ObjectChangedError):
+            return _with_step_once(run, number, use, fallback)
+    return _with_step_once(run, number, use, fallback)
+
+
+def restore(run: Run, step: Step, only: list[Any] | None, into: Any) -> Any:
+    destinations = Destinations()
+    with if_malformed(run.backend.store.url(step.folder), f"Step {step.number}"):
+        selection = select(step.manifest.state, only, f"Step {step.number}")
+        finish = prepare(step.manifest.state, selection, into, destinations)
+    read_tensors(run, step, destinations.bodies(), with_headers=only is None)
+    return finish()
+
+
+def verify(run: Run, step: Step) -> None:
+    read_tensors(run, step, dict.fromkeys(step.manifest.tensors, ()), with_headers=True, may_use_disk=False)
+
+
+def read_tensors(
+    run: Run,
+    step: Step,
+    bodies: Mapping[str, Sequence[Body]],
+    *,
+    with_headers: bool = False,
+    may_use_disk: bool = True,
+) -> None:
+    files = []
+    for shard in step.manifest.shards:
+        pieces = [Piece("the header", 0, shard.header_size, shard.header_checksum)] * with_headers
+        for start, tensor in shard.placed():
+            if tensor.name in bodies:
+                pieces += pieces_of(start, tensor, step.manifest.block_size, bodies[tensor.name])
+        files.append(File(prefix_of(step.folder) + shard.name, shard.size, pieces))
+    try:
+        fetch(run.backend, files, may_use_disk=may_use_disk)
+    except Unsound as fault:
+        if not _still_stands(run, step):
+            cause = f"Step {step.number} was removed or replaced while it was being read"
+            raise object_changed(run.url, cause) from None
+        where = f"in {fault.label} of shard {fault.name.rpartition('/')[2]}"
+        cause = f"Step {step.number} is damaged {where}: {fault.cause}"
+        raise damaged(run.backend.store.url(fault.name), cause) from None
+
+
+def _with_step_once(run: Run, number: int | None, use: Callable[[Step], T], fallback: bool) -> T:
+    survey, first_damage = run.survey(), None
+    if (itself := run.read_itself(survey)) and number in (None, itself.number):
+        return use(itself)
+    older = [each for each in survey.folders if number is None or each < number]
+    for each in older if number is None else [number, *older]:
+        try:
+            if (step := run.read(each)) and not run.is_void(step, survey):
+                return use(step)
+            if each == number:
+                break
+        except DamagedCheckpointError as error:
+            if not fallback:
+                raise
+            logger.warning("Falling back past a damaged step: %s", error)
+            first_damage = first_damage or error
+    # A job takes "not found" as leave to start from nothing, so neither damage nor a race may say that.
+    if number is None and not first_damage and run.latest_step() is not None:
+        raise object_changed(run.url, "Each step was removed before it could be read")
+    which = "" if number is None else f" of step {number}"
+    raise first_damage or os_error(errno.ENOENT, run.url, f"There is no checkpoint{which}")
+
+
+def _still_stands(run: Run, step: Step) -> bool:
+    survey = run.survey()
+    try:
+        now = run.read_itself(survey) if step.folder == run.root else run.read(step.number)
+    except UNREADABLE:
+        return True
+    return now is not None and now.manifest.attempt == step.manifest.attempt and not run.is_void(now, survey)

@@ -1,0 +1,69 @@
+"""One shard to the store: by a copy there if it can be, else from the arrays' own memory."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+from warmfs.buffers import allocate
+from warmfs.checkpoint.arrays.bodies import Body
+from warmfs.errors import logger
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.copying import copy_version
+from warmfs.stores.base import Draft
+
+
+def copy_shard(backend: Backend, source: str, version: str, target: str) -> bool:
+    """False if the shard must be uploaded. Any other version than the committed one may be damaged."""
+    try:
+        entry = backend.store.stat(source)  # Not every store honours the version on a copy.
+        if entry.version == version:
+            copy_version(backend, entry, Draft(target))
+        return entry.version == version
+    except OSError as error:
+        logger.info("An unchanged shard could not be copied, and will be uploaded: %s", error)
+        return False
+    finally:
+        backend.forget(target)
+
+
+def upload_shard(backend: Backend, name: str, bodies: Sequence[Body]) -> None:
+    content = _Joined(bodies)
+    sizes = backend.part_sizes(content.size)
+    try:
+        if content.size <= sizes.size(1):
+            content.read(0, whole := allocate(content.size, huge_pages=True))
+            backend.store.put(Draft(name), whole)
+        else:
+            with backend.part_upload(Draft(name), sizes) as parts:
+                while size := min(parts.next_size, content.size - parts.offset):
+                    if view := content.view_of(parts.offset, size):
+                        parts.send_view(view)
+                    else:
+                        parts.send_buffer(parts.next_buffer(), size, content.read)
+                parts.complete()
+    finally:
+        backend.forget(name)
+    backend.stats.bytes_uploaded += content.size
+
+
+class _Joined:
+    def __init__(self, bodies: Sequence[Body]) -> None:
+        self._bodies = [body for body in bodies if body.size]
+        self._starts = list(itertools.accumulate((body.size for body in self._bodies), initial=0))
+        self.size = self._starts[-1]
+
+    def view_of(self, offset: int, size: int) -> memoryview | None:
+        """If these bytes lie together somewhere already."""
+        body, inner = self._locate(offset)
+        return body.view[inner : inner + size] if body.view and inner + size <= body.size else None
+
+    def read(self, offset: int, target: memoryview) -> None:
+        while target:
+            body, inner = self._locate(offset)
+            count = min(len(target), body.size - inner)
+            body.read(inner, target[:count])
+            offset, target = offset + count, target[count:]
+
+    def _locate(self, offset: int) -> tuple[Body, int]:
+        index = bisect.bisect_right(self._starts, offset) - 1
+        return self._bodies[index], offset - self._starts[index]
