@@ -17,7 +17,7 @@ export URL
 # Packages are installed uncompiled, so only what is imported gets compiled, and that only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test integration peers lint soak bench clean
+.PHONY: run test integration peers lint soak kills bench clean
 
 run: $(DEV)/test.installed
 	$(DEV)/bin/python -m examples.train $${URL:+"$$URL"}
@@ -38,6 +38,9 @@ lint: $(DEV)/lint.installed
 
 soak: $(DEV)/test.installed
 	$(DEV)/bin/python -m tools.soak $(ARGS)
+
+kills: $(DEV)/test.installed .venv/minio/bin/minio
+	$(DEV)/bin/python -m tools.kills $(ARGS)
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m tools.bench $(ARGS)

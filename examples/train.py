@@ -1,4 +1,4 @@
-"""Trains a small classifier on a dataset in S3, is interrupted while saving, and resumes.
+"""Trains a small classifier on a dataset in S3, is interrupted, and resumes from a checkpoint.
 
     python -m examples.train [URL]
 
@@ -16,6 +16,7 @@ import numpy as np
 import warmfs
 from tools import allow_cloud, servers
 from tools.isolation import isolate
+from warmfs.checkpoint import CheckpointManager
 
 SHARDS, ROWS, FEATURES, CLASSES = 8, 8192, 128, 10
 EPOCHS = 5
@@ -46,26 +47,22 @@ def train_on(weights, features, labels):
     return (scores.argmax(axis=1) == labels).mean()
 
 
-def train(fs, root, interrupt_at=None):
-    checkpoint = f"{root}/checkpoint.npy"
-    done, weights = 0, np.zeros((FEATURES, CLASSES), np.float32)
-    if fs.exists(checkpoint):
-        with fs.open(checkpoint) as file:
-            done, weights = int(np.load(file)), np.load(file)
+def train(fs, root, checkpoints, interrupt_at=None):
+    done, weights = checkpoints.latest_step() or 0, np.zeros((FEATURES, CLASSES), np.float32)
+    if done:
+        checkpoints.restore(done, into={"weights": weights})
         print(f"Resuming after epoch {done}")
     for epoch in range(done + 1, EPOCHS + 1):
         fetched, started = fs.stats().bytes_fetched, time.perf_counter()
         shards = list(read_dataset(fs, root))
         seconds, fetched = time.perf_counter() - started, fs.stats().bytes_fetched - fetched
         accuracy = np.mean([train_on(weights, *shard) for shard in shards])
-        state = "cold" if fetched else "warm"
+        state = "cold" if fetched > 2**20 else "warm"  # A save in the background reads a manifest.
         reading = f"{state} read {seconds:.3f} s, {fetched / 2**20:4.1f} MiB fetched"
         print(f"Epoch {epoch}: {reading}, accuracy {accuracy:.3f}")
-        with fs.open(checkpoint, "wb") as file:
-            np.save(file, epoch)
-            if epoch == interrupt_at:
-                raise KeyboardInterrupt  # Half-way through the file. The last checkpoint stays whole.
-            np.save(file, weights)
+        if epoch == interrupt_at:
+            raise KeyboardInterrupt  # This epoch's work is lost, and no more.
+        checkpoints.save(epoch, {"weights": weights}, {"accuracy": accuracy}, wait=False)
 
 
 def main(url=None):
@@ -84,11 +81,15 @@ def main(url=None):
         stack.callback(fs.rm, root, recursive=True)
         print(f"Writing a dataset to {root}")
         write_dataset(fs, root)
+        run = warmfs.paths.join(root, "checkpoints")
         try:
-            train(fs, root, interrupt_at=3)
+            with CheckpointManager(run, keep_last=2, **fs.storage_options) as checkpoints:
+                train(fs, root, checkpoints, interrupt_at=3)
         except KeyboardInterrupt:
-            print("Interrupted while saving")
-        train(fs, root)
+            print("Interrupted")
+        with CheckpointManager(run, keep_last=2, **fs.storage_options) as checkpoints:
+            train(fs, root, checkpoints)
+        print(f"Checkpoints kept: {checkpoints.steps()}")
         print(f"\n{fs.stats()}")
 
 

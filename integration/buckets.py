@@ -38,6 +38,13 @@ class S3Bucket:
         uploads = self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
         return [upload["Key"] for upload in uploads if upload["Key"].startswith(prefix)]
 
+    def abort_uploads(self, prefix):
+        for upload in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", []):
+            if upload["Key"].startswith(prefix):
+                self.client.abort_multipart_upload(
+                    Bucket=self.name, Key=upload["Key"], UploadId=upload["UploadId"]
+                )
+
     def keys(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
         return [item["Key"] for page in pages for item in page.get("Contents", [])]
@@ -87,7 +94,7 @@ class GcsBucket:
         sessions = (
             [name for name in self.fake.open_sessions() if name.startswith(prefix)] if self.fake else []
         )
-        return sessions + [key for key in self.keys(prefix) if ".warmfs-" in key]
+        return sessions + [key for key in self.keys(prefix) if ".warmfs-" in key and key.endswith(".part")]
 
     def keys(self, prefix=""):
         if self.fake:

@@ -52,7 +52,8 @@ VALUES = {
     ],
     "other dtypes": [np.array(["a", "日本語"]), np.array([b"abc"]), np.arange(3).astype("M8[ms]")],
     "ml_dtypes": [
-        GRID.astype(getattr(ml_dtypes, name)) for name in ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"]
+        (GRID % 8).astype(getattr(ml_dtypes, name))
+        for name in ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4"]
     ],
     "shapes": [np.array(3.0), np.zeros(0), np.zeros((2, 0, 3), np.complex128), np.array(1j)],
     "strides": [GRID.T, GRID[::-1, 1::2, ::3], np.broadcast_to(GRID[0, 0], (7, 50)), GRID.astype("U5").T],
@@ -183,7 +184,8 @@ def test_libraries_are_imported_only_when_met():
         import numpy
         manager = warmfs.checkpoint.CheckpointManager("memory://run")
         manager.save(1, [numpy.ones(1)])
-        print(manager.restore(), {"torch", "jax", "ml_dtypes"} & sys.modules.keys(), warmfs.checkpoint.__all__)
+        imported = {"torch", "jax", "ml_dtypes"} & sys.modules.keys()
+        print(manager.restore(), imported, warmfs.checkpoint.__all__)
     """
     public = "['CheckpointManager', 'DamagedCheckpointError', 'load_safetensors']"
     assert run_python(script).stdout.splitlines() == ["False", f"[array([1.])] set() {public}"]

@@ -70,7 +70,7 @@ class Attempt:
                     break
 
     def require_conditions(self) -> None:
-        probe = names.probe_name(self._name)
+        probe = names.new_probe()
         self._to_clean.add(probe)
         self._conditions.require(self._run.name(self._step, probe), self._run.url)
 

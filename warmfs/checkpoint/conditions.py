@@ -10,6 +10,7 @@ from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion, che
 
 _CONTENT = memoryview(b"{}")
 _NO_SUCH_VERSION = "1"  # Well-formed on every store.
+_PROBES = 3
 _UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
 
 _proven: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -39,22 +40,26 @@ class Conditions:
         if self._single_writer or self._backend in _proven:
             return
         if not self._store.limits.has_conditions:
-            raise _refusal(url, "has no")
+            raise _refusal(url, "has no conditional writes")
+        # Another process's retention may remove the probe, which would look like an ignored condition.
+        if not any(self._are_honoured(probe, url) for _ in range(_PROBES)):
+            raise _refusal(url, "ignores the conditions of writes")
+        _proven.add(self._backend)
+
+    def _are_honoured(self, probe: str, url: str) -> bool:
         try:
-            self._store.put(Draft(probe, IfAbsent()), _CONTENT)
+            self._is_refused(Draft(probe, IfAbsent()))
             rivals = [Draft(probe, IfAbsent()), Draft(probe, IfVersion(_NO_SUCH_VERSION))]
-            is_sound = all(self._backend.workers.map(self._is_refused, rivals))
+            verdicts = self._backend.workers.map(self._is_refused, rivals)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            raise _refusal(url, "refuses") from error
+            raise _refusal(url, f"refused a conditional write ({error.strerror})") from error
         try:
             self._store.delete([Entry(probe)])
         except OSError as error:
             logger.warning("A test of conditional writes left a file behind: %s", error)
-        if not is_sound:
-            raise _refusal(url, "ignores")
-        _proven.add(self._backend)
+        return all(verdicts)
 
     def _is_refused(self, draft: Draft) -> bool:
         try:
@@ -64,9 +69,9 @@ class Conditions:
         return False
 
 
-def _refusal(url: str, verb: str) -> OSError:
+def _refusal(url: str, finding: str) -> OSError:
     cause = (
-        f"The store {verb} conditional writes, so two savers could overwrite each other; "
+        f"The store {finding}, so two savers could overwrite each other; "
         "if only one process ever saves here, pass single_writer=True"
     )
     return os_error(errno.ENOTSUP, url, cause)

@@ -10,6 +10,7 @@ from warmfs.api import locate
 from warmfs.checkpoint import restoring
 from warmfs.checkpoint.arguments import parse_optional_step, parse_order
 from warmfs.checkpoint.background import Background
+from warmfs.checkpoint.format.manifest import build_manifest
 from warmfs.checkpoint.policy import SETTINGS, Policy
 from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.saver import Saver
@@ -73,6 +74,7 @@ class CheckpointManager:
             self._background.wait()
             order, encoder = parse_order(step, metrics, overwrite, rewind), Encoder()
             trees = {"state": encoder.encode(state)}
+            build_manifest("", order.step, order.metrics, [], trees)  # Refuses a tree that is too large.
             if parse_one("wait", parse_flag, wait):
                 self._saver.save(order, encoder.held, trees, may_change=True)
                 return

@@ -65,7 +65,7 @@ class Retention:
     def apply(self, saved: int, survey: Survey, *, found_leftovers: bool) -> None:
         """A step whose manifest cannot be read is left alone, and counts for nothing."""
         each = self._run.backend.workers.map
-        recent = set(survey.folders[: self.policy.keep_last + 1])
+        recent = set(survey.folders[: (self.policy.keep_last or 1) + 1])
         looks = each(lambda step: self._look(step, survey, is_recent=step in recent), survey.folders)
         self._seen = seen = {step: look for step, look in zip(survey.folders, looks, strict=True) if look}
         standing = {

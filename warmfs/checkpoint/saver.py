@@ -71,7 +71,7 @@ class Saver:
                 run.remove_if_empty(step)
                 return
         if entry := run.stat(step):
-            aside = run.name(step, names.rewound_name(names.new_attempt(None)))
+            aside = run.name(step, names.new_rewound())
             copy_version(run.backend, entry, Draft(aside))
             run.backend.forget(aside)
             delete(run.backend, [entry])

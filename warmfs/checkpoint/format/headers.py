@@ -8,7 +8,7 @@ from warmfs.checkpoint.format.dtypes import BY_CODE, Tensor
 
 LENGTH_BYTES = 8
 RESERVED_NAME = "__metadata__"
-_MOST_TABLE_BYTES = 100_000_000  # The safetensors library's own limit.
+MOST_TABLE_BYTES = 100_000_000  # The safetensors library's own limit.
 
 
 def build_header(tensors: Sequence[Tensor]) -> bytes:
@@ -25,8 +25,8 @@ def build_header(tensors: Sequence[Tensor]) -> bytes:
 
 def header_size(beginning: bytes, file_size: int) -> int:
     length = int.from_bytes(beginning[:LENGTH_BYTES], "little")
-    if length > _MOST_TABLE_BYTES:
-        raise Malformed(f"its header would be larger than the limit of {_MOST_TABLE_BYTES:,} bytes")
+    if length > MOST_TABLE_BYTES:
+        raise Malformed(f"its header would be larger than the limit of {MOST_TABLE_BYTES:,} bytes")
     if LENGTH_BYTES + length > file_size:
         raise Malformed("it ends before its header does")
     return LENGTH_BYTES + length

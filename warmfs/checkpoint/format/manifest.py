@@ -12,6 +12,7 @@ import xxhash
 from warmfs.checkpoint.format import names
 from warmfs.checkpoint.format.checks import Malformed, count, dimensions, expect, field, parse_object, shown
 from warmfs.checkpoint.format.dtypes import BY_CODE, Tensor
+from warmfs.checkpoint.format.headers import LENGTH_BYTES, MOST_TABLE_BYTES
 from warmfs.checkpoint.format.tree import TreeParser, float_node
 from warmfs.options import MIB
 
@@ -139,6 +140,8 @@ def _parse_shard(record: object, block_size: int) -> Shard:
         tuple(_parse_tensor(each, block_size) for each in field(record, "tensors", list)),
         field(record, "version", str),
     )
+    if not LENGTH_BYTES < shard.header_size <= LENGTH_BYTES + MOST_TABLE_BYTES:
+        raise Malformed(f"the size of the header of {name} is out of range")
     if shard.size != field(record, "size", int):
         raise Malformed(f"the size of {name} is not that of its header and tensors")
     return shard

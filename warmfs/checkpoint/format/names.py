@@ -48,12 +48,13 @@ def shard_name(attempt: str, number: int) -> str:
     return f"shard-{attempt}-{number:05}.safetensors"
 
 
-def probe_name(attempt: str) -> str:
-    return f"probe-{attempt}.json"
+def new_probe() -> str:
+    """It is of an attempt that can replace nothing, so one that is left behind is cleared at once."""
+    return f"probe-{new_attempt('')}.json"
 
 
-def rewound_name(attempt: str) -> str:
-    return f"rewound-{attempt}.json"
+def new_rewound() -> str:
+    return f"rewound-{new_attempt('')}.json"
 
 
 def is_shard(name: str) -> bool:

@@ -19,6 +19,7 @@ _ERRNO_BY_STATUS = {
     404: errno.ENOENT,
     407: errno.EACCES,
     410: errno.ENOENT,
+    501: errno.ENOTSUP,
     507: errno.ENOSPC,
 }
 

@@ -1,0 +1,78 @@
+"""Checkpoints when each request of a save and its retention pass fails in turn."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+from integration.clouds.conftest import key_of, only, only_moto
+from tests.checkpoint.states import assert_same, assert_tidy
+from tools import fault_proxy as faults
+from warmfs.checkpoint import CheckpointManager
+
+
+@pytest.fixture
+def manage(bucket, root, clock):
+    def manage(endpoint=None, **options):
+        settings = bucket.options(endpoint) | {"part_size": bucket.part_size, "clock": clock}
+        return CheckpointManager(f"{bucket.protocol}://{root}", **settings | options)
+
+    return manage
+
+
+@only("minio", "gcs", "azurite")
+@pytest.mark.parametrize("fault", ["lost reply", "cut off"])
+def test_a_failure_at_every_request(bucket, proxy, manage, direct, root, fault):
+    def state_of(step):
+        """A shard to copy, one to put, and one of two parts."""
+        return {"frozen": np.ones(9), "head": np.full(9, step), "body": np.full(size, step, np.uint8)}
+
+    size, observer = bucket.part_size + 1, manage(keep_last=2)
+    saver = manage(proxy.url, keep_last=2, max_concurrency=1)
+    for step in range(3):
+        saver.save(step, state_of(step))
+    for position in itertools.count():
+        proxy.reset()
+        proxy.spoil(lambda request, forward: forward(request), times=position)
+        spoiler = faults.lose_reply if fault == "lost reply" else bucket.error(403)
+        proxy.spoil(spoiler, times=math.inf if fault == "cut off" else 1)
+        step = observer.latest_step() + 1
+        try:
+            saver.save(step, state_of(step))
+            is_acknowledged = True
+        except PermissionError:
+            is_acknowledged = False
+        assert is_acknowledged or fault != "lost reply"
+        older, latest = observer.steps()[-2:]
+        assert (older, latest) in [(step - 1, step), (step - 2, step - 1)][: 1 if is_acknowledged else 2]
+        assert_same(observer.restore(), state_of(latest))
+        assert observer.restore(older, only="head")["head"][0] == older
+        if len(proxy.requests) <= position:
+            break
+        if fault == "cut off":  # The job that follows also clears up.
+            observer.save(latest + 1, state_of(latest + 1))
+    assert position > 12
+    assert_tidy(direct, root, [step - 1, step])
+    if bucket.protocol == "s3":  # What a dead saver leaves there is for a lifecycle rule.
+        bucket.abort_uploads(key_of(root))
+
+
+@only_moto
+def test_the_commit_is_one_create_only_write(proxy, manage):
+    manage(proxy.url).save(1, [np.ones(3)])
+    last = [request for request in proxy.requests if request.method not in ("GET", "HEAD")][-1]
+    assert (last.method, last.headers["if-none-match"]) == ("PUT", "*")
+    assert last.path.endswith("/step-00000001/manifest.json")
+
+
+@only_moto
+@pytest.mark.parametrize("fault", ["ignores", "refuses"])
+def test_a_server_without_conditions(proxy, manage, fault):
+    headers = {"if-match", "if-none-match"}
+    spoiler = faults.without_headers(*headers) if fault == "ignores" else faults.error(501, "NotImplemented")
+    proxy.spoil(spoiler, method="PUT", when=lambda request: headers & request.headers.keys())
+    with pytest.raises(OSError, match="single_writer=True"):
+        manage(proxy.url).save(1, [np.ones(3)])
+    manage(proxy.url, single_writer=True).save(1, [np.ones(3)])
+    assert_same(manage().restore(), [np.ones(3)])

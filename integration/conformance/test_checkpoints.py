@@ -1,0 +1,83 @@
+import threading
+
+import numpy as np
+import pytest
+
+from tests.checkpoint.states import assert_same, assert_tidy, flip, shard_with
+from tests.helpers import WAIT, in_threads
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError
+from warmfs.checkpoint.conditions import Conditions
+
+pytestmark = pytest.mark.needs("writing")
+
+
+@pytest.fixture
+def connect(site, request):
+    """A server whose conditions are not to be relied on gets a single writer."""
+    is_lax = request.node.callspec.params["site"].startswith(("gcs_emulator", "wrapped"))
+    defaults = {"single_writer": is_lax}
+    return lambda **options: CheckpointManager(site.url("run"), **site.settings(**defaults | options))
+
+
+@pytest.fixture
+def state(part):
+    frozen = np.random.default_rng(0).integers(256, size=max(part, 2**20) + 7, dtype=np.uint8)
+    return lambda step: {"frozen": frozen, "head": np.full((3, 5), step).T, "step": step}
+
+
+def test_saving_replacing_rewinding_and_retention(connect, state, fs, root):
+    manager = connect(keep_last=2)
+    assert manager.latest_step() is None
+    for step in (1, 2, 4):
+        manager.save(step, state(step), wait=False)
+    manager.save(4, state(5), overwrite=True)
+    with pytest.raises(FileExistsError):
+        manager.save(4, 0)
+    assert_same(connect().restore(), state(5))
+    manager.save(3, state(3), rewind=True)
+    assert_tidy(fs, f"{root}/run", [2, 3])
+    assert len(fs.ls(f"{root}/run")) == 2
+    flip(fs, shard_with(fs, f"{root}/run", 3, "head"), -1)
+    with pytest.raises(DamagedCheckpointError, match="tensor 'head'"):
+        manager.verify()
+    assert_same(manager.restore(fallback=True), state(2))
+
+
+@pytest.mark.needs("server copies")
+def test_what_is_frozen_is_copied_by_the_store(connect, state):
+    connect().save(1, state(1))
+    restarted = connect(keep_last=1, skip_instance_cache=True)
+    restarted.save(2, state(2))
+    assert restarted._run.backend.stats.bytes_uploaded < 10_000
+    assert restarted._run.backend.stats.bytes_fetched < 10_000
+    assert_same(connect().restore(), state(2))
+
+
+@pytest.mark.needs("atomic conditions", "server copies")
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_of_racing_savers_one_wins_whole(connect, fs, root, monkeypatch, overwrite):
+    if overwrite:
+        connect().save(1, "old")
+    put, together = Conditions.put, threading.Barrier(3, timeout=WAIT)
+    monkeypatch.setattr(Conditions, "put", lambda *arguments: (together.wait(), put(*arguments)))
+
+    def race(rival):
+        try:
+            connect().save(1, [np.full(9, rival), rival], overwrite=overwrite)
+        except FileExistsError:
+            return False
+        return True
+
+    won = in_threads(3, race)
+    assert sum(won) == 1
+    assert_same(connect().restore(), [np.full(9, won.index(True)), won.index(True)])
+    assert_tidy(fs, f"{root}/run", [1])
+
+
+def test_a_store_is_refused_exactly_if_its_conditions_do_not_hold(connect, fs, root):
+    if connect()._saver._conditions._single_writer:
+        with pytest.raises(OSError, match="single_writer=True"):
+            connect(single_writer=False).save(1, np.ones(1))
+        assert fs.find(root) == []
+    connect().save(1, 1)
+    assert connect().steps() == [1]
