@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from warmfs.buffers import allocate
 from warmfs.checkpoint.arrays import of_torch
+from warmfs.checkpoint.arrays.base import Unsupported
 from warmfs.checkpoint.arrays.bodies import Body, Flat
 from warmfs.checkpoint.errors import if_malformed
 from warmfs.checkpoint.format.checks import Malformed, expect, shown
-from warmfs.checkpoint.format.tree import BytesRef, ChunkedRef
+from warmfs.checkpoint.format.tree import ArrayRef, BytesRef, ChunkedRef
 from warmfs.checkpoint.restoring import read_tensors
 from warmfs.checkpoint.run import Run, Step
 
@@ -64,21 +66,12 @@ class Reader(StorageReader):  # type: ignore[misc]
                 blobs.append((item, memory := allocate(stored.tensor.size)))
                 bodies.setdefault(stored.tensor.name, []).append(Flat(memory))
                 continue
-            chunk, target = (
-                stored.chunks[tuple(item.storage_index.offset or ())],
-                planner.resolve_tensor(item),
-            )
-            if target.size() != item.lengths:
-                raise ValueError(
-                    f"The planner gave {target.size()} for {item.lengths} of {item.storage_index.fqn!r}"
-                )
-            tensors.append((item, target))
-            bodies.setdefault(chunk.tensor.name, []).append(
-                of_torch.window(target, chunk, tuple(item.storage_offsets))
-            )
+            chunk = stored.chunks[tuple(item.storage_index.offset or ())]
+            tensors.append((item, target := planner.resolve_tensor(item).detach()))
+            bodies.setdefault(chunk.tensor.name, []).append(_window(item, target, chunk))
         read_tensors(self._run, self._step, bodies)
         for item, target in tensors:
-            planner.commit_tensor(item, target.detach())
+            planner.commit_tensor(item, target)
         for item, memory in blobs:
             planner.load_bytes(item, io.BytesIO(memory))
         future = torch.futures.Future()
@@ -90,11 +83,26 @@ class Reader(StorageReader):  # type: ignore[misc]
         return False
 
 
+def _window(item: Any, target: Any, chunk: ArrayRef) -> Body:
+    if target.size() != item.lengths:
+        raise ValueError(f"The planner gave {target.size()} for {item.lengths} of {item.dest_index.fqn!r}")
+    try:
+        return of_torch.window(target, chunk, tuple(item.storage_offsets))
+    except Unsupported as reason:
+        raise TypeError(f"Cannot fill {item.dest_index.fqn!r}: it is {reason}") from None
+
+
 def _described(key: str, stored: object) -> Any:
     if isinstance(stored, BytesRef):
         return BytesStorageMetadata()
     if not isinstance(stored, ChunkedRef):
         raise Malformed(f"{shown(key)} is neither chunks nor bytes")
+    # DCP would leave a hole as it was, and say nothing.
+    if sum(math.prod(chunk.shape) for chunk in stored.chunks.values()) != math.prod(stored.shape):
+        raise Malformed(f"the chunks of {shown(key)} do not fill it")
+    for chunk in stored.chunks.values():
+        if math.prod(chunk.shape) * of_torch.dtype_named(chunk.dtype).itemsize != chunk.tensor.size:
+            raise Malformed(f"the bytes of {shown(key)} do not fit its type, {shown(chunk.dtype)}")
     chunks = [
         ChunkStorageMetadata(torch.Size(at), torch.Size(chunk.shape)) for at, chunk in stored.chunks.items()
     ]

@@ -1,10 +1,13 @@
 """Each rank writes its own shards, and the coordinator commits them all with one manifest."""
 
+import contextlib
 import io
+from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import BytesStorageMetadata, StorageWriter
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
 from warmfs.checkpoint.arrays import of_torch
@@ -27,6 +30,7 @@ class Writer(StorageWriter):  # type: ignore[misc]
     def __init__(self, manager: "CheckpointManager", order: Order) -> None:
         self._manager = manager  # It can be pickled, for a save in another process.
         self._order = order
+        self._is_coordinator = False
         self._attempt: Attempt | None = None  # The coordinator's.
 
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -37,16 +41,19 @@ class Writer(StorageWriter):  # type: ignore[misc]
         is_alone = not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
         if not (kwargs.get("use_collectives", True) or is_alone):
             raise ValueError("One commit for all ranks needs use_collectives=True")
-        self._attempt = None
+        self._is_coordinator, self._attempt = is_coordinator, None
 
     def prepare_local_plan(self, plan: Any) -> Any:
+        """Refusing any later would leave the coordinator with a cached plan that the ranks never got."""
+        if self._is_coordinator:
+            saver = self._manager._saver
+            attempt = saver.new_attempt(self._order)
+            with attempt.cleaning_up():
+                saver.begin(attempt)
+            self._attempt = attempt
         return plan
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        saver = self._manager._saver
-        self._attempt = saver.new_attempt(self._order)
-        with self._attempt.cleaning_up():
-            saver.begin(self._attempt)
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -70,12 +77,19 @@ class Writer(StorageWriter):  # type: ignore[misc]
         return future
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        attempt, self._attempt = self._attempt, None
+        saver, attempt, self._attempt = self._manager._saver, self._attempt, None
         assert attempt is not None
         with attempt.cleaning_up():
-            written = {result.index: result.storage_data for some in results for result in some}
-            shards = [shard for each in written.values() for shard in each.shards]
-            self._manager._saver.commit(attempt, shards, _trees(metadata, written))
+            written = [(result.index, result.storage_data) for some in results for result in some]
+            shards = [shard for _, each in written for shard in each.shards]
+            try:
+                _check_names(shards)
+                trees = _trees(metadata, dict(written))
+            except (TypeError, ValueError):
+                with contextlib.suppress(OSError):  # Until it commits, the attempt knows only its own.
+                    saver.run.delete(self._order.step, [shard.name for shard in shards])
+                raise
+            saver.commit(attempt, shards, trees)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
@@ -84,7 +98,11 @@ class Writer(StorageWriter):  # type: ignore[misc]
 
 def _value_of(item: Any, planner: Any) -> Any:
     value = planner.resolve_data(item)
-    return value.getvalue() if isinstance(value, io.BytesIO) else value.detach()
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    if value.size() != (planned := item.tensor_data.chunk.sizes):
+        raise ValueError(f"The planner gave {value.size()} for {planned} of {item.index.fqn!r}")
+    return value.detach()
 
 
 def _name_of(item: Any) -> str:
@@ -95,19 +113,34 @@ def _name_of(item: Any) -> str:
     return f"{item.index.fqn}@{'x'.join(map(str, data.chunk.sizes))}+{','.join(map(str, data.chunk.offsets))}"
 
 
+def _check_names(shards: list[Shard]) -> None:
+    """Each rank chose its own, and a manifest with one name twice cannot be read."""
+    for name, count in Counter(tensor.name for shard in shards for tensor in shard.tensors).items():
+        if count > 1:
+            raise ValueError(f"Several ranks wrote a tensor named {name!r}, so nothing was kept")
+
+
+def _node_of(key: Any, stored: Any, written: dict[Any, _Written]) -> dict[str, Any]:
+    """DCP does not check that its plan was carried out, nor that a lone rank holds all of a tensor."""
+    if isinstance(stored, BytesStorageMetadata):
+        if found := written.get(MetadataIndex(key)):
+            return found.node
+        raise ValueError(f"No rank wrote {key!r}, so nothing was kept")
+    chunks, count = [], 0
+    for chunk in stored.chunks:
+        if found := written.get(MetadataIndex(key, chunk.offsets)):
+            chunks.append(found.node | {"offsets": list(chunk.offsets)})
+            count += chunk.sizes.numel()
+    if count != stored.size.numel():
+        raise ValueError(f"The ranks in this save wrote only part of {key!r}, so nothing was kept")
+    dtype = of_torch.name_of_dtype(stored.properties.dtype)
+    return {"chunks": chunks, "dtype": dtype, "shape": list(stored.size)}
+
+
 def _trees(metadata: Any, written: dict[Any, _Written]) -> dict[str, Any]:
-    nodes: dict[str, Any] = {}
-    for key, stored in metadata.state_dict_metadata.items():
-        if not isinstance(stored, BytesStorageMetadata):
-            dtype = of_torch.name_of_dtype(stored.properties.dtype)
-            nodes[key] = {"chunks": [], "dtype": dtype, "shape": list(stored.size)}
-    for index, (node, _) in written.items():
-        if "array" in node:
-            nodes[index.fqn]["chunks"].append(node | {"offsets": list(index.offset or ())})
-        else:
-            nodes[index.fqn] = node
+    pairs = [[key, _node_of(key, stored, written)] for key, stored in metadata.state_dict_metadata.items()]
     encoder = Encoder()
     extras = encoder.encode({"planner_data": metadata.planner_data})
     if encoder.held:
         raise TypeError("Cannot save the planner's data: it holds arrays or bytes")
-    return {"state": {"dict": [[key, nodes[key]] for key in metadata.state_dict_metadata]}, "dcp": extras}
+    return {"state": {"dict": pairs}, "dcp": extras}
