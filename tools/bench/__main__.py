@@ -1,7 +1,6 @@
 """Runs each workload cold, in fresh processes that take turns, and prints medians as Markdown."""
 
 import argparse
-import contextlib
 import json
 import os
 import platform
@@ -9,10 +8,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from importlib.metadata import version
 
-from tools.bench import eviction
+from tools.bench import checkpoints, eviction, origin
 from tools.bench.disk import DiskBench
 from tools.bench.tables import row, table
 from tools.isolation import isolate
@@ -21,7 +19,7 @@ MIB = 2**20
 SPEED_TARGET = 4
 UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
 
-SECTIONS = ["speed", "memory", "sharing", "disk", "scale", "eviction"]
+SECTIONS = ["speed", "memory", "sharing", "disk", "scale", "eviction", "checkpoints"]
 SPEED = {
     "whole_read": "`cat_file`, 512 MiB",
     "half_read": "`cat_file`, 256 MiB, kept in the cache",
@@ -109,6 +107,9 @@ class Bench:
     def eviction(self) -> None:
         self.misses += eviction.run()
 
+    def checkpoints(self) -> None:
+        self.misses += checkpoints.run(self.repeats)
+
     def sweep(self) -> None:
         labels = SPEED | {"random_reads": "50 random reads of 4 KiB"}
         for option, (values, workloads) in SWEEPS.items():
@@ -123,17 +124,6 @@ class Bench:
         return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-@contextlib.contextmanager
-def _origin(folder: str) -> Iterator[str]:
-    with subprocess.Popen(
-        [sys.executable, "-m", "tools.bench.origin", folder], stdout=subprocess.PIPE
-    ) as process:
-        try:
-            yield f"http://127.0.0.1:{int(process.stdout.readline())}"
-        finally:
-            process.kill()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*SECTIONS, "sweep"], help="default: all but sweep")
@@ -143,9 +133,10 @@ def main() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "fsspec", "s3fs", "torch"))
     print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
     with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
-        subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)
-        os.sync()  # Or writing the new files back to disk would compete with the first runs.
-        with _origin(folder) as endpoint:
+        if arguments.only != "checkpoints":
+            subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)
+            os.sync()  # Or writing the new files back to disk would compete with the first runs.
+        with origin.running("tools.bench.origin", folder) as endpoint:
             bench = Bench(endpoint, folder, arguments.repeats)
             for section in [arguments.only] if arguments.only else SECTIONS:
                 getattr(bench, section)()
