@@ -1,8 +1,11 @@
+import inspect
 import re
+import uuid
 from pathlib import Path
 
 from integration.peers.differences import DIFFERENCES
 from warmfs import api, paths
+from warmfs.checkpoint import CheckpointManager
 from warmfs.options import OPTION_PARSERS
 from warmfs.stats import Stats
 
@@ -17,6 +20,16 @@ def test_the_building_blocks_work_as_shown():
     assert {call.partition("(")[0] for call, _ in rows} == set(paths.__all__)
     for call, result in rows:
         assert eval(call, vars(paths)) == eval(result)
+
+
+def test_the_checkpoint_manager_works_as_shown_and_is_all_described():
+    page = (DOCS / "checkpoints.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example.replace("memory://run", f"memory://{uuid.uuid4().hex}"), {})
+    calls = {name: call for name, call in vars(CheckpointManager).items() if not name.startswith("_")}
+    signatures = map(inspect.signature, [CheckpointManager, *calls.values()])
+    names = {*calls, *(name for each in signatures for name in each.parameters)} - {"self", "options"}
+    assert [name for name in names if not re.search(rf"[`( ]{name}[`(=,]", page)] == []
 
 
 def test_every_option_and_statistic_is_described():

@@ -1,0 +1,146 @@
+"""Savers and retention, paused and killed at each other's worst moments."""
+
+import contextlib
+import functools
+import itertools
+import random
+import threading
+
+import pytest
+
+from tests.checkpoint.states import assert_tidy
+from tests.helpers import WAIT
+
+
+class Died(BaseException):
+    pass
+
+
+class Scheduler:
+    """Runs each process on a thread, and lets one of them make one request at a time."""
+
+    def __init__(self, requests, processes):
+        self._turns = [threading.Semaphore(0) for _ in processes]
+        self._paused = threading.Semaphore(0)
+        self._own = threading.local()
+        self.alive, self.killed, self.errors = set(range(len(processes))), set(), []
+        self.next_request = {}
+        requests.before = self._pause
+        for number, process in enumerate(processes):
+            threading.Thread(target=self._run, args=(number, process), daemon=True).start()
+            assert self._paused.acquire(timeout=WAIT)
+
+    def advance(self, number):
+        self._turns[number].release()
+        assert self._paused.acquire(timeout=WAIT)
+
+    def finish(self, number):
+        while number in self.alive:
+            self.advance(number)
+
+    def _pause(self, kind, name):
+        if (number := getattr(self._own, "number", None)) is None:
+            return
+        if number not in self.killed:
+            self.next_request[number] = kind, name.rpartition("/")[2]
+            self._paused.release()
+            self._turns[number].acquire()
+        if number in self.killed:
+            raise Died
+
+    def _run(self, number, process):
+        self._own.number = number
+        try:
+            process()
+        except Died:
+            pass
+        except BaseException as error:
+            self.errors.append(error)
+        self.alive.remove(number)
+        self._paused.release()
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["lives", "dies"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_saver_commits_at_each_point_of_being_cleared(connect, requests, fs, root, clock, overwrite, dies):
+    outcomes = set()
+    for position in itertools.count():
+        slow, trainer = (connect(f"/{position}", keep_every=1, max_concurrency=1) for _ in range(2))
+        if overwrite:
+            slow.save(1, b"old")
+        acknowledged = []
+
+        def save_slowly(slow=slow, acknowledged=acknowledged):
+            with contextlib.suppress(OSError):
+                acknowledged.append(slow.save(1, b"new", overwrite=overwrite))
+
+        scheduler = Scheduler(requests, [save_slowly, functools.partial(trainer.save, 2, b"next")])
+        while scheduler.next_request[0] != ("put", "manifest.json"):
+            scheduler.advance(0)
+        clock.sleep(10**6)
+        for _ in range(position):
+            scheduler.advance(1)
+        is_last = 1 not in scheduler.alive
+        scheduler.advance(0)
+        scheduler.killed |= {0} if dies else set()
+        scheduler.finish(0)
+        scheduler.finish(1)
+        assert scheduler.errors == []
+        found = trainer.restore(1) if 1 in trainer.steps() else None
+        assert found in [b"new", b"old" if overwrite else None][: 1 if acknowledged else 2]
+        outcomes.add(found)
+        clock.sleep(10**6)
+        trainer.save(3, b"last")
+        assert_tidy(fs, f"{root}/{position}", trainer.steps())
+        if is_last:
+            break
+    assert len(outcomes) == 2
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 20) for first in range(0, 60, 20)], ids=str)
+def test_savers_and_retention_in_any_order(connect, requests, fs, root, clock, seeds):
+    for seed in seeds:
+        interleave(connect, requests, fs, root, clock, seed)
+
+
+def interleave(connect, requests, fs, root, clock, seed):
+    generator, at, acknowledged = random.Random(seed), f"/{seed}", {}
+    policy = {"keep_last": generator.choice([1, 2]), "keep_every": 2, "max_concurrency": 1}
+    observer = connect(at, **policy)
+    observer.save(2, {"step": 2, "by": b"first"})
+
+    def saver(name, steps, overwrite):
+        manager = connect(at, **policy)
+
+        def process():
+            for step in steps:
+                clock.sleep(10**6)
+                try:
+                    manager.save(step, {"step": step, "by": name}, overwrite=overwrite)
+                except (OSError, ValueError):
+                    continue
+                if step % 2 == 0 and not overwrite:
+                    assert step not in acknowledged
+                acknowledged[step] = name
+
+        return process
+
+    plans = [(b"a", [2, 4], True), (b"b", [3, 4, 6], False), (b"c", [4, 5, 7], False)]
+    scheduler = Scheduler(requests, [saver(*plan) for plan in plans])
+    while scheduler.alive:
+        number = generator.choice(sorted(scheduler.alive))
+        if generator.random() < 0.05:
+            scheduler.killed.add(number)
+        for _ in range(generator.choice([1, 1, 2, 3, 8, 30])):
+            if number in scheduler.alive:
+                clock.sleep(10**4)
+                scheduler.advance(number)
+                steps = observer.steps()
+                assert {2, *(step for step in acknowledged if step % 2 == 0)} <= set(steps), seed
+                assert steps[-1] >= max(acknowledged, default=2), seed
+                assert [observer.restore(step)["step"] for step in steps] == steps, seed
+    requests.before = None
+    assert scheduler.errors == []
+    clock.sleep(10**6)
+    observer.save(9, 9)
+    assert_tidy(fs, root + at, observer.steps())
