@@ -58,6 +58,18 @@ def test_the_weights_come_back_equal_then_from_the_cache_until_it_expires(torch,
     assert fs.stats().ram_bytes == 0
 
 
+def test_the_weights_as_a_checkpoint_then_copied_by_the_store(torch, weights, minio, url):
+    manager = warmfs.checkpoint.CheckpointManager(url, keep_last=1, endpoint_url=minio.endpoint)
+    manager.save(1, weights)
+    fs = warmfs.filesystem("s3", endpoint_url=minio.endpoint)
+    before = fs.stats().bytes_uploaded
+    manager.save(2, weights, wait=False)
+    loaded = manager.restore()
+    assert 0 < fs.stats().bytes_uploaded - before < 2**20
+    assert list(loaded) == list(weights)
+    assert all(torch.equal(loaded[name], weights[name]) for name in weights)
+
+
 def test_a_save_into_a_file_that_is_never_closed(torch, minio, url):
     fs = warmfs.filesystem("s3", endpoint_url=minio.endpoint)
     torch.save(torch.arange(3), fs.open(url, "wb"))

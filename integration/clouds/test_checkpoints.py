@@ -54,8 +54,21 @@ def test_a_failure_at_every_request(bucket, proxy, manage, direct, root, fault):
             observer.save(latest + 1, state_of(latest + 1))
     assert position > 12
     assert_tidy(direct, root, [step - 1, step])
-    if bucket.protocol == "s3":  # What a dead saver leaves there is for a lifecycle rule.
-        bucket.abort_uploads(key_of(root))
+
+
+@only("moto", "minio")
+def test_the_uploads_of_a_dead_saver_are_aborted_and_no_others(bucket, proxy, manage, root):
+    proxy.spoil(bucket.error(403), query="uploadId")
+    for step in (1, 9):
+        with pytest.raises(PermissionError):
+            manage(proxy.url).save(step, np.ones(bucket.part_size + 1, np.uint8))
+    theirs = f"{key_of(root)}/step-00000001/theirs"
+    bucket.client.create_multipart_upload(Bucket=bucket.name, Key=theirs)
+    manage(keep_last=1).save(2, 2)
+    left = sorted(bucket.pending_uploads(key_of(root)))
+    assert [key.split("/")[1] for key in left] == ["step-00000001", "step-00000009"]
+    assert left[0] == theirs
+    bucket.abort_uploads(key_of(root))
 
 
 @only_moto

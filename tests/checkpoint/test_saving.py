@@ -12,7 +12,7 @@ from tests.checkpoint.states import assert_same, assert_tidy, flip, folder, shar
 from tests.helpers import WAIT, in_threads
 from warmfs.checkpoint import CheckpointManager
 from warmfs.stores import memory
-from warmfs.stores.base import IfAbsent, IfVersion
+from warmfs.stores.base import IfAbsent, IfVersion, Limits
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
@@ -146,6 +146,25 @@ def test_an_array_that_changes_during_a_blocking_save_is_not_committed(manager, 
     with pytest.raises(RuntimeError, match="'weights' changed while"):
         manager.save(1, state)
     assert fs.find(root) == []
+
+
+@pytest.mark.parametrize("equal_parts", [False, True])
+def test_parts_follow_the_arrays_as_far_as_the_store_allows(manager, monkeypatch, equal_parts):
+    limits = Limits(min_part_size=500, first_part_size=800, equal_parts=equal_parts)
+    monkeypatch.setattr(memory.MemoryStore, "limits", limits)
+    sizes, put_part = {}, memory._Upload.put_part
+
+    def recording(upload, number, offset, data):
+        sizes[number] = len(data)
+        put_part(upload, number, offset, data)
+
+    monkeypatch.setattr(memory._Upload, "put_part", recording)
+    manager.save(
+        1, state := [np.full(size, size % 256, np.uint8) for size in (900, 30, 700, 2900, 1, 499, 1290)]
+    )
+    assert_same(manager.restore(), state)
+    but_last = {sizes[number] for number in range(1, len(sizes))}
+    assert but_last == {800} if equal_parts else (min(but_last) >= 500 and len(but_last) > 2)
 
 
 def mostly_frozen(step):

@@ -2,8 +2,7 @@
 
 import contextlib
 import errno
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from warmfs.cancellation import Scope
@@ -77,15 +76,18 @@ class Attempt:
     def write(self, held: Sequence[Held], *, may_change: bool) -> list[Shard]:
         """`held` has its checksums. If its arrays `may_change` meanwhile, that is looked for."""
         writer = ShardWriter(self._run, self._step, self._name, held, self._previous)
-        self._to_clean.update(shard.name for shard in writer.shards)
+        self.adopt(writer.shards)
         writer.write(may_change=may_change)
         return writer.shards
+
+    def adopt(self, shards: Sequence[Shard]) -> None:
+        """They are removed if this attempt fails."""
+        self._to_clean.update(shard.name for shard in shards)
 
     def commit(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> Survey:
         """Returns the root as it was just afterwards."""
         run, attempts = self._run, attempts_of(self._name, shards)
         sizes = {shard.name: shard.size for shard in shards}
-        self._to_clean.update(sizes)
         folder = run.look_into(self._step)
         if folder.lacks(sizes) or not all(
             names.would_replace(each, self._rival_version) for each in attempts
@@ -95,13 +97,12 @@ class Attempt:
         self._put_manifest(build_manifest(self._name, self._step, self.order.metrics, shards, trees))
 
         # Retention gives notice and then looks for a manifest, so one of us sees what the other wrote.
-        looks: list[Callable[[], Any]] = [run.survey, functools.partial(run.look_into, self._step)]
-        survey, folder = run.backend.workers.map(lambda look: look(), looks)
+        survey, folder = run.backend.workers.both(run.survey, lambda: run.look_into(self._step))
         if run.was_given_up(self._step, attempts, survey) or folder.lacks(sizes):
             self._withdraw()
-            self._to_clean.update(sizes)
+            self.adopt(shards)
             raise self._given_up()
-        return Survey(*survey)
+        return survey
 
     @contextlib.contextmanager
     def cleaning_up(self) -> Iterator[None]:

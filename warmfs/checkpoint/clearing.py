@@ -5,25 +5,71 @@ which its saver looks for after committing. One that would replace the manifest 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from warmfs.checkpoint.conditions import Conditions
 from warmfs.checkpoint.format import names
 from warmfs.checkpoint.run import Folder, Run
+from warmfs.errors import logger
 from warmfs.filesystems.names import prefix_of
-from warmfs.stores.base import IfVersion
+from warmfs.stores.base import IfVersion, PendingUpload
+
+_PATIENCE_SECONDS = 3600  # With an attempt that could still give a step worth keeping.
 
 
-def leftovers(folder: Folder, committed: frozenset[str]) -> dict[str, list[str]]:
-    """The names of files, by attempt."""
-    found: dict[str, list[str]] = {}
-    for name in folder.files:
-        if (attempt := names.attempt_of(name)) and attempt not in committed:
-            found.setdefault(attempt, []).append(name)
+class Leftovers(NamedTuple):
+    """What lies in one step's folder, and is of no committed attempt."""
+
+    folder: Folder
+    files: dict[str, list[str]]  # By attempt.
+    uploads: Sequence[PendingUpload] = ()
+
+    @classmethod
+    def find(
+        cls, folder: Folder, committed: frozenset[str], uploads: Sequence[PendingUpload] = ()
+    ) -> "Leftovers":
+        files: dict[str, list[str]] = {}
+        for name in folder.files:
+            if (attempt := names.attempt_of(name)) and attempt not in committed:
+                files.setdefault(attempt, []).append(name)
+        return cls(folder, files, uploads)
+
+    def are_idle(self, now: float) -> bool:
+        entries = [*self.folder.files.values(), *filter(None, [self.folder.itself])]
+        times = [entry.mtime for entry in entries] + [upload.mtime for upload in self.uploads]
+        return now - max(filter(None, times), default=0) > _PATIENCE_SECONDS
+
+
+def pending_uploads(run: Run) -> dict[int, list[PendingUpload]]:
+    """Those of shards, by step. They are billed, and show in no listing."""
+    prefix, found = prefix_of(run.root), dict[int, list[PendingUpload]]()
+    try:
+        for upload in run.backend.store.pending_uploads(prefix):
+            folder, _, name = upload.name.removeprefix(prefix).partition("/")
+            if (step := names.step_of_folder(folder)) is not None and names.is_shard(name):
+                found.setdefault(step, []).append(upload)
+    except OSError as error:  # It takes a permission of its own, which many do not give.
+        logger.info("Unfinished uploads are left to the bucket's lifecycle rule: %s", error)
     return found
 
 
-def clear(run: Run, conditions: Conditions, step: int, files: Mapping[str, Sequence[str]]) -> None:
-    """`files` are by attempt. The order of these requests is what makes it safe."""
+def clear(
+    run: Run, conditions: Conditions, step: int, left: Leftovers, version: str | None, *, even_the_live: bool
+) -> bool:
+    """Remove the attempts that cannot commit while the manifest has `version`, or all. True if none stays."""
+
+    def is_doomed(attempt: str | None) -> bool:
+        return even_the_live or not names.would_replace(attempt or "", version)
+
+    uploads = [each for each in left.uploads if is_doomed(names.attempt_of(each.name.rpartition("/")[2]))]
+    if files := {attempt: some for attempt, some in left.files.items() if is_doomed(attempt)}:
+        _delete_files(run, conditions, step, files)
+    run.backend.workers.map(run.backend.store.abort_upload, uploads)  # Their savers cannot come to a commit.
+    return len(files) == len(left.files)
+
+
+def _delete_files(run: Run, conditions: Conditions, step: int, files: Mapping[str, Sequence[str]]) -> None:
+    """The order of these requests is what makes it safe."""
     if creators := [attempt for attempt in files if names.would_replace(attempt, None)]:
         conditions.put(prefix_of(run.root) + names.new_notice(step), "\n".join(creators).encode(), None)
     abandoned = set(files)

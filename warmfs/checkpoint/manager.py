@@ -51,7 +51,7 @@ class CheckpointManager:
             best_mode=best_mode,
         )
         fs = locate(url, options)
-        root = fs._strip_protocol(url)
+        root = fs._strip_protocol(url).rstrip("/") or fs.root_marker
         if not root:
             raise ValueError(f"{url!r} names no folder; expected a URL such as s3://my-bucket/run")
         self.__setstate__((fs, root, policy, parse_one("single_writer", parse_flag, single_writer)))

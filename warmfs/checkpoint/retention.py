@@ -1,7 +1,6 @@
 """The pass that follows a commit. It removes only files that a manifest lists or an attempt has named."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from warmfs.checkpoint import clearing
@@ -11,9 +10,7 @@ from warmfs.checkpoint.policy import Metrics, Policy
 from warmfs.checkpoint.run import UNREADABLE, Folder, Run, Step, Survey
 from warmfs.errors import logger
 from warmfs.filesystems.directories import delete
-from warmfs.stores.base import Entry, is_changed
-
-_PATIENCE_SECONDS = 3600  # With an attempt that could still give a step worth keeping.
+from warmfs.stores.base import Entry, PendingUpload, is_changed
 
 
 class Summary(NamedTuple):
@@ -31,16 +28,24 @@ class Summary(NamedTuple):
 
 class _Seen(NamedTuple):
     folder: Folder
-    summary: Summary | None
+    summary: Summary | None = None
     is_given_up: bool = False
 
     @property
     def is_whole(self) -> bool:
         return self.summary is not None and not self.folder.lacks(self.summary.shard_sizes)
 
-    @property
-    def leftovers(self) -> dict[str, list[str]]:
-        return clearing.leftovers(self.folder, self.summary.attempts if self.summary else frozenset())
+    def leftovers(self, uploads: Sequence[PendingUpload] = ()) -> clearing.Leftovers:
+        return clearing.Leftovers.find(
+            self.folder, self.summary.attempts if self.summary else frozenset(), uploads
+        )
+
+
+class _Verdict(NamedTuple):
+    is_kept: bool
+    would_be_dropped: bool  # If it were committed now.
+    is_idle: bool
+    had_earlier_attempt: bool
 
 
 def remove_step(run: Run, step: int, summary: Summary) -> bool:
@@ -63,11 +68,10 @@ class Retention:
         self._seen = {}
 
     def apply(self, saved: int, survey: Survey, *, found_leftovers: bool) -> None:
-        """A step whose manifest cannot be read is left alone, and counts for nothing."""
-        each = self._run.backend.workers.map
-        recent = set(survey.folders[: (self.policy.keep_last or 1) + 1])
-        looks = each(lambda step: self._look(step, survey, is_recent=step in recent), survey.folders)
-        self._seen = seen = {step: look for step, look in zip(survey.folders, looks, strict=True) if look}
+        backend, policy = self._run.backend, self.policy
+        seen, uploads = backend.workers.both(
+            lambda: self._look(survey), lambda: clearing.pending_uploads(self._run)
+        )
         standing = {
             step: look.summary.metrics
             for step, look in seen.items()
@@ -79,35 +83,45 @@ class Retention:
         }
         if saved not in sound:
             return
-        kept = self.policy.kept(standing) | self.policy.kept(sound) | {saved}
+        kept = policy.kept(standing) | policy.kept(sound) | {saved}
         self._warn_of_unknown_metric(standing)
         # The store's clock wrote the times, and ours may be behind it.
-        now = max(
-            self._run.backend.options.clock.now_seconds(), seen[saved].folder.files[names.MANIFEST].mtime or 0
-        )
+        now = max(backend.options.clock.now_seconds(), seen[saved].folder.files[names.MANIFEST].mtime or 0)
+        unlisted = {step: _Seen(Folder(None, {}, True)) for step in uploads if step not in survey.folders}
 
         def tidy(step: int) -> None:
-            with _logging_failure(step):
-                is_pointless = not self.policy.keep_best and step not in self.policy.kept({**sound, step: {}})
-                was_crowded = step == saved and found_leftovers
-                self._tidy(step, seen[step], now, step in kept, is_pointless, was_crowded)
+            look = seen.get(step) or unlisted[step]
+            left = look.leftovers(uploads.get(step, ()))
+            is_wanted = step in kept or bool(policy.keep_best) or step in policy.kept({**sound, step: {}})
+            verdict = _Verdict(
+                step in kept, not is_wanted, left.are_idle(now), step == saved and found_leftovers
+            )
+            try:
+                self._tidy(step, look.summary, left, verdict)
+            except OSError as error:
+                logger.warning("Retention will try step %d again after the next save: %s", step, error)
 
-        each(tidy, [step for step in seen if step <= saved])
+        backend.workers.map(tidy, [step for step in [*seen, *unlisted] if step <= saved])
 
-    def _look(self, step: int, survey: Survey, *, is_recent: bool) -> _Seen | None:
-        before = self._seen.get(step)
-        if (
-            before
-            and not is_recent
-            and self.policy.keeps_for_good(step)
-            and before.is_whole
-            and not before.leftovers
-        ):
-            return before  # Or each pass would cost more than the last.
+    def _look(self, survey: Survey) -> dict[int, _Seen]:
+        """A step whose manifest cannot be read is left out, and so left alone."""
+        recent = set(survey.folders[: (self.policy.keep_last or 1) + 1])
+
+        def look(step: int) -> _Seen | None:
+            before = self._seen.get(step)
+            is_settled = before and before.is_whole and not before.leftovers().files
+            if is_settled and step not in recent and self.policy.keeps_for_good(step):
+                return before  # Or each pass would cost more than the last.
+            return self._look_into(step, survey, before.summary if before else None)
+
+        looks = zip(survey.folders, self._run.backend.workers.map(look, survey.folders), strict=True)
+        self._seen = {step: seen for step, seen in looks if seen}
+        return self._seen
+
+    def _look_into(self, step: int, survey: Survey, summary: Summary | None) -> _Seen | None:
         folder = self._run.look_into(step)
         if not (entry := folder.files.get(names.MANIFEST)):
-            return _Seen(folder, None)
-        summary = before.summary if before else None
+            return _Seen(folder)
         if summary is None or summary.entry.version != entry.version:
             try:
                 if not (found := self._run.read(step)):
@@ -118,23 +132,16 @@ class Retention:
             summary = Summary.of(found)
         return _Seen(folder, summary, self._run.was_given_up(step, summary.attempts, survey))
 
-    def _tidy(
-        self, step: int, seen: _Seen, now: float, is_kept: bool, is_pointless: bool, was_crowded: bool
-    ) -> None:
-        run, files, summary = self._run, seen.leftovers, seen.summary
-        is_removed = summary is not None and not is_kept and remove_step(run, step, summary)
+    def _tidy(self, step: int, summary: Summary | None, left: clearing.Leftovers, verdict: _Verdict) -> None:
+        run = self._run
+        is_removed = summary is not None and not verdict.is_kept and remove_step(run, step, summary)
         version = summary.entry.version if summary and not is_removed else None
-        entries = [*seen.folder.files.values(), *filter(None, [seen.folder.itself])]
-        is_idle = now - max((entry.mtime or 0 for entry in entries), default=0) > _PATIENCE_SECONDS
-        is_hopeless = is_idle or (is_pointless and version is None)
-        doomed = {
-            name: files[name] for name in files if is_hopeless or not names.would_replace(name, version)
-        }
-        if doomed:
-            clearing.clear(run, self._conditions, step, doomed)
+        is_hopeless = verdict.is_idle or (verdict.would_be_dropped and version is None)
+        is_clear = clearing.clear(run, self._conditions, step, left, version, even_the_live=is_hopeless)
         is_deserted = version is None and (is_hopeless or is_removed)
-        if len(doomed) == len(files) and (doomed or is_deserted or was_crowded) and seen.folder.itself:
-            run.backend.store.sweep(seen.folder.itself)
+        # Unfinished files are hidden, and may be anyone's, so it takes a sign that they are a dead saver's.
+        if is_clear and left.folder.itself and (left.files or is_deserted or verdict.had_earlier_attempt):
+            run.backend.store.sweep(left.folder.itself)
             if version is None:
                 run.remove_if_empty(step)
 
@@ -144,11 +151,3 @@ class Retention:
             logger.warning(
                 "No step has the metric %r, so none is kept as best; they have %s", wanted, sorted(known)
             )
-
-
-@contextlib.contextmanager
-def _logging_failure(step: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        logger.warning("Retention will try step %d again after the next save: %s", step, error)

@@ -18,6 +18,7 @@ from warmfs.checkpoint.format.manifest import (
     is_ours,
     parse_manifest,
 )
+from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.directories import delete
 from warmfs.filesystems.names import prefix_of
@@ -91,8 +92,9 @@ class Run:
         for base_name in files:
             if (step := names.step_of_notice(base_name)) is not None:
                 notices.setdefault(step, []).append(prefix_of(self.root) + base_name)
-        # A web server lists nothing.
-        may_be_a_step = not folders and (names.MANIFEST in files or not files)
+        may_be_a_step = not folders and (
+            names.MANIFEST in files or not self.backend.store.limits.has_listings
+        )
         return Survey(sorted(folders, reverse=True), notices, may_be_a_step, any(map(names.is_shard, files)))
 
     def look_into(self, step: int) -> Folder:
@@ -180,6 +182,10 @@ class Run:
             before, survey = survey.folders, self.survey()
         if not found and (itself := self.read_itself(survey)):
             return [itself.number]
+        if not self.backend.store.limits.has_listings:
+            raise os_error(
+                errno.ENOTSUP, self.url, "HTTP has no listings; name a step, or give its folder's URL"
+            )
         return found
 
     def _children(self, directory: str) -> tuple[Entry | None, Sequence[tuple[str, Entry]]]:

@@ -44,8 +44,8 @@ class Saver:
     ) -> list[Shard]:
         """Hashing needs the cores and `begin` the network, so they run together."""
         workers = self.run.backend.workers
-        jobs: list[Callable[[], Any]] = [begin, lambda: with_checksums(workers, held)]
-        return attempt.write(workers.map(lambda job: job(), jobs)[1], may_change=may_change)
+        _, hashed = workers.both(begin, lambda: with_checksums(workers, held))
+        return attempt.write(hashed, may_change=may_change)
 
     def commit(self, attempt: Attempt, shards: Sequence[Shard], trees: Mapping[str, Any]) -> None:
         survey, step = attempt.commit(shards, trees), attempt.order.step

@@ -28,14 +28,17 @@ def copy_shard(backend: Backend, source: str, version: str, target: str) -> bool
 
 def upload_shard(backend: Backend, name: str, bodies: Sequence[Body]) -> None:
     content = _Joined(bodies)
-    sizes = backend.part_sizes(content.size)
+    sizes, limits = backend.part_sizes(content.size), backend.store.limits
+    is_fixed = backend.options.part_size or limits.equal_parts or sizes.size(1) > limits.first_part_size
+    least_part = None if is_fixed else max(limits.min_part_size, limits.first_part_size // 2)
     try:
         if content.size <= sizes.size(1):
             content.read(0, whole := allocate(content.size, huge_pages=True))
             backend.store.put(Draft(name), whole)
         else:
             with backend.part_upload(Draft(name), sizes) as parts:
-                while size := min(parts.next_size, content.size - parts.offset):
+                while parts.offset < content.size:
+                    size = content.best_cut(parts.offset, parts.next_size, least_part or parts.next_size)
                     if view := content.view_of(parts.offset, size):
                         parts.send_view(view)
                     else:
@@ -51,6 +54,15 @@ class _Joined:
         self._bodies = [body for body in bodies if body.size]
         self._starts = list(itertools.accumulate((body.size for body in self._bodies), initial=0))
         self.size = self._starts[-1]
+
+    def best_cut(self, offset: int, usual: int, least: int) -> int:
+        """The size of the next part. One that lies within one array is sent without being copied."""
+        body, inner = self._locate(offset)
+        rest = body.size - inner
+        if body.view and least < usual and least <= rest < usual + least:
+            return rest
+        is_short = body.view and rest < least
+        return min(least if is_short else usual, self.size - offset)
 
     def view_of(self, offset: int, size: int) -> memoryview | None:
         """If these bytes lie together somewhere already."""

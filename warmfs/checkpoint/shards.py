@@ -1,7 +1,8 @@
 """All the shards of one attempt, on their way."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import filterfalse
 
 from warmfs.checkpoint.arrays.bodies import Flat
 from warmfs.checkpoint.format import names
@@ -36,20 +37,15 @@ class ShardWriter:
             )
 
     def write(self, *, may_change: bool) -> None:
-        each = self._backend.workers.map
+        workers = self._backend.workers
         numbers = sorted(range(len(self.shards)), key=lambda number: -self.shards[number].size)
-        copies = [number for number in numbers if self._can_copy(number)]
-        is_copied: dict[int, bool] = {}
+        copies, uploads = list(filter(self._can_copy, numbers)), list(filterfalse(self._can_copy, numbers))
 
         def upload(some: list[int]) -> None:
-            each(functools.partial(self._upload, may_change=may_change), some, most=_UPLOADS_AT_ONCE)
+            workers.map(functools.partial(self._upload, may_change=may_change), some, most=_UPLOADS_AT_ONCE)
 
-        jobs: list[Callable[[], None]] = [
-            lambda: upload(sorted(set(numbers) - set(copies), key=numbers.index)),
-            lambda: is_copied.update(zip(copies, each(self._copy, copies), strict=True)),
-        ]
-        each(lambda job: job(), jobs)
-        upload([number for number in copies if not is_copied[number]])
+        _, were_copied = workers.both(lambda: upload(uploads), lambda: workers.map(self._copy, copies))
+        upload([number for number, is_copied in zip(copies, were_copied, strict=True) if not is_copied])
 
     def _can_copy(self, number: int) -> bool:
         old = self._packs[number].same_as
@@ -67,10 +63,12 @@ class ShardWriter:
         held = self._packs[number].held
         bodies = [Flat(memoryview(self._headers[number])), *(each.body for each in held)]
         upload_shard(self._backend, self._folder + self.shards[number].name, bodies)
-        # Otherwise the step would be committed, and found to fail its checksums only when it was needed.
-        for before, after in zip(
-            held, with_checksums(self._backend.workers, held) if may_change else (), strict=False
-        ):
+        if may_change:
+            self._check_unchanged(held)
+
+    def _check_unchanged(self, held: Sequence[Held]) -> None:
+        """Otherwise the step would be committed, and found to fail its checksums only when it was needed."""
+        for before, after in zip(held, with_checksums(self._backend.workers, held), strict=True):
             if before.tensor != after.tensor:
                 raise RuntimeError(
                     f"{shown(before.tensor.name)} changed while it was being saved, so nothing was kept; "

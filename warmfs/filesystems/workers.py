@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, MutableSequence, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from warmfs import forks
 from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
@@ -107,6 +107,11 @@ class Workers:
                 helper.withdraw()
             raise
         return batch.results()
+
+    def both(self, first: Callable[[], T], second: Callable[[], R]) -> tuple[T, R]:
+        jobs: list[Callable[[], Any]] = [first, second]
+        one, other = self.map(lambda job: job(), jobs)
+        return one, other
 
     def _serve(self) -> None:
         while True:

@@ -73,6 +73,12 @@ def implied_directory(name: str) -> Entry:
     return Entry(name, is_directory=True, is_implied=True)
 
 
+class PendingUpload(NamedTuple):
+    name: str
+    id: str
+    mtime: float | None  # When it was begun.
+
+
 class Page(NamedTuple):
     entries: list[Entry]
     next_token: str | None = None
@@ -127,6 +133,7 @@ class Limits:
     max_copied_part: int | None = None  # If set, copied parts need not be the size of the others.
     max_delete_batch: int = 1000
     has_conditions: bool = True  # If not, they are checked just before, and hold within one process only.
+    has_listings: bool = True
     has_own_copy: bool = True  # If not, a copy's bytes pass through this process.
 
 
@@ -217,6 +224,14 @@ class Store(Protocol):
 
     def sweep(self, directory: Entry) -> None:
         """Delete the unfinished writes in a directory that is being removed with all that it holds."""
+        return
+
+    def pending_uploads(self, prefix: str) -> list[PendingUpload]:
+        """Anyone's unfinished writes that neither show in a listing nor expire by themselves."""
+        return []
+
+    def abort_upload(self, upload: PendingUpload) -> None:
+        """One that has ended counts as aborted."""
         return
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:

@@ -97,9 +97,6 @@ def _described(key: str, stored: object) -> Any:
         return BytesStorageMetadata()
     if not isinstance(stored, ChunkedRef):
         raise Malformed(f"{shown(key)} is neither chunks nor bytes")
-    # DCP would leave a hole as it was, and say nothing.
-    if sum(math.prod(chunk.shape) for chunk in stored.chunks.values()) != math.prod(stored.shape):
-        raise Malformed(f"the chunks of {shown(key)} do not fill it")
     for chunk in stored.chunks.values():
         if math.prod(chunk.shape) * of_torch.dtype_named(chunk.dtype).itemsize != chunk.tensor.size:
             raise Malformed(f"the bytes of {shown(key)} do not fit its type, {shown(chunk.dtype)}")

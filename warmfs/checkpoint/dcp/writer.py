@@ -1,6 +1,5 @@
 """Each rank writes its own shards, and the coordinator commits them all with one manifest."""
 
-import contextlib
 import io
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -82,14 +81,9 @@ class Writer(StorageWriter):  # type: ignore[misc]
         with attempt.cleaning_up():
             written = [(result.index, result.storage_data) for some in results for result in some]
             shards = [shard for _, each in written for shard in each.shards]
-            try:
-                _check_names(shards)
-                trees = _trees(metadata, dict(written))
-            except (TypeError, ValueError):
-                with contextlib.suppress(OSError):  # Until it commits, the attempt knows only its own.
-                    saver.run.delete(self._order.step, [shard.name for shard in shards])
-                raise
-            saver.commit(attempt, shards, trees)
+            attempt.adopt(shards)
+            _check_names(shards)
+            saver.commit(attempt, shards, _trees(metadata, dict(written)))
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:

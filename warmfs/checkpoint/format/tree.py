@@ -130,6 +130,8 @@ class TreeParser:
                 length and start + length > size for start, length, size in edges
             ):
                 raise Malformed(f"{shown(chunk.tensor.name)} lies outside its tensor")
+        if sum(math.prod(chunk.shape) for chunk in chunks.values()) != math.prod(whole.shape):
+            raise Malformed(f"the chunks of a tensor of shape {list(whole.shape)} do not fill it")
         return whole
 
 

@@ -1,6 +1,5 @@
 """Where each stored array goes: into the user's own, or into a new one."""
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -97,8 +96,6 @@ def _chunks_into(stored: ChunkedRef, own: Any, path: Path) -> list[tuple[str, Bo
 
     if name_of_library(own) != "torch":
         raise _needs_tensor(path)
-    if sum(math.prod(chunk.shape) for chunk in stored.chunks.values()) != math.prod(stored.shape):
-        raise Malformed(f"the chunks of {place_of(path)} do not fill it")
     pairs = []
     for offsets, chunk in stored.chunks.items():
         part = own.detach()[

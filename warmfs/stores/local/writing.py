@@ -74,6 +74,7 @@ class LocalUpload:
             if isinstance(condition, IfAbsent):
                 os.link(self._unfinished, self._target)  # Unlike a rename, this refuses to replace.
                 os.unlink(self._unfinished)
+                self._sync_names()
                 return
             with (
                 _publishing,
@@ -82,10 +83,19 @@ class LocalUpload:
                 current = stat_entry(self._target) if condition and os.path.exists(self._target) else None
                 check_condition(condition, current, self._name)
                 os.replace(self._unfinished, self._target)
+            self._sync_names()
 
     def abort(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._unfinished)
+
+    def _sync_names(self) -> None:
+        """A conditional write is a commit, which others act on, so it must outlast a power cut."""
+        directory = os.path.dirname(self._target)
+        for each in [directory, os.path.dirname(directory)] if self._durable and self._condition else []:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:  # Some mounts cannot.
+                cleanup.callback(os.close, descriptor := os.open(each, os.O_RDONLY))
+                os.fsync(descriptor)
 
     def _check_target(self) -> None:
         """A rename would replace things that `open` refuses to, or must not be replaced."""

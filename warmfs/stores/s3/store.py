@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from warmfs.errors import os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Draft, Entry, Limits, Page, Upload
+from warmfs.stores.base import Draft, Entry, Limits, Page, PendingUpload, Upload
 from warmfs.stores.buckets import BucketStore, split_name
 from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_seconds, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
-from warmfs.stores.s3 import listings
+from warmfs.stores.s3 import listings, pending
 from warmfs.stores.s3.client import DEFAULT_REGION, Client, Request, build_document, version_query
 from warmfs.stores.s3.deleting import delete_objects
 from warmfs.stores.s3.options import S3Options
@@ -48,6 +48,12 @@ class S3Store(BucketStore):
                 with contextlib.closing(self.read(name, 0, 1)) as download:
                     return download.entry
         return self._head_entry(name, headers)
+
+    def pending_uploads(self, prefix: str) -> list[PendingUpload]:
+        return list(pending.list_uploads(self._client, prefix))
+
+    def abort_upload(self, upload: PendingUpload) -> None:
+        pending.abort_upload(self._client, upload.name, upload.id)
 
     def _describe_credentials(self) -> str | None:
         return self._client.describe_credentials()

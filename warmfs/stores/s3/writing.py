@@ -11,11 +11,12 @@ from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
 from warmfs.stores.buckets import WRITE_ID, guessed_type
 from warmfs.stores.http import xml
 from warmfs.stores.http.headers import content_md5, to_etag, to_version, with_query
-from warmfs.stores.http.refusals import Refused, as_os_errors, commit, ignoring
+from warmfs.stores.http.refusals import Refused, as_os_errors, commit
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 from warmfs.stores.s3.addressing import encode_name
 from warmfs.stores.s3.attributes import descriptive
 from warmfs.stores.s3.client import Client, Request, build_document, version_query
+from warmfs.stores.s3.pending import abort_upload
 
 _WRITE_ID = f"x-amz-meta-{WRITE_ID}"
 _CRC32C = "x-amz-checksum-crc32c"
@@ -98,8 +99,7 @@ class MultipartUpload:
         _commit(self._client, self._draft, request, self._write_id)
 
     def abort(self) -> None:
-        with as_os_errors(self._name), ignoring(404):
-            self._client.call(Request("DELETE", self._name, {"uploadId": self._id}))
+        abort_upload(self._client, self._name, self._id)
 
     def _create(self, headers: Mapping[str, str]) -> None:
         expects = ("InitiateMultipartUploadResult",)

@@ -39,7 +39,7 @@ _REMEMBERED_REDIRECTS = 1024
 class WebStore(Store):
     """Names are whole URLs. Every request is a GET: HEAD may be missing, or outside a URL's signature."""
 
-    limits = Limits()
+    limits = Limits(has_listings=False)
 
     def __init__(self, web_options: WebOptions, options: Options, stats: Stats) -> None:
         self._client = Client(web_options, options, stats)

@@ -1,0 +1,37 @@
+"""Multipart uploads that were begun, by anyone, and have not ended."""
+
+from collections.abc import Iterator
+from urllib.parse import unquote_plus
+
+from warmfs.stores.base import PendingUpload
+from warmfs.stores.buckets import split_name, whole_seconds
+from warmfs.stores.http.refusals import as_os_errors, ignoring
+from warmfs.stores.s3.client import Client, Request
+
+_MOST_PAGES = 10  # Of 1,000 each. A later call finds the rest, once these have been aborted.
+
+
+def list_uploads(client: Client, prefix: str) -> Iterator[PendingUpload]:
+    bucket, key = split_name(prefix)
+    # MinIO takes a prefix for a whole key.
+    query = {"uploads": "", "encoding-type": "url"} | ({"prefix": key} if client.endpoint.is_amazon else {})
+    for _ in range(_MOST_PAGES):
+        with as_os_errors(bucket):
+            page = client.call(
+                Request("GET", bucket, query, expects=("ListMultipartUploadsResult",))
+            ).document
+        decode = unquote_plus if page.findtext("EncodingType") == "url" else str
+        for upload in page.iter("Upload"):
+            if (name := f"{bucket}/{decode(upload.findtext('Key', ''))}").startswith(prefix):
+                yield PendingUpload(
+                    name, upload.findtext("UploadId", ""), whole_seconds(upload.findtext("Initiated"))
+                )
+        if page.findtext("IsTruncated") != "true":
+            return
+        query["key-marker"] = decode(page.findtext("NextKeyMarker", ""))
+        query["upload-id-marker"] = page.findtext("NextUploadIdMarker", "")
+
+
+def abort_upload(client: Client, name: str, upload_id: str) -> None:
+    with as_os_errors(name), ignoring(404):
+        client.call(Request("DELETE", name, {"uploadId": upload_id}))
