@@ -125,6 +125,14 @@ def test_a_guessed_name_is_corrected(guess, meant):
         warmfs.filesystem("memory", **{guess: 1})
 
 
+def test_a_dollar_in_a_path_or_the_working_directory_is_no_variable(monkeypatch, make_fs, tmp_path, path):
+    (folder := tmp_path / "$HOME").mkdir()
+    monkeypatch.chdir(folder)
+    for given in (folder / "a", "b"):
+        make_fs(cache_dir=given).cat_file(path)
+    assert sorted(block.parents[2] for block in blocks_in(tmp_path)) == [folder / "a", folder / "b"]
+
+
 def test_a_pickled_copy_keeps_a_relative_folder(monkeypatch, make_fs, tmp_path, path):
     monkeypatch.chdir(tmp_path)
     pickled = pickle.dumps(make_fs(cache_dir="cache", cache_dir_max_age=datetime.timedelta(days=1)))

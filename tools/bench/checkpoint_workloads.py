@@ -15,8 +15,7 @@ import torch
 
 from tools.bench import states
 from tools.bench.checkpoint_clients import CLIENTS, Warmfs
-from tools.bench.disk import _touch_memory
-from tools.bench.workloads import _peak_memory
+from tools.bench.memory import peak_memory, touch_memory
 from tools.isolation import isolate
 
 URL = "s3://bench/run"
@@ -89,18 +88,18 @@ class Workloads:
         self._touch_memory()
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from what is resident now.
         self._report()
-        memory, cpu, started = _peak_memory(), time.process_time(), time.perf_counter()
+        memory, cpu, started = peak_memory(), time.process_time(), time.perf_counter()
         result = work()
         run = {
             "seconds": time.perf_counter() - started,
             "cpu": time.process_time() - cpu,
-            "growth": _peak_memory() - memory,
+            "growth": peak_memory() - memory,
         }
         return result, run | self._report()
 
     def _touch_memory(self) -> None:
         """Enough for the client that needs most."""
-        _touch_memory(3 * Path(self.path).stat().st_size // 2**20 * 2**20)
+        touch_memory(3 * Path(self.path).stat().st_size // 2**20 * 2**20)
 
     def _report(self) -> Run:
         report = requests.get(f"{self.endpoint}/report").json()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import mmap
 import os
 import shutil
 import statistics
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import requests
 
+from tools.bench.memory import touch_memory
 from tools.bench.tables import row, table
 
 MIB = 2**20
@@ -148,7 +148,7 @@ class DiskBench:
                 for process in running:
                     process.stdout.readline()
                 if stage == "ready":
-                    _touch_memory((processes + 2) * OBJECT_BYTES)
+                    touch_memory((processes + 2) * OBJECT_BYTES)
                 report = requests.get(f"{self._endpoint}/report").json()
                 for process in running:
                     with contextlib.suppress(BrokenPipeError):
@@ -160,15 +160,6 @@ class DiskBench:
         fields = {field for result in results for field in result} | {"seconds"}
         slowest = {field: max(result.get(field, 0) for result in results) for field in fields}
         return slowest | {"failed": failed, "sent": report["sent"], "requests": report["requests"]}
-
-
-def _touch_memory(size: int) -> None:
-    """A virtual machine gives free memory back to its host, and using that again costs several times as much.
-
-    Without this, a run's time would depend on how much the one before it had just freed.
-    """
-    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
-        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
 
 
 @contextlib.contextmanager

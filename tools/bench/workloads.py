@@ -5,7 +5,6 @@ Imports and making the client are not timed. Each workload returns a check, to r
 
 import json
 import random
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from pathlib import Path
 import fastcrc
 import fsspec
 import requests
+
+from tools.bench.memory import peak_memory
 
 MIB = 2**20
 OBJECT_BYTES = 512 * MIB
@@ -130,13 +131,6 @@ class Workloads:
         return (self.folder / name).read_bytes()
 
 
-def _peak_memory() -> int:
-    """On Linux, ru_maxrss would start at the size of the parent process and hide growth below that."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-
-
 def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
     options = json.loads(options_json)
     if workload == "torch_load":
@@ -145,12 +139,12 @@ def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
     workloads = Workloads(fsspec.filesystem(protocol, **options), Path(folder), endpoint)
     workloads.fs.cat_file(f"{workloads.root}/tiny")
     requests.get(f"{endpoint}/report")
-    memory, cpu, started = _peak_memory(), time.process_time(), time.perf_counter()
+    memory, cpu, started = peak_memory(), time.process_time(), time.perf_counter()
     check = getattr(workloads, workload)()
     result = {
         "seconds": time.perf_counter() - started,
         "cpu": time.process_time() - cpu,
-        "growth": _peak_memory() - memory,
+        "growth": peak_memory() - memory,
     }
     report = workloads.report = requests.get(f"{endpoint}/report").json()
     if not check():

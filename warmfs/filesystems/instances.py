@@ -5,6 +5,7 @@ it does not notice when the environment changes.
 """
 
 import os
+from pathlib import Path
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -26,7 +27,8 @@ class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
     def __call__(cls, *args: Any, skip_instance_cache: bool = False, **options: Any) -> Any:
         options = cls._identifying(apply_config(cls, options))
         if folder := parse_all(options, {"cache_dir": OPTION_PARSERS["cache_dir"]}).get("cache_dir"):
-            options["cache_dir"] = folder  # A pickled copy may be opened in another directory.
+            # A pickled copy may be opened in another directory. Text would have its `$` expanded again.
+            options["cache_dir"] = Path(folder)
         skip_instance_cache = skip_instance_cache or not getattr(options.get("fs"), "cachable", True)
         variables = {name: os.environ.get(name) for name in os.environ if _is_a_setting(name.upper())}
         # Objects that print alike, such as two credentials, need not be alike.
