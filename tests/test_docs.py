@@ -27,7 +27,7 @@ def test_the_checkpoint_manager_works_as_shown_and_is_all_described():
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example.replace("memory://run", f"memory://{uuid.uuid4().hex}"), {})
     calls = {name: call for name, call in vars(CheckpointManager).items() if not name.startswith("_")}
-    signatures = map(inspect.signature, [CheckpointManager, *calls.values()])
+    signatures = map(inspect.signature, [CheckpointManager, *filter(callable, calls.values())])
     names = {*calls, *(name for each in signatures for name in each.parameters)} - {"self", "options"}
     assert [name for name in names if not re.search(rf"[`( ]{name}[`(=,]", page)] == []
 

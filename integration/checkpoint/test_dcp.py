@@ -231,7 +231,7 @@ def test_a_malformed_tensor_is_refused_before_anything_is_loaded(torch, dcp, man
     parsed, trees = manifest.parse_manifest(data), {key: json.loads(data)[key] for key in ("state", "dcp")}
     spoil(trees["state"]["dict"][0][1])
     fs.pipe(name, manifest.build_manifest(parsed.attempt, 1, {}, parsed.shards, trees))
-    with pytest.raises(DamagedCheckpointError, match=cause):
+    with pytest.raises(OSError if "no type" in cause else DamagedCheckpointError, match=cause):
         manager.dcp_reader()
 
 

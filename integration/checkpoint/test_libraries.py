@@ -201,9 +201,22 @@ def use_jax(folder):
     assert restored["w"].sharding == halves
     assert_same(CheckpointManager(RELEASED / "jax").restore(), [jnp.arange(3), jax.random.key(1)])
 
+    abstract = jax.eval_shape(lambda: state) | {
+        "w": jax.ShapeDtypeStruct((4, 3), jnp.bfloat16, sharding=halves)
+    }
+    assert_same(restored := manager.restore(into=abstract), state)
+    assert restored["w"].sharding == halves
+    with pytest.raises(ValueError, match="was saved"):
+        manager.restore(into={"w": jax.ShapeDtypeStruct((3,), jnp.bfloat16)})
+
+    manager.save(2, weak := [jnp.asarray(0.5), jnp.full(3, 2), jnp.float32(0.5), jnp.ones(2**18)])
+    assert_same(restored := manager.restore(), weak)
+    assert [each.weak_type for each in restored] == [True, True, False, False]
+    assert restored[3].unsafe_buffer_pointer() % 4096 == 0  # Our own memory, and no copy of it.
+
     with jax.enable_x64():
-        manager.save(2, jnp.ones(1, jnp.float64))
-    with pytest.raises(ValueError, match="jax_enable_x64"):
+        manager.save(2, jnp.ones(1, jnp.float64), overwrite=True)
+    with pytest.raises(OSError, match="jax_enable_x64"):
         manager.restore()
     weights.delete()
     with pytest.raises(TypeError, match=r"state\['w'\].*donated"):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 
 import numpy as np
 import pytest
@@ -69,6 +70,20 @@ def test_the_uploads_of_a_dead_saver_are_aborted_and_no_others(bucket, proxy, ma
     assert [key.split("/")[1] for key in left] == ["step-00000001", "step-00000009"]
     assert left[0] == theirs
     bucket.abort_uploads(key_of(root))
+
+
+@only("gcs")
+def test_the_hidden_parts_of_a_saver_get_an_hour(bucket, proxy, manage, root, clock):
+    proxy.spoil(bucket.error(403), when=lambda request: "compose" in request.path or "batch" in request.path)
+    proxy.spoil(bucket.error(403), method="DELETE", when=lambda request: request.path.endswith(".part"))
+    with pytest.raises(PermissionError):
+        manage(proxy.url).save(1, np.ones(bucket.part_size + 1, np.uint8))
+    trainer = manage(keep_every=1)
+    trainer.save(2, 2)
+    assert len(bucket.pending_uploads(key_of(root))) == 2
+    clock.set_now_seconds(time.time() + 3700)
+    trainer.save(3, 3)
+    assert bucket.pending_uploads(key_of(root)) == []
 
 
 @only_moto

@@ -42,7 +42,7 @@ def test_a_published_step_is_read_by_name(kind, tmp_path):
         run = CheckpointManager(server.url)
         assert_same(run.restore(3, only="b"), {"b": TENSORS["b"]})
         assert_same(CheckpointManager(f"{server.url}/step-00000003/").restore(), TENSORS)
-        for call in (run.latest_step, run.restore):
+        for call in (run.latest_step, run.restore, run.new_steps().__next__):
             with pytest.raises(OSError, match="no listings"):
                 call()
         with pytest.raises(OSError, match="read-only"):

@@ -128,3 +128,27 @@ def test_an_evaluator_sees_each_new_step(connect, clock, monkeypatch):
     assert list(connect().new_steps(timeout=0)) == [1, 2, 3, 4, 5, 6]
     with pytest.raises(ValueError, match="poll_seconds"):
         connect().new_steps(poll_seconds=0)
+
+
+def test_a_signal_handler_may_save_while_a_save_only_waits(manager, monkeypatch):
+    wait = manager._background.wait
+
+    def wait_and_be_interrupted():
+        monkeypatch.undo()
+        wait()
+        manager.save(2, state_of(2, frozen=False), wait=False)
+
+    monkeypatch.setattr(manager._background, "wait", wait_and_be_interrupted)
+    manager.save(3, state_of(3, frozen=False), wait=False)
+    for step in (2, 3):
+        assert_same(manager.restore(step), state_of(step, frozen=False))
+
+
+def test_a_signal_handler_may_not_save_in_the_middle_of_one(connect, requests):
+    manager = connect(max_concurrency=1)
+    requests.before = lambda *_: manager.save(2, 2)
+    with pytest.raises(RuntimeError, match="set a flag"):
+        manager.save(1, 1)
+    requests.before = None
+    manager.save(1, 1)
+    assert manager.steps() == [1]

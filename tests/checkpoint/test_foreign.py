@@ -91,7 +91,6 @@ def test_a_file_that_is_replaced_meanwhile_is_read_afresh(fs, root, monkeypatch)
         (file_of({"a": entry(), "b": entry()}, b"1234"), "do not follow"),
         (file_of({"a": entry(-4, 0)}), "out of range"),
         (file_of({"a": entry(shape=[2**40])}, b"1234"), "does not fit"),
-        (file_of({"a": entry(dtype="F4")}, b"1234"), "cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -111,8 +110,10 @@ def test_an_index_cannot_lead_out_of_its_folder(fs, root, ranges, home):
 
 
 def test_missing_things(fs, root):
-    fs.pipe(f"{root}/a", file_of({}))
-    fs.pipe(f"{root}/index.json", json.dumps({"weight_map": {"w": "a", "v": "gone"}}).encode())
+    fs.pipe(f"{root}/a", file_of({"tiny": entry(dtype="F4")}, b"1234"))
+    with pytest.raises(OSError, match="'tiny' is of type 'F4'"):
+        load(f"{root}/a")
+    fs.pipe(f"{root}/index.json", json.dumps({"weight_map": {"w": "./a", "v": "gone"}}).encode())
     with pytest.raises(FileNotFoundError, match="gone"):
         load(f"{root}/index.json")
     with pytest.raises(DamagedCheckpointError, match="no tensor 'w'"):

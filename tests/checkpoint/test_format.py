@@ -113,11 +113,11 @@ CHANGES = [
     (top(state={"dict": [[[], 1]]}), "not a key"),
     (top(state={"dict": [[1]]}), "not a key and a value"),
     (top(state={"bytes": "other"}), "no shard has"),
-    (top(state={"numpy_scalar": "00" * 8, "dtype": "|O8"}), "NumPy has no type"),
     (top(state={"numpy_scalar": "00", "dtype": "float64"}), "too short"),
     (array(library="os"), "not a library"),
     (array(raw_dtype="float64"), "rows of bytes"),
-    (top(state={"array": "b", "library": "numpy", "raw_dtype": "object"}), "NumPy has no type"),
+    (lambda record: record.pop("state"), "no 'state'"),
+    (tensor(shape=[0, 2**62]), "out of range"),
     (top(state={"array": "b", "library": "numpy", "raw_dtype": "<U9"}), "do not fit its type"),
 ]
 
@@ -161,6 +161,19 @@ def test_a_newer_version_is_neither_read_nor_passed_over(manager, fs, name):
     fs.pipe(name.replace("02/", "03/"), json.dumps({"format": "warmfs-checkpoint", "version": 2}).encode())
     with pytest.raises(OSError, match=r"format version 2.*upgrade warmfs"):
         manager.restore(fallback=True)
+
+
+@pytest.mark.parametrize("dtype", ["float7", "object", "|O8"])
+def test_a_type_that_this_installation_lacks_is_no_damage_to_fall_back_from(manager, fs, name, dtype):
+    fs.copy(name.rpartition("/")[0], name.replace("02/manifest.json", "01"), recursive=True)
+    sound = json.loads(fs.cat(name))
+    for node in [
+        {"array": "b", "library": "numpy", "raw_dtype": dtype},
+        {"numpy_scalar": "00" * 8, "dtype": dtype},
+    ]:
+        fs.pipe(name, sealed(sound | {"state": node}))
+        with pytest.raises(OSError, match=r"Step 2 cannot be read.*NumPy has no type"):
+            manager.restore(fallback=True)
 
 
 def test_a_huge_manifest_is_refused_unread(tmp_path):

@@ -144,3 +144,28 @@ def interleave(connect, requests, fs, root, clock, seed):
     clock.sleep(10**6)
     observer.save(9, 9)
     assert_tidy(fs, root + at, observer.steps())
+
+
+@pytest.mark.parametrize("paused", ["the rewind", "the job before it"])
+def test_a_rewind_and_a_job_that_outlives_it(connect, requests, paused):
+    for position in itertools.count():
+        slow, quick = (connect(f"/{position}", keep_last=1, max_concurrency=1) for _ in range(2))
+        quick.save(6, b"old")
+
+        def save_slowly(slow=slow):
+            with contextlib.suppress(OSError, ValueError):
+                slow.save(5, b"slow", rewind=True) if paused == "the rewind" else slow.save(7, b"slow")
+
+        scheduler = Scheduler(requests, [save_slowly])
+        for _ in range(position):
+            scheduler.advance(0)
+        if not scheduler.alive:
+            break
+        had_committed = quick.restore() == b"slow" or 5 in quick.steps()
+        quick.save(5, b"quick", rewind=True)
+        if paused == "the rewind":
+            quick.save(6, b"quick")
+        scheduler.finish(0)
+        assert scheduler.errors == []
+        assert quick.restore() in [b"quick", b"slow"][: 1 if had_committed else 2]
+    assert position > 10

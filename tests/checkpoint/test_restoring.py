@@ -1,6 +1,8 @@
 """`only`, `into`, damage and the disk cache."""
 
 import pickle
+from collections import Counter, namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -51,6 +53,7 @@ def test_only(manager, only, expected):
         (["model/h.0.bais"], KeyError, "'h.0.bias'"),
         ([("adam", "0")], KeyError, "no key"),
         ("", KeyError, "no key"),
+        ({"model": {}}, TypeError, "was into= meant"),
         ([1.5], TypeError, "only takes keys"),
     ],
 )
@@ -93,6 +96,33 @@ def test_into_with_only_leaves_the_rest(manager):
     assert [array.sum() for array in into.values()] == [2, 0, 0]
 
 
+@pytest.mark.parametrize("kind", [tuple, list, namedtuple("Pair", "weights count")._make])
+def test_into_keeps_what_was_not_selected_at_any_depth(manager, kind):
+    def state_with(w, others):
+        return {"s": kind([{"w": np.full(1, w), "n": w, "b": np.full(1, others)}, others])}
+
+    manager.save(1, state_with(1, 1))
+    first = "0" if kind in (tuple, list) else "weights"
+    manager.restore(only=[f"s/{first}/w", f"s/{first}/n"], into=(into := state_with(0, 0)))
+    assert_same(into, state_with(1, 0))
+
+
+def test_lists_and_counters_in_into_keep_nothing_stale(manager):
+    manager.save(1, [Counter({2: 1}), [9]])
+    manager.restore(into=(into := [Counter({1: 1}), [1, 2], 3]))
+    assert_same(into, [Counter({2: 1}), [9]])
+
+
+def test_an_into_that_would_stay_unfilled_is_refused(manager):
+    manager.save(1, {"model": {"w": np.ones(1)}, "step": 1})
+    module = SimpleNamespace(w=np.zeros(1), state_dict=dict)
+    for into in (module, {"model": module}):
+        with pytest.raises(TypeError, match="give its state_dict"):
+            manager.restore(into=into)
+    with pytest.raises(KeyError, match="whole state's nesting"):
+        manager.restore(only="model", into={"w": module.w})
+
+
 def test_into_where_the_ties_differ(manager, small_pieces):
     ones = np.ones(1000)
     manager.save(1, {"a": ones, "b": ones, "c": 2 * ones, "d": 3 * ones})
@@ -109,6 +139,8 @@ def test_into_where_the_ties_differ(manager, small_pieces):
         ({"b": np.zeros(3)}, ValueError, "'float64'"),
         ({"b": np.broadcast_to(B, 3)}, ValueError, "read-only"),
         ({"c": {"d": np.zeros(1)}}, KeyError, r"No array was saved for into\['c'\]\['d'\]"),
+        ({"b": np.lib.stride_tricks.as_strided(B.copy(), (3,), (0,))}, ValueError, "repeats its elements"),
+        ({"b": SimpleNamespace(state_dict=dict)}, TypeError, r"into\['b'\].*give its state_dict"),
         ({"step": np.zeros(())}, KeyError, r"into\['step'\]"),
         ({"b": [np.zeros(3)]}, KeyError, r"into\['b'\]\[0\]"),
     ],
@@ -167,6 +199,7 @@ def test_falling_back_is_explicit_and_logged(manager, fs, root, small_pieces, ca
         manager.restore()
     assert_same(manager.restore(fallback=True, into=state_of(0)), state_of(2))
     assert_same(manager.restore(3, fallback=True), state_of(2))
+    assert manager.restored_step == 2
     assert "Step 3 is damaged" in caplog.text
     for step in (1, 2):
         fs.rm(shards(fs, root, step)[0])
@@ -189,15 +222,18 @@ def test_falling_back_passes_only_damage_and_only_from_a_step_that_exists(manage
         manager.restore(fallback=True)
 
 
-def test_bytes_spoilt_on_the_way_are_fetched_again_and_not_trusted_on_disk(connect, monkeypatch, tmp_path):
+@pytest.mark.parametrize("least", [100, 10_000], ids=["manifest", "shard"])
+def test_bytes_spoilt_on_the_way_are_fetched_again_and_not_trusted_on_disk(
+    connect, monkeypatch, tmp_path, least
+):
     connect().save(1, state := [np.arange(MIB)])
     read_into, spoilt = memory._Download.read_into, []
 
     def flipping_once(download, offset, target):
         read_into(download, offset, target)
-        if len(target) > 10_000 and not spoilt:
+        if len(target) > least and not spoilt:
             spoilt.append(offset)
-            target[5000] ^= 1
+            target[least // 2] ^= 1
 
     monkeypatch.setattr(memory._Download, "read_into", flipping_once)
     for _ in range(2):
@@ -239,7 +275,7 @@ def test_a_copied_step_restores_under_any_name(connect, fs, root, small_pieces):
         fs.copy(folder(f"{root}/run", 7), f"{root}/{target}", recursive=True)
     fs.rm(f"{root}/run", recursive=True)
     for place in ("/other", "/best/", "/other/step-00000007"):
-        assert connect(place).steps() == [7]
+        assert connect(place).steps() == list(connect(place).new_steps(timeout=0)) == [7]
         assert_same(connect(place).restore(), state_of(7))
         assert_same(connect(place).restore(7), state_of(7))
     with pytest.raises(OSError, match="one step's folder"):

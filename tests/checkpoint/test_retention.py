@@ -6,8 +6,10 @@ import math
 
 import pytest
 
+import warmfs
 from tests.checkpoint.states import assert_same, assert_tidy, folder, sealed, shards, state_of
 from warmfs.checkpoint import CheckpointManager
+from warmfs.checkpoint.format.names import DRAFT_TAG
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
@@ -124,12 +126,14 @@ def test_a_failed_pass_does_not_fail_the_save_and_is_made_up(connect, requests, 
     assert_tidy(fs, root, [3])
 
 
-def test_a_pass_does_not_grow_with_the_steps_that_are_kept_for_good(connect, requests):
-    manager, counts = connect(keep_every=1, keep_last=2), []
+@pytest.mark.parametrize("keep_every", [1, None], ids=["kept for good", "with others' files"])
+def test_a_pass_does_not_grow_with_the_run(connect, requests, fs, root, keep_every):
+    manager, counts = connect(keep_every=keep_every, keep_last=2), []
     for step in range(20):
         requests.made.clear()
         manager.save(step, step)
         counts.append(len(requests.made))
+        fs.pipe(f"{folder(root, step)}/scores.json", b"{}")
     assert counts[19] == counts[9]
 
 
@@ -205,7 +209,42 @@ def test_a_saver_that_sleeps_through_the_clearing_commits_nothing(connect, reque
 def test_local_folders_and_unfinished_files_go_too(tmp_path):
     for step in (1, 2):
         (tmp_path / f"step-{step:08}").mkdir()
-        (tmp_path / f"step-{step:08}/.warmfs-{'0' * 32}.part").touch()
+        (tmp_path / f"step-{step:08}/.warmfs-{DRAFT_TAG:0<32}.part").touch()
     with contextlib.closing(CheckpointManager(tmp_path, keep_last=1)) as manager:
         manager.save(2, 2)
     assert [path.name for path in tmp_path.rglob("*")] == ["step-00000002", "manifest.json"]
+
+
+def test_a_file_that_someone_else_is_writing_into_a_step_survives_its_removal(tmp_path):
+    manager = CheckpointManager(tmp_path, keep_last=1)
+    manager.save(1, 1)
+    with warmfs.open(
+        name := tmp_path / "step-00000001/predictions", "wb", part_size=1, max_concurrency=1
+    ) as file:
+        file.write(b"ab")
+        file._outgoing._parts.drain()
+        manager.save(2, 2)
+    assert name.read_bytes() == b"ab"
+
+
+def test_a_linked_step_is_read_and_never_changed(tmp_path):
+    CheckpointManager(tmp_path / "base").save(5, state_of(5))
+    (tmp_path / "tuning").mkdir()
+    (tmp_path / "tuning/step-00000005").symlink_to(tmp_path / "base/step-00000005")
+    manager = CheckpointManager(tmp_path / "tuning", keep_last=1)
+    for step in (4, 5):
+        with pytest.raises(OSError, match="Step 5 is a link"):
+            manager.save(step, 0, rewind=True)
+    manager.save(6, manager.restore())
+    assert_same(CheckpointManager(tmp_path / "base").restore(), state_of(5))
+
+
+def test_a_manifest_that_the_store_withholds_stops_nothing_else(connect, requests):
+    def refuse(kind, name):
+        if kind == "read" and "00000/manifest" in name:
+            raise PermissionError("archived")
+
+    requests.before = refuse
+    for step in range(5):
+        connect(keep_last=2).save(step, step)
+    assert connect().steps() == [0, 3, 4]

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import pickle
 import threading
 
@@ -10,7 +11,7 @@ import pytest
 
 from tests.checkpoint.states import assert_same, assert_tidy, flip, folder, shard_with, shards, state_of
 from tests.helpers import WAIT, in_threads
-from warmfs.checkpoint import CheckpointManager
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError
 from warmfs.stores import memory
 from warmfs.stores.base import IfAbsent, IfVersion, Limits
 
@@ -216,6 +217,28 @@ def test_a_copy_that_cannot_be_trusted_becomes_an_upload(manager, requests, fs, 
     assert requests.names("copy")
     assert len(shards(fs, root, 2)) == 3
     assert_same(manager.restore(), state_of(1))
+
+
+def test_damage_that_was_seen_is_not_copied_on(manager, requests, fs, root):
+    manager.save(1, state_of(1))
+    rotten = memory._objects[name := shard_with(fs, root, 1, "base.0")]
+    memory._objects[name] = rotten._replace(data=rotten.data[:-1] + b"\0")
+    with pytest.raises(DamagedCheckpointError):
+        manager.verify()
+    manager.save(2, state_of(1))
+    assert requests.names("copy") == []
+    manager.save(3, state_of(1))
+    assert requests.names("copy")
+    manager.verify()
+
+
+@pytest.mark.parametrize("single_writer", [False, True])
+def test_a_local_commit_is_synced_with_its_folders(tmp_path, monkeypatch, single_writer):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    CheckpointManager(tmp_path, single_writer=single_writer).save(1, 1)
+    manifest = tmp_path / "step-00000001/manifest.json"
+    assert synced[-3:] == [path.stat().st_ino for path in (manifest, manifest.parent, tmp_path)]
 
 
 @pytest.mark.parametrize(

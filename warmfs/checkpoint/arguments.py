@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from warmfs.checkpoint.attempt import Order
+from warmfs.checkpoint.admission import Order
 from warmfs.checkpoint.format.checks import shown
 from warmfs.checkpoint.format.names import LAST_STEP
 from warmfs.options import parse_flag, parse_one
@@ -18,7 +18,7 @@ def parse_step(value: Any) -> int:
     if step is None or isinstance(value, bool):
         raise TypeError(f"A step is an integer, not {type(value).__name__}")
     if not 0 <= step <= LAST_STEP:
-        raise ValueError(f"A step is from 0 to {LAST_STEP:.0e}")
+        raise ValueError(f"A step is from 0 to {LAST_STEP:,}")
     return step
 
 

@@ -3,13 +3,15 @@
 import contextlib
 import errno
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmfs.cancellation import Scope
+from warmfs.checkpoint.admission import Order, Outset, admit
 from warmfs.checkpoint.conditions import Conditions
+from warmfs.checkpoint.errors import UNREADABLE
 from warmfs.checkpoint.format import names
 from warmfs.checkpoint.format.manifest import Shard, attempts_of, build_manifest
-from warmfs.checkpoint.run import UNREADABLE, Run, Step, Survey
+from warmfs.checkpoint.run import Run, Survey
 from warmfs.checkpoint.shards import ShardWriter
 from warmfs.checkpoint.state.encoding import Held
 from warmfs.errors import ObjectChangedError, logger, os_error
@@ -17,56 +19,21 @@ from warmfs.filesystems.directories import delete
 from warmfs.stores.base import Entry, IfAbsent, IfVersion
 
 
-class Order(NamedTuple):
-    """What the user asked for."""
-
-    step: int
-    metrics: Mapping[str, float]
-    overwrite: bool
-    rewind: bool
-
-
 class Attempt:
     """Call `begin`, `write` and `commit`, inside `cleaning_up`."""
 
     def __init__(self, run: Run, conditions: Conditions, order: Order) -> None:
         self.order = order
-        self.later_steps: list[int] = []  # Those that a rewind leaves behind.
-        self.replaced: Step | None = None
-        self.found_leftovers = False
+        self.outset = Outset()
         self._run = run
         self._conditions = conditions
         self._step = order.step
-        self._name = ""
-        self._rival: Entry | None = None  # The manifest to replace.
-        self._previous: Step | None = None
+        self.name = ""
         self._to_clean: set[str] = set()  # Emptied once a manifest may refer to them.
 
     def begin(self) -> None:
-        """Refuses a step that may not be saved, and finds the one to copy from."""
-        run, step = self._run, self._step
-        run.backend.store.check_removable(run.name(step))
-        survey = run.survey()
-        if survey.may_be_a_step and survey.holds_shards:
-            raise os_error(errno.EINVAL, run.url, "This is one step's folder; save to the folder above it")
-        self.found_leftovers = step in survey.folders
-        self._rival = run.stat(step) if self.found_leftovers else None
-        if self._rival and not (self.order.overwrite or self.order.rewind) and run.is_committed(step, survey):
-            raise self._exists()
-        later = run.newest_first(survey._replace(folders=[each for each in survey.folders if each > step]))
-        if not self.order.rewind and (latest := next(later, None)) is not None:
-            raise ValueError(
-                f"Step {step} is below the latest step of {run.url!r}, {latest}. If the run is rewinding, "
-                "pass rewind=True, which drops the later steps"
-            )
-        self.later_steps = sorted(later)
-        self._name = names.new_attempt(self._rival.version if self._rival else None)
-        for number in (each for each in survey.folders if each <= step):
-            with contextlib.suppress(*UNREADABLE, PermissionError):
-                if previous := run.read(number):
-                    self._previous = previous
-                    self.replaced = previous if previous.entry.version == self._rival_version else None
-                    break
+        self.outset = admit(self._run, self.order)
+        self.name = names.new_attempt(self.outset.rival_version)
 
     def require_conditions(self) -> None:
         probe = names.new_probe()
@@ -75,7 +42,13 @@ class Attempt:
 
     def write(self, held: Sequence[Held], *, may_change: bool) -> list[Shard]:
         """`held` has its checksums. If its arrays `may_change` meanwhile, that is looked for."""
-        writer = ShardWriter(self._run, self._step, self._name, held, self._previous)
+        writer = ShardWriter(
+            self._run,
+            self._step,
+            self.name,
+            held,
+            None if self._run.has_shown_damage else self.outset.previous,
+        )
         self.adopt(writer.shards)
         writer.write(may_change=may_change)
         return writer.shards
@@ -86,15 +59,19 @@ class Attempt:
 
     def commit(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> Survey:
         """Returns the root as it was just afterwards."""
-        run, attempts = self._run, attempts_of(self._name, shards)
+        run, attempts = self._run, attempts_of(self.name, shards)
         sizes = {shard.name: shard.size for shard in shards}
         folder = run.look_into(self._step)
         if folder.lacks(sizes) or not all(
-            names.would_replace(each, self._rival_version) for each in attempts
+            names.would_replace(each, self.outset.rival_version) for each in attempts
         ):
             raise self._given_up()
         shards = [shard._replace(version=folder.files[shard.name].version) for shard in shards]
-        self._put_manifest(build_manifest(self._name, self._step, self.order.metrics, shards, trees))
+        more = {
+            **trees,
+            **({"supersedes": [each.identity for each in later]} if (later := self.outset.later) else {}),
+        }
+        self._put_manifest(build_manifest(self.name, self._step, self.order.metrics, shards, more))
 
         # Retention gives notice and then looks for a manifest, so one of us sees what the other wrote.
         survey, folder = run.backend.workers.both(run.survey, lambda: run.look_into(self._step))
@@ -102,6 +79,7 @@ class Attempt:
             self._withdraw()
             self.adopt(shards)
             raise self._given_up()
+        run.has_shown_damage = False
         return survey
 
     @contextlib.contextmanager
@@ -121,14 +99,10 @@ class Attempt:
                 raise self._exists() from None
             raise
 
-    @property
-    def _rival_version(self) -> str | None:
-        return self._rival.version if self._rival else None
-
     def _put_manifest(self, data: bytes) -> None:
         to_clean, self._to_clean = self._to_clean, set()  # After any other failure, it may yet land.
         try:
-            condition = IfVersion(self._rival.version) if self._rival else IfAbsent()
+            condition = IfVersion(rival.version) if (rival := self.outset.rival) else IfAbsent()
             self._conditions.put(self._run.name(self._step), data, condition)
         except (FileExistsError, ObjectChangedError):
             if not self._own_manifest():  # It may have landed unheard.
@@ -137,7 +111,7 @@ class Attempt:
 
     def _own_manifest(self) -> Entry | None:
         with contextlib.suppress(*UNREADABLE):
-            if (found := self._run.read(self._step)) and found.manifest.attempt == self._name:
+            if (found := self._run.read(self._step)) and found.manifest.attempt == self.name:
                 return found.entry
         return None
 
@@ -150,13 +124,12 @@ class Attempt:
         self._run.remove_if_empty(self._step)
 
     def _has_lost(self) -> bool:
-        return (entry := self._run.stat(self._step)) is not None and entry.version != self._rival_version
+        return (
+            entry := self._run.stat(self._step)
+        ) is not None and entry.version != self.outset.rival_version
 
     def _exists(self) -> OSError:
-        if self._name:
-            cause = f"Another process saved or removed step {self._step} first, so this save was not kept"
-        else:
-            cause = f"Step {self._step} exists; to replace it, pass overwrite=True"
+        cause = f"Another process saved or removed step {self._step} first, so this save was not kept"
         return os_error(errno.EEXIST, self._run.backend.store.url(self._run.folder(self._step)), cause)
 
     def _given_up(self) -> OSError:

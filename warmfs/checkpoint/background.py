@@ -8,6 +8,24 @@ from warmfs.errors import logger
 from warmfs.filesystems.outgoing import describe
 
 
+class _Ending:
+    """Unlike an `Event`, it can be waited for by a signal handler that has interrupted a wait for it."""
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self._until = threading.Lock()
+        self._until.acquire()
+
+    def announce(self) -> None:
+        self.has_come = True
+        self._until.release()
+
+    def wait(self) -> None:
+        if not self.has_come:
+            with self._until:
+                pass
+
+
 class Background:
     def __init__(self) -> None:
         self.after_fork()
@@ -15,12 +33,11 @@ class Background:
 
     def after_fork(self) -> None:
         """The save goes on in the parent alone."""
-        self._ended = threading.Event()
-        self._ended.set()
+        self._ending: _Ending | None = None
         self._failure: BaseException | None = None
 
     def start(self, subject: str, save: Callable[[], None]) -> None:
-        ended = threading.Event()
+        ending = _Ending()
 
         def run() -> None:
             try:
@@ -30,24 +47,25 @@ class Background:
                 error.add_note(f"{subject} failed so.")
                 self._failure = error
             finally:
-                ended.set()
+                ending.announce()
 
         # Python waits for it at exit, in a child of multiprocessing too, where `atexit` does not run.
         thread = threading.Thread(target=run, name="warmfs-checkpoint", daemon=False)
-        self._ended = ended
         try:
+            self._ending = ending
             thread.start()
         except RuntimeError:  # An interpreter that is exiting starts no threads.
             run()
         except BaseException:
-            if thread.ident is None:
-                ended.set()
+            if thread not in threading.enumerate() and not ending.has_come:
+                self._ending = None
             raise
         if not threading.main_thread().is_alive():  # Nor will it wait for one any more.
             self.join()
 
     def join(self) -> None:
-        self._ended.wait()
+        while (ending := self._ending) and not ending.has_come:  # A signal handler may have started another.
+            ending.wait()
 
     def wait(self) -> None:
         """Raises a failure once."""

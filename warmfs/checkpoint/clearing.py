@@ -22,22 +22,13 @@ class Leftovers(NamedTuple):
 
     folder: Folder
     files: dict[str, list[str]]  # By attempt.
-    uploads: Sequence[PendingUpload] = ()
+    uploads: Sequence[PendingUpload]
 
-    @classmethod
-    def find(
-        cls, folder: Folder, committed: frozenset[str], uploads: Sequence[PendingUpload] = ()
-    ) -> "Leftovers":
-        files: dict[str, list[str]] = {}
-        for name in folder.files:
-            if (attempt := names.attempt_of(name)) and attempt not in committed:
-                files.setdefault(attempt, []).append(name)
-        return cls(folder, files, uploads)
-
-    def are_idle(self, now: float) -> bool:
+    def are_idle(self, now: float, first_seen: float) -> bool:
+        """A folder of hidden files alone may show no time."""
         entries = [*self.folder.files.values(), *filter(None, [self.folder.itself])]
         times = [entry.mtime for entry in entries] + [upload.mtime for upload in self.uploads]
-        return now - max(filter(None, times), default=0) > _PATIENCE_SECONDS
+        return now - max((each for each in times if each is not None), default=first_seen) > _PATIENCE_SECONDS
 
 
 def pending_uploads(run: Run) -> dict[int, list[PendingUpload]]:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import weakref
 
+from warmfs.checkpoint.sending import own_draft
 from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion, check_condition
@@ -30,7 +31,9 @@ class Conditions:
                 current = self._store.stat(name)
             check_condition(condition, current, self._store.url(name))
         try:
-            self._store.put(Draft(name, None if self._single_writer else condition), memoryview(data))
+            self._store.put(
+                own_draft(name, None if self._single_writer else condition, is_commit=True), memoryview(data)
+            )
         finally:
             self._backend.forget(name)
         self._backend.stats.bytes_uploaded += len(data)
@@ -48,8 +51,8 @@ class Conditions:
 
     def _are_honoured(self, probe: str, url: str) -> bool:
         try:
-            self._is_refused(Draft(probe, IfAbsent()))
-            rivals = [Draft(probe, IfAbsent()), Draft(probe, IfVersion(_NO_SUCH_VERSION))]
+            self._is_refused(own_draft(probe, IfAbsent()))
+            rivals = [own_draft(probe, IfAbsent()), own_draft(probe, IfVersion(_NO_SUCH_VERSION))]
             verdicts = self._backend.workers.map(self._is_refused, rivals)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:

@@ -2,7 +2,7 @@
 
 import errno
 
-from warmfs.checkpoint.format.checks import Malformed
+from warmfs.checkpoint.format.checks import Malformed, Unreadable
 from warmfs.errors import Translating
 
 
@@ -10,9 +10,24 @@ class DamagedCheckpointError(OSError):
     """A manifest, a shard or a safetensors file is malformed, incomplete, or fails its checksum."""
 
 
+class UnreadableHereError(OSError):
+    """Not damage: falling back past what only this installation cannot read would lose sound work."""
+
+
+UNREADABLE = (DamagedCheckpointError, UnreadableHereError)
+
+
 def damaged(url: str, cause: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(errno.EBADMSG, cause, url)
 
 
 def if_malformed(url: str, subject: str) -> Translating:
-    return Translating((Malformed,), lambda error: damaged(url, f"{subject} cannot be read: {error}"))
+    def translate(error: Exception) -> OSError:
+        cause = f"{subject} cannot be read: {error}"
+        return (
+            damaged(url, cause)
+            if isinstance(error, Malformed)
+            else UnreadableHereError(errno.ENOTSUP, cause, url)
+        )
+
+    return Translating((Malformed, Unreadable), translate)

@@ -26,12 +26,16 @@ _MOST_STAGED_BYTES = 256 * MIB
 
 
 class Piece(NamedTuple):
-    label: str
+    tensor: str | None  # None for a header.
     start: int  # In the file.
     size: int
     checksum: str | None = None
     bodies: Sequence[Body] = ()
     offset: int = 0  # In the bodies.
+
+    @property
+    def label(self) -> str:
+        return "the header" if self.tensor is None else f"tensor {shown(self.tensor)}"
 
     @property
     def end(self) -> int:
@@ -53,13 +57,12 @@ class Unsound(Exception):
 
 def pieces_of(start: int, tensor: Tensor, block_size: int, bodies: Sequence[Body]) -> Iterator[Piece]:
     """The blocks that the bodies want. With no bodies, all of them, to be checked and dropped."""
-    label = f"tensor {shown(tensor.name)}"
     for number, offset in enumerate(range(0, tensor.size, block_size)):
         size = min(block_size, tensor.size - offset)
         takers = [body for body in bodies if body.wants(offset, size)]
         if takers or not bodies:
             yield Piece(
-                label,
+                tensor.name,
                 start + offset,
                 size,
                 tensor.checksums[number] if tensor.checksums else None,
@@ -104,7 +107,7 @@ def _runs(file: File, most_bytes: int) -> list[list[Piece]]:
 
 
 def _wrong_size(file: File, size: int | None) -> Unsound:
-    lost = [piece for piece in file.pieces if piece.end > (size or 0) and piece.label.startswith("tensor")]
+    lost = [piece for piece in file.pieces if piece.end > (size or 0) and piece.tensor is not None]
     cause = "the shard is missing" if size is None else f"the shard has {size:,} bytes, not {file.size:,}"
     return Unsound(file, lost[0] if lost else file.pieces[-1], cause)
 

@@ -89,6 +89,7 @@ class _Loader:
             return {tensor: beside(expect(name, str, "a file's name")) for tensor, name in homes.items()}
 
     def _beside(self, relative: str) -> str:
+        relative = relative.removeprefix("./")
         if _LEADS_OUT.search(relative) or not relative.isprintable():
             raise Malformed(f"{shown(relative)} is not a file inside the index's folder")
         place, mark, query = self._name.partition("?") if self._is_web else (self._name, "", "")

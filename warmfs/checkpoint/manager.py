@@ -1,7 +1,9 @@
 """The face of checkpoints. Each method checks its arguments and hands on."""
 
+import contextlib
 import functools
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ from warmfs.checkpoint.arguments import parse_optional_step, parse_order
 from warmfs.checkpoint.background import Background
 from warmfs.checkpoint.format.manifest import build_manifest
 from warmfs.checkpoint.policy import SETTINGS, Policy
-from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.saver import Saver
 from warmfs.checkpoint.snapshots import Snapshots
 from warmfs.checkpoint.state.encoding import Encoder
@@ -21,7 +23,11 @@ from warmfs.checkpoint.watching import watch
 from warmfs.filesystems.base import WarmFileSystem
 from warmfs.options import parse_flag, parse_one, parse_seconds, refuse_near_misses
 
-_OTHERS_NAMES = {"max_to_keep": "keep_last", "save_total_limit": "keep_last", "keep_period": "keep_every"}
+_OTHERS_NAMES = dict.fromkeys(["keep", "max_to_keep", "save_total_limit"], "keep_last") | {
+    "keep_period": "keep_every",
+    "save_top_k": "keep_best",
+    "monitor": "best_metric",
+}
 
 
 class CheckpointManager:
@@ -29,6 +35,10 @@ class CheckpointManager:
 
     Nothing is ever deleted unless a `keep_` option is given. A step stays if any of them keeps it.
     """
+
+    _background: Background
+    _restored_step: int | None
+    _saving_process: int | None
 
     def __init__(
         self,
@@ -70,8 +80,7 @@ class CheckpointManager:
 
         `overwrite` replaces the step if it exists. `rewind` does too, and drops the later steps.
         """
-        with self._turn:
-            self._background.wait()
+        with self._saving():
             order, encoder = parse_order(step, metrics, overwrite, rewind), Encoder()
             trees = {"state": encoder.encode(state)}
             build_manifest("", order.step, order.metrics, [], trees)  # Refuses a tree that is too large.
@@ -106,12 +115,20 @@ class CheckpointManager:
         """
         number, keys = parse_optional_step(step), parse_only(only)
         self._background.join()
+
+        def read(found: Step) -> Any:
+            state = restoring.restore(self._run, found, keys, into)
+            self._restored_step = found.number
+            return state
+
         return restoring.with_step(
-            self._run,
-            number,
-            lambda found: restoring.restore(self._run, found, keys, into),
-            fallback=parse_one("fallback", parse_flag, fallback),
+            self._run, number, read, fallback=parse_one("fallback", parse_flag, fallback)
         )
+
+    @property
+    def restored_step(self) -> int | None:
+        """The step that the last `restore` returned."""
+        return self._restored_step
 
     def verify(self, step: int | None = None) -> None:
         """Read the whole step from the store, and raise `DamagedCheckpointError` unless it is sound."""
@@ -159,6 +176,22 @@ class CheckpointManager:
 
         return restoring.with_step(self._run, parse_optional_step(step), functools.partial(Reader, self._run))
 
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        with self._turn:
+            if self._saving_process == os.getpid():
+                # The interrupted save may hold locks and the snapshot, so going on could hang or mix steps.
+                raise RuntimeError(
+                    "save was called during a save; in a signal handler, set a flag for the loop"
+                )
+            self._background.wait()
+            try:
+                self._saving_process = os.getpid()
+                self._background.join()
+                yield
+            finally:
+                self._saving_process = None
+
     def __enter__(self) -> Self:
         return self
 
@@ -175,6 +208,7 @@ class CheckpointManager:
         fs, root, policy, single_writer = self._settings = settings
         self._run = Run(fs._backend, root)
         self._saver = Saver(self._run, policy, single_writer=single_writer)
+        self._restored_step = self._saving_process = None
         self._background = Background()
         self._snapshots = Snapshots()
         self._turn = forks.Lock()  # Guards the snapshot, and keeps saves from threads in order.

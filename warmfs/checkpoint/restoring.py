@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from warmfs.checkpoint.arrays.bodies import Body
-from warmfs.checkpoint.errors import DamagedCheckpointError, damaged, if_malformed
+from warmfs.checkpoint.errors import UNREADABLE, DamagedCheckpointError, damaged, if_malformed
 from warmfs.checkpoint.fetching import File, Piece, Unsound, fetch, pieces_of
-from warmfs.checkpoint.run import UNREADABLE, Run, Step
+from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state.destinations import Destinations
 from warmfs.checkpoint.state.rebuilding import prepare
 from warmfs.checkpoint.state.selecting import select
@@ -51,7 +51,7 @@ def read_tensors(
 ) -> None:
     files = []
     for shard in step.manifest.shards:
-        pieces = [Piece("the header", 0, shard.header_size, shard.header_checksum)] * with_headers
+        pieces = [Piece(None, 0, shard.header_size, shard.header_checksum)] * with_headers
         for start, tensor in shard.placed():
             if tensor.name in bodies:
                 pieces += pieces_of(start, tensor, step.manifest.block_size, bodies[tensor.name])
@@ -62,6 +62,7 @@ def read_tensors(
         if not _still_stands(run, step):
             cause = f"Step {step.number} was removed or replaced while it was being read"
             raise object_changed(run.url, cause) from None
+        run.has_shown_damage = True
         where = f"in {fault.label} of shard {fault.name.rpartition('/')[2]}"
         cause = f"Step {step.number} is damaged {where}: {fault.cause}"
         raise damaged(run.backend.store.url(fault.name), cause) from None

@@ -1,5 +1,6 @@
 """The folder that holds a run's steps, as the store has it now."""
 
+import contextlib
 import errno
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,13 +8,12 @@ from itertools import compress, islice
 from typing import NamedTuple
 
 from warmfs.checkpoint.documents import read_document
-from warmfs.checkpoint.errors import DamagedCheckpointError, if_malformed
+from warmfs.checkpoint.errors import UNREADABLE, DamagedCheckpointError, if_malformed
 from warmfs.checkpoint.format import names
 from warmfs.checkpoint.format.checks import Malformed
 from warmfs.checkpoint.format.manifest import (
     MOST_BYTES,
     Manifest,
-    NewerVersion,
     attempts_of,
     is_ours,
     parse_manifest,
@@ -24,13 +24,6 @@ from warmfs.filesystems.directories import delete
 from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.tree import MISSING
 from warmfs.stores.base import Entry
-
-
-class UnreadableVersionError(OSError):
-    """Not damage: falling back past such a step would silently lose sound work."""
-
-
-UNREADABLE = (DamagedCheckpointError, UnreadableVersionError)
 
 
 class Step(NamedTuple):
@@ -54,6 +47,7 @@ class Survey(NamedTuple):
 
     folders: list[int]  # Newest first. Not all are committed.
     notices: dict[int, list[str]]
+    links: frozenset[int]  # Folders that are some other run's.
     may_be_a_step: bool
     holds_shards: bool
 
@@ -62,6 +56,12 @@ class Folder(NamedTuple):
     itself: Entry | None
     files: dict[str, Entry]  # By base name.
     is_empty: bool
+
+    @property
+    def holds_only_others(self) -> bool:
+        return not self.is_empty and not any(
+            name == names.MANIFEST or names.attempt_of(name) for name in self.files
+        )
 
     def lacks(self, sizes: dict[str, int]) -> list[str]:
         return [
@@ -74,6 +74,7 @@ class Run:
         self.backend = backend
         self.root = root
         self.url = backend.store.url(root)
+        self.has_shown_damage = False  # Since the last save. The next then copies nothing.
 
     def folder(self, step: int) -> str:
         return prefix_of(self.root) + names.folder_name(step)
@@ -82,12 +83,12 @@ class Run:
         return f"{self.folder(step)}/{base_name}"
 
     def survey(self) -> Survey:
-        folders, files = [], []
+        folders, files = {}, []
         for base_name, entry in self._children(self.root)[1]:
             if not entry.is_directory:
                 files.append(base_name)
             elif (step := names.step_of_folder(base_name)) is not None:
-                folders.append(step)
+                folders[step] = entry
         notices: dict[int, list[str]] = {}
         for base_name in files:
             if (step := names.step_of_notice(base_name)) is not None:
@@ -95,7 +96,10 @@ class Run:
         may_be_a_step = not folders and (
             names.MANIFEST in files or not self.backend.store.limits.has_listings
         )
-        return Survey(sorted(folders, reverse=True), notices, may_be_a_step, any(map(names.is_shard, files)))
+        links = frozenset(step for step in folders if folders[step].is_link)
+        return Survey(
+            sorted(folders, reverse=True), notices, links, may_be_a_step, any(map(names.is_shard, files))
+        )
 
     def look_into(self, step: int) -> Folder:
         itself, children = self._children(self.folder(step))
@@ -131,9 +135,11 @@ class Run:
         return self._settled(find)
 
     def step_after(self, last: int) -> int | None:
-        survey = self.survey()
-        later = (step for step in reversed(survey.folders) if step > last)
-        return next((step for step in later if self.is_committed(step, survey)), None)
+        def find(survey: Survey) -> list[int]:
+            later = (step for step in reversed(survey.folders) if step > last)
+            return list(islice((step for step in later if self.is_committed(step, survey)), 1))
+
+        return next((step for step in self._settled(find) if step > last), None)
 
     def latest_step(self) -> int | None:
         return max(self._settled(lambda survey: list(islice(self.newest_first(survey), 1))), default=None)
@@ -160,8 +166,9 @@ class Run:
         """Whether a notice names one of these attempts, so that their shards are gone or may go."""
 
         def read(name: str) -> bytes:
-            with if_malformed(self.backend.store.url(name), "The notice"):
+            with if_malformed(self.backend.store.url(name), "The notice"), contextlib.suppress(*MISSING):
                 return read_document(self.backend, name, MOST_BYTES)[1]
+            return b""
 
         named = b"\n".join(self.backend.workers.map(read, survey.notices.get(step, []))).split()
         return not set(named).isdisjoint(attempt.encode() for attempt in attempts)
@@ -169,11 +176,12 @@ class Run:
     def delete(self, step: int, base_names: Iterable[str]) -> None:
         delete(self.backend, [Entry(self.name(step, each)) for each in base_names])
 
-    def remove_if_empty(self, step: int) -> None:
-        """Only some stores have folders that outlast their files."""
+    def remove_if_empty(self, step: int) -> Folder:
+        """Only some stores have folders that outlast their files. Returns the folder as it was."""
         folder = self.look_into(step)
         if folder.itself and folder.is_empty:
             delete(self.backend, [folder.itself])
+        return folder
 
     def _settled(self, find: Callable[[Survey], list[int]]) -> list[int]:
         """A job that finds no step starts from nothing, so that must not come of a race with retention."""
@@ -195,12 +203,14 @@ class Run:
         return itself, [(entry.name[len(prefix) :], entry) for entry in entries if entry.name != directory]
 
     def _read(self, folder: str, number: int | None, *, is_ours_anyway: bool = True) -> Step | None:
+        with contextlib.suppress(DamagedCheckpointError):  # The fault may be the network's.
+            return self._read_once(folder, number, is_ours_anyway)
+        return self._read_once(folder, number, is_ours_anyway)
+
+    def _read_once(self, folder: str, number: int | None, is_ours_anyway: bool) -> Step | None:
         name = prefix_of(folder) + names.MANIFEST
-        url, subject = (
-            self.backend.store.url(name),
-            "The manifest" + ("" if number is None else f" of step {number}"),
-        )
-        with if_malformed(url, subject):
+        subject = "The manifest" + ("" if number is None else f" of step {number}")
+        with if_malformed(self.backend.store.url(name), subject):
             try:
                 entry, data = read_document(self.backend, name, MOST_BYTES)
             except (*MISSING, IsADirectoryError):
@@ -211,10 +221,5 @@ class Run:
                 return None
             if not (is_ours_anyway or is_ours(data)):
                 return None
-            try:
-                manifest = parse_manifest(data)
-            except NewerVersion as error:
-                raise UnreadableVersionError(
-                    errno.ENOTSUP, f"{subject} has {error}; upgrade warmfs", url
-                ) from None
+            manifest = parse_manifest(data)
         return Step(manifest.step if number is None else number, folder, entry, data, manifest)

@@ -1,23 +1,20 @@
 """A save from start to end, in the parts that a distributed one needs apart."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from warmfs.checkpoint.attempt import Attempt, Order
+from warmfs.checkpoint import rewinding
+from warmfs.checkpoint.admission import Order
+from warmfs.checkpoint.attempt import Attempt
 from warmfs.checkpoint.conditions import Conditions
-from warmfs.checkpoint.format import names
 from warmfs.checkpoint.format.manifest import Shard
 from warmfs.checkpoint.hashing import with_checksums
 from warmfs.checkpoint.policy import Policy
-from warmfs.checkpoint.retention import Retention, Summary, remove_step
-from warmfs.checkpoint.run import UNREADABLE, Run
+from warmfs.checkpoint.retention import Retention
+from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.state.encoding import Held
 from warmfs.errors import logger
-from warmfs.filesystems.copying import copy_version
-from warmfs.filesystems.directories import delete
-from warmfs.stores.base import Draft
 
 
 class Saver:
@@ -48,30 +45,17 @@ class Saver:
         return attempt.write(hashed, may_change=may_change)
 
     def commit(self, attempt: Attempt, shards: Sequence[Shard], trees: Mapping[str, Any]) -> None:
-        survey, step = attempt.commit(shards, trees), attempt.order.step
-        if attempt.later_steps:
-            self._retention.forget()
-            for later in attempt.later_steps:  # Oldest first: until the last has gone, the run is as it was.
-                self._drop(later)
+        survey, step, outset = attempt.commit(shards, trees), attempt.order.step, attempt.outset
+        if outset.later:
+            for (
+                later
+            ) in outset.later:  # Oldest first, so that a job which dies here resumes where it would have.
+                rewinding.drop(self.run, later, may_delete=self._retention.policy.is_on)
             survey = self.run.survey()
         try:
-            if attempt.replaced:
-                self.run.delete(step, attempt.replaced.shard_sizes)
+            if outset.replaced:
+                self.run.delete(step, outset.replaced.shard_sizes)
             if self._retention.policy.is_on:
-                self._retention.apply(step, survey, found_leftovers=attempt.found_leftovers)
+                self._retention.apply(step, attempt.name, survey)
         except OSError as error:  # The step is safe, and that is no reason to stop a training run.
             logger.warning("Step %d is saved, but older files could not be removed: %s", step, error)
-
-    def _drop(self, step: int) -> None:
-        """Without retention nothing is ever deleted, so the manifest is only set aside."""
-        run = self.run
-        with contextlib.suppress(*UNREADABLE):
-            if self._retention.policy.is_on and (found := run.read(step)):
-                remove_step(run, step, Summary.of(found))
-                run.remove_if_empty(step)
-                return
-        if entry := run.stat(step):
-            aside = run.name(step, names.new_rewound())
-            copy_version(run.backend, entry, Draft(aside))
-            run.backend.forget(aside)
-            delete(run.backend, [entry])

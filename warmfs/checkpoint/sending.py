@@ -6,10 +6,15 @@ from collections.abc import Sequence
 
 from warmfs.buffers import allocate
 from warmfs.checkpoint.arrays.bodies import Body
+from warmfs.checkpoint.format.names import DRAFT_TAG
 from warmfs.errors import logger
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.copying import copy_version
-from warmfs.stores.base import Draft
+from warmfs.stores.base import Condition, Draft
+
+
+def own_draft(name: str, condition: Condition = None, *, is_commit: bool = False) -> Draft:
+    return Draft(name, condition, tag=DRAFT_TAG, is_commit=is_commit)
 
 
 def copy_shard(backend: Backend, source: str, version: str, target: str) -> bool:
@@ -17,7 +22,7 @@ def copy_shard(backend: Backend, source: str, version: str, target: str) -> bool
     try:
         entry = backend.store.stat(source)  # Not every store honours the version on a copy.
         if entry.version == version:
-            copy_version(backend, entry, Draft(target))
+            copy_version(backend, entry, own_draft(target))
         return entry.version == version
     except OSError as error:
         logger.info("An unchanged shard could not be copied, and will be uploaded: %s", error)
@@ -34,9 +39,9 @@ def upload_shard(backend: Backend, name: str, bodies: Sequence[Body]) -> None:
     try:
         if content.size <= sizes.size(1):
             content.read(0, whole := allocate(content.size, huge_pages=True))
-            backend.store.put(Draft(name), whole)
+            backend.store.put(own_draft(name), whole)
         else:
-            with backend.part_upload(Draft(name), sizes) as parts:
+            with backend.part_upload(own_draft(name), sizes) as parts:
                 while parts.offset < content.size:
                     size = content.best_cut(parts.offset, parts.next_size, least_part or parts.next_size)
                     if view := content.view_of(parts.offset, size):

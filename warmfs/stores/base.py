@@ -20,7 +20,7 @@ UNKNOWN_SIZE = -1  # Only a streamed entry may have it.
 ENDLESS = 2**63  # The end of a range that runs to the end of the object.
 
 _PRIVATE = "\0"
-_UNFINISHED = re.compile(r"\.warmfs-[0-9a-f]{32}(-\d+)?\.part")
+_UNFINISHED = re.compile(r"\.warmfs-([0-9a-f]{32})(-\d+)?\.part")
 
 
 class Entry(NamedTuple):
@@ -59,14 +59,14 @@ def is_changed(version: str | None, current: Entry | None) -> bool:
     return version is not None and (current is None or evidence_of(current.version) != evidence_of(version))
 
 
-def unfinished_name(name: str, upload_id: str, number: int | None = None) -> str:
-    """A place beside `name` for what will become it. Listings hide such names."""
-    suffix = "" if number is None else f"-{number}"
-    return f"{name[: name.rfind('/') + 1]}.warmfs-{upload_id}{suffix}.part"
+def unfinished_name(name: str, tag: str) -> str:
+    """A new place beside `name` for what will become it. Listings hide such names."""
+    return f"{name[: name.rfind('/') + 1]}.warmfs-{tag}{uuid.uuid4().hex[len(tag) :]}.part"
 
 
-def is_unfinished(name: str) -> bool:
-    return name.endswith(".part") and bool(_UNFINISHED.fullmatch(name.rpartition("/")[2]))
+def is_unfinished(name: str, tag: str = "") -> bool:
+    match = _UNFINISHED.fullmatch(name.rpartition("/")[2]) if name.endswith(".part") else None
+    return match is not None and match[1].startswith(tag)
 
 
 def implied_directory(name: str) -> Entry:
@@ -106,6 +106,8 @@ class Draft(NamedTuple):
     name: str
     condition: Condition = None
     attributes: Attributes = MappingProxyType({})
+    tag: str = ""  # A few hexadecimal digits, by which `sweep` tells what this write leaves from others'.
+    is_commit: bool = False  # Others act on it, so its name too must outlast a power cut.
 
 
 def condition_failed(condition: Condition, url: str) -> OSError:
@@ -222,8 +224,8 @@ class Store(Protocol):
 
     def make_directory(self, name: str) -> None: ...
 
-    def sweep(self, directory: Entry) -> None:
-        """Delete the unfinished writes in a directory that is being removed with all that it holds."""
+    def sweep(self, directory: Entry, tag: str = "") -> None:
+        """Delete the unfinished writes in a directory: all, or those of drafts with that tag."""
         return
 
     def pending_uploads(self, prefix: str) -> list[PendingUpload]:

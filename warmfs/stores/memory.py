@@ -102,7 +102,7 @@ class MemoryStore(Store):
 
     def _write(self, draft: Draft, data: bytes) -> None:
         self._stats.requests += 1
-        name, condition, _ = draft
+        name, condition = draft.name, draft.condition
         entry = Entry(name, len(data), uuid.uuid4().hex, self._clock.now_seconds())
         with _lock:
             current = _objects.get(name)

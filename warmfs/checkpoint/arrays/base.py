@@ -22,11 +22,15 @@ class Described(NamedTuple):
     details: Mapping[str, Any] = MappingProxyType({})  # Fields of `ArrayRef`.
 
 
+class Allocated(NamedTuple):
+    array: Any  # It may be another library's.
+    body: Body
+
+
 class Library(Protocol):
     def describe(self, array: Any) -> Described: ...
 
-    def allocate(self, dtype: str, shape: tuple[int, ...]) -> Any:
-        """An array to fill, which may be another library's."""
+    def allocate(self, dtype: str, shape: tuple[int, ...]) -> Allocated: ...
 
     def finish(self, filled: Any, reference: ArrayRef) -> Any:
         """What the user gets for an array that was allocated."""

@@ -10,6 +10,8 @@ from warmfs.buffers import allocate
 
 Index = tuple[int, ...]
 
+_SMALL_COPY_BYTES = 256 * 1024
+
 
 class Body(Protocol):
     size: int
@@ -41,8 +43,17 @@ class Flat(Body):
 
 
 def copy_bytes(target: memoryview, data: memoryview) -> None:
-    """Unlike assigning to a slice, this lets other threads run."""
-    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(data, np.uint8))
+    """NumPy lets other threads run meanwhile, which costs more than a small copy takes."""
+    if len(data) < _SMALL_COPY_BYTES:
+        target[:] = data
+    else:
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(data, np.uint8))
+
+
+def repeats_elements(shape: Index, strides: Index) -> bool:
+    return (
+        0 in strides and 0 not in shape and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+    )
 
 
 class Box(NamedTuple):

@@ -1,40 +1,56 @@
 """JAX's arrays cannot be written, so they are filled as NumPy's and then handed over."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
+from warmfs import buffers
 from warmfs.checkpoint.arrays import of_numpy
-from warmfs.checkpoint.arrays.base import Described, Unsupported
+from warmfs.checkpoint.arrays.base import Allocated, Described, Unsupported
+from warmfs.checkpoint.arrays.bodies import Flat, Index
+from warmfs.checkpoint.format.checks import Unreadable
 from warmfs.checkpoint.format.tree import ArrayRef
-
-allocate = of_numpy.allocate
 
 
 def describe(array: Any) -> Described:
-    if isinstance(array, jax.core.Tracer):
-        raise Unsupported("a tracer; save outside of jit")
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise Unsupported("abstract, as under jit or from eval_shape")
     if array.is_deleted():
         raise Unsupported("an array that was deleted or donated")
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise Unsupported("spread over other processes; gather it first")
-    details = {"key_kind": str(jax.random.key_impl(array))} if _is_key(array) else {}
-    described = of_numpy.describe(np.asarray(jax.random.key_data(array) if details else array))
-    return described._replace(identity=id(array), details=details)
+    if _is_key(array):
+        data, details = jax.random.key_data(array), {"key_kind": str(jax.random.key_impl(array))}
+    else:
+        data, details = array, {}
+    weakness = {"is_weak": True} if array.aval.weak_type else {}
+    return of_numpy.describe(np.asarray(data))._replace(identity=id(array), details=details | weakness)
+
+
+def allocate(dtype: str, shape: Index) -> Allocated:
+    """JAX takes over memory that is aligned as this is, where it would copy NumPy's own."""
+    element = of_numpy.dtype_named(dtype)
+    if jax.dtypes.canonicalize_dtype(element) != element:
+        raise Unreadable(f"JAX would round its {element}; set jax_enable_x64")
+    memory = buffers.allocate(math.prod(shape) * element.itemsize, huge_pages=True)
+    return Allocated(np.ndarray(shape, element, memory), Flat(memory))
 
 
 def finish(filled: Any, reference: ArrayRef, like: Any = None) -> Any:
     """The array goes to the devices of `like`."""
-    if jax.dtypes.canonicalize_dtype(filled.dtype) != filled.dtype:
-        raise ValueError(f"JAX would round {reference.tensor.name!r}, of {filled.dtype}; set jax_enable_x64")
     array = jax.random.wrap_key_data(filled, impl=reference.key_kind) if reference.key_kind else filled
-    return jax.device_put(array, like.sharding if like is not None and like.committed else None)
+    if reference.is_weak:  # Only what is made from a Python scalar is, and an update keeps it so.
+        array = jax.numpy.full(filled.shape, filled.dtype.type(0).item()).at[...].set(filled)
+    return jax.device_put(
+        array, like.sharding if like is not None and getattr(like, "committed", True) else None
+    )
 
 
-def stored_form(array: Any) -> tuple[str, tuple[int, ...]]:
+def stored_form(array: Any) -> tuple[str, Index]:
     """The type and shape, without fetching the array from its device."""
-    data = jax.random.key_data(array) if _is_key(array) else array
+    data = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array
     return of_numpy.name_of_dtype(data.dtype), data.shape
 
 

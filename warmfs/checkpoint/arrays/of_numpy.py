@@ -3,9 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from warmfs.checkpoint.arrays.base import Described, Unsupported
-from warmfs.checkpoint.arrays.bodies import Body, Flat, Index, Strided
-from warmfs.checkpoint.format.checks import Malformed, shown
+from warmfs.checkpoint.arrays.base import Allocated, Described, Unsupported
+from warmfs.checkpoint.arrays.bodies import Body, Flat, Index, Strided, repeats_elements
+from warmfs.checkpoint.format.checks import Malformed, Unreadable, shown
 from warmfs.checkpoint.format.tree import ArrayRef, NumpyScalar
 from warmfs.errors import needing_extra
 
@@ -19,11 +19,13 @@ def describe(array: Any) -> Described:
     dtype = name_of_dtype(array.dtype)
     place = array.ctypes.data if array.size else id(array)
     identity = place, dtype, array.shape, array.strides
-    return Described(dtype, array.itemsize, array.shape, _body(array), identity, array.flags.writeable)
+    is_writable = array.flags.writeable and not repeats_elements(array.shape, array.strides)
+    return Described(dtype, array.itemsize, array.shape, _body(array), identity, is_writable)
 
 
-def allocate(dtype: str, shape: Index) -> Any:
-    return np.empty(shape, _dtype_named(dtype))
+def allocate(dtype: str, shape: Index) -> Allocated:
+    array = np.empty(shape, dtype_named(dtype))
+    return Allocated(array, _body(array))
 
 
 def finish(filled: Any, reference: ArrayRef) -> Any:
@@ -39,13 +41,13 @@ def name_of_dtype(dtype: np.dtype[Any]) -> str:
 
 
 def to_scalar(stored: NumpyScalar) -> Any:
-    dtype = _dtype_named(stored.dtype)
+    dtype = dtype_named(stored.dtype)
     if len(stored.data) < dtype.itemsize:
         raise Malformed(f"a scalar is too short for its type, {dtype}")
     return np.ndarray((), dtype, stored.data)[()]
 
 
-def _dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[Any]:
     try:
         if _OWN_NAME.fullmatch(name) or _TYPE_STRING.fullmatch(name):
             return np.dtype(name)
@@ -55,7 +57,7 @@ def _dtype_named(name: str) -> np.dtype[Any]:
             return np.dtype(scalar_type)
     except (TypeError, ValueError):
         pass
-    raise Malformed(f"NumPy has no type {shown(name)}")
+    raise Unreadable(f"this NumPy has no type {shown(name)}")
 
 
 def _body(array: Any) -> Body:

@@ -4,11 +4,12 @@ from typing import Any
 import torch
 
 from warmfs.buffers import advise_huge_pages
-from warmfs.checkpoint.arrays.base import Described, Unsupported
-from warmfs.checkpoint.arrays.bodies import Body, Flat, Index, Strided
-from warmfs.checkpoint.format.checks import Malformed, shown
+from warmfs.checkpoint.arrays.base import Allocated, Described, Unsupported
+from warmfs.checkpoint.arrays.bodies import Body, Flat, Index, Strided, repeats_elements
+from warmfs.checkpoint.format.checks import Unreadable, shown
 from warmfs.checkpoint.format.tree import ArrayRef
 
+_ANY_BYTES = ctypes.c_ubyte * 2**60  # Making a type for each size would be slow.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -23,15 +24,15 @@ def describe(tensor: Any) -> Described:
         shape,
         _body(tensor),
         (tensor.device, place, dtype, shape, strides, tensor.is_conj(), tensor.is_neg()),
-        not tensor.numel() or all(stride or size < 2 for stride, size in zip(strides, shape, strict=True)),
+        not repeats_elements(shape, strides),
         {name: value for name, value in details.items() if value},
     )
 
 
-def allocate(dtype: str, shape: Index) -> Any:
+def allocate(dtype: str, shape: Index) -> Allocated:
     tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
     advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+    return Allocated(tensor, _body(tensor))
 
 
 def finish(filled: Any, reference: ArrayRef) -> Any:
@@ -55,12 +56,14 @@ def name_of_dtype(dtype: Any) -> str:
 
 def dtype_named(name: str) -> Any:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-        raise Malformed(f"this PyTorch has no type {shown(name)}")
+        raise Unreadable(f"this PyTorch has no type {shown(name)}")
     return dtype
 
 
 def _check(tensor: Any) -> None:
     """Afterwards the tensor's memory holds its values, for any thread to use."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unsupported("not initialised yet; run its lazy module once")
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise Unsupported(f"a {type(tensor).__name__}; sharded tensors go through dcp_writer and dcp_reader")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -80,8 +83,8 @@ def _body(tensor: Any) -> Body:
     if not (tensor.is_conj() or tensor.is_neg()):
         if tensor.is_cpu and tensor.is_contiguous():
             # `Tensor.numpy` would forbid resizing the storage for good, which FSDP does.
-            memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-            return Flat(memoryview(memory).cast("B"), owner=tensor)
+            memory = memoryview(_ANY_BYTES.from_address(tensor.data_ptr())).cast("B")
+            return Flat(memory[: tensor.nbytes], owner=tensor)
         tensor = tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))  # Not every type can copy.
     return _Strided(tensor, tensor.dtype, tuple(tensor.shape))
 

@@ -9,8 +9,9 @@ from torch.distributed.checkpoint import BytesStorageMetadata, StorageWriter
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
+from warmfs.checkpoint.admission import Order
 from warmfs.checkpoint.arrays import of_torch
-from warmfs.checkpoint.attempt import Attempt, Order
+from warmfs.checkpoint.attempt import Attempt
 from warmfs.checkpoint.format.manifest import Shard
 from warmfs.checkpoint.state.encoding import Encoder
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 MOST_DIMENSIONS = 64
+LARGEST_ELEMENT = 16  # In bytes.
 _LARGEST_COUNT = 2**63 - 1
 
 _brief = reprlib.Repr()
@@ -16,6 +17,10 @@ _brief.maxstring = 200
 
 class Malformed(Exception):
     """Says what is wrong with a document. Whoever fetched it adds which one."""
+
+
+class Unreadable(Exception):
+    """Likewise, for what may be sound, and needs a newer or other library than is installed."""
 
 
 def shown(value: object) -> str:
@@ -54,5 +59,5 @@ def dimensions(record: object, name: str) -> tuple[int, ...]:
     if len(listed) > MOST_DIMENSIONS:
         raise Malformed(f"{name!r} has more than {MOST_DIMENSIONS} dimensions")
     found = tuple(count(each, repr(name)) for each in listed)
-    count(math.prod(each or 1 for each in found), repr(name))
+    count(math.prod(each or 1 for each in found) * LARGEST_ELEMENT, repr(name))
     return found

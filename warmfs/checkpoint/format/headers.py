@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from warmfs.checkpoint.format.checks import Malformed, dimensions, field, parse_object, shown
+from warmfs.checkpoint.format.checks import Malformed, Unreadable, dimensions, field, parse_object, shown
 from warmfs.checkpoint.format.dtypes import BY_CODE, Tensor
 
 LENGTH_BYTES = 8
@@ -58,7 +58,7 @@ class Table:
             raise Malformed(f"it has no tensor {shown(name)}")
         code, (start, end) = field(self._records[name], "dtype", str), self._spans[name]
         if code not in BY_CODE:
-            raise Malformed(f"{shown(name)} is of type {shown(code)}, which warmfs cannot read")
+            raise Unreadable(f"{shown(name)} is of type {shown(code)}, which warmfs cannot read")
         tensor = Tensor(name, BY_CODE[code], dimensions(self._records[name], "shape"))
         if tensor.size != end - start:
             raise Malformed(f"the shape of {shown(name)} does not fit its {end - start:,} bytes")

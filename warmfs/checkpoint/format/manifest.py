@@ -10,7 +10,17 @@ from typing import Any, NamedTuple
 import xxhash
 
 from warmfs.checkpoint.format import names
-from warmfs.checkpoint.format.checks import Malformed, count, dimensions, expect, field, parse_object, shown
+from warmfs.checkpoint.format.checks import (
+    LARGEST_ELEMENT,
+    Malformed,
+    Unreadable,
+    count,
+    dimensions,
+    expect,
+    field,
+    parse_object,
+    shown,
+)
 from warmfs.checkpoint.format.dtypes import BY_CODE, Tensor
 from warmfs.checkpoint.format.headers import LENGTH_BYTES, MOST_TABLE_BYTES
 from warmfs.checkpoint.format.tree import TreeParser, float_node
@@ -22,13 +32,8 @@ BLOCK_BYTES = 4 * MIB
 MOST_BYTES = 256 * MIB
 
 _MOST_BLOCK_BYTES = 64 * MIB
-_LARGEST_ELEMENT = 16
 _OPENING = f'{{"format":"{FORMAT}","version":{VERSION},"checksum":"'.encode()
 _CHECKED_FROM = len(_OPENING) + 32
-
-
-class NewerVersion(Exception):
-    pass
 
 
 class Shard(NamedTuple):
@@ -58,6 +63,7 @@ class Manifest:
     tensors: dict[str, Tensor]
     state: Any  # As `TreeParser` makes it.
     dcp: dict[str, Any] | None
+    supersedes: frozenset[str]  # The attempts of the steps that a rewind drops.
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -70,15 +76,15 @@ def attempts_of(attempt: str, shards: Sequence[Shard]) -> frozenset[str]:
 
 
 def build_manifest(
-    attempt: str, step: int, metrics: Mapping[str, float], shards: Sequence[Shard], trees: Mapping[str, Any]
+    attempt: str, step: int, metrics: Mapping[str, float], shards: Sequence[Shard], more: Mapping[str, Any]
 ) -> bytes:
-    """`trees` has the nodes of "state" and, for a distributed save, of "dcp"."""
+    """`more` has the node of "state", and any of the optional fields."""
     fields = {
         "attempt": attempt,
         "step": step,
         "metrics": {name: float_node(value) for name, value in metrics.items()},
         "block_size": BLOCK_BYTES,
-        **trees,
+        **more,
         "shards": list(map(_shard_record, shards)),
     }
     checked = b'",' + json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()[1:]
@@ -97,9 +103,11 @@ def parse_manifest(data: bytes) -> Manifest:
     if record.get("format") != FORMAT:
         raise Malformed("it is not a warmfs checkpoint's")
     if (version := count(record.get("version"), "'version'")) > VERSION:
-        raise NewerVersion(f"format version {version}, and this warmfs reads up to {VERSION}")
+        raise Unreadable(f"it has format version {version}, and this release reads {VERSION}; upgrade warmfs")
+    if "state" not in record:
+        raise Malformed("it has no 'state'")
     block_size = count(record.get("block_size"), "'block_size'")
-    if not 0 < block_size <= _MOST_BLOCK_BYTES or block_size % _LARGEST_ELEMENT:
+    if not 0 < block_size <= _MOST_BLOCK_BYTES or block_size % LARGEST_ELEMENT:
         raise Malformed("'block_size' is out of range")
     if not names.is_attempt(attempt := field(record, "attempt", str)):
         raise Malformed(f"{shown(attempt)} is not an attempt's name")
@@ -116,8 +124,12 @@ def parse_manifest(data: bytes) -> Manifest:
         block_size,
         shards,
         tensors,
-        parse(record.get("state")),
+        parse(record["state"]),
         expect(parse(record["dcp"]), dict, "'dcp'") if "dcp" in record else None,
+        frozenset(
+            expect(each, str, "an attempt")
+            for each in expect(record.get("supersedes", []), list, "'supersedes'")
+        ),
     )
     # Last, since any other fault has a more helpful message.
     if data[:_CHECKED_FROM] != _OPENING + checksum(data[_CHECKED_FROM:].rstrip()).encode():

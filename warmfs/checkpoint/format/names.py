@@ -8,6 +8,7 @@ import xxhash
 from warmfs.stores.base import evidence_of
 
 MANIFEST = "manifest.json"
+DRAFT_TAG = "c4ec4901"  # Starts the names of the hidden files in which some stores stage our writes.
 LAST_STEP = 10**18
 
 _STEP = "([0-9]{8}|[1-9][0-9]{8,18})"

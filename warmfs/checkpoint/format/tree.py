@@ -21,6 +21,7 @@ class ArrayRef:
     raw_dtype: str = ""  # One that safetensors lacks. Each element is then a row of bytes.
     is_parameter: bool = False
     requires_grad: bool = False
+    is_weak: bool = False  # JAX's: it takes the type of what it is combined with.
     key_kind: str = ""  # The generator of a JAX random key.
 
     @property
@@ -111,7 +112,13 @@ class TreeParser:
         return self._tensors[name]
 
     def _array(self, node: object) -> ArrayRef:
-        defaults = {"raw_dtype": "", "is_parameter": False, "requires_grad": False, "key_kind": ""}
+        defaults = {
+            "raw_dtype": "",
+            "is_parameter": False,
+            "requires_grad": False,
+            "is_weak": False,
+            "key_kind": "",
+        }
         given = defaults | expect(node, dict, "an array")
         details: dict[str, Any] = {name: field(given, name, type(value)) for name, value in defaults.items()}
         found = ArrayRef(self._tensor(field(node, "array", str)), field(node, "library", str), **details)
@@ -141,6 +148,8 @@ def _scalar(kind: str | None, node: dict[str, Any]) -> Any:
             return int(field(node, kind, str), 16)
         case "float":
             return float(field(node, kind, str))
+        case "text":
+            return bytes.fromhex(field(node, kind, str)).decode(errors="surrogatepass")
         case "complex":
             return complex(field(node, kind, str))
         case "numpy_scalar":

@@ -1,9 +1,9 @@
 """Where each stored array goes: into the user's own, or into a new one."""
 
+import io
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from warmfs.buffers import allocate
 from warmfs.checkpoint.arrays import library_named, name_of_library
 from warmfs.checkpoint.arrays.base import Unsupported
 from warmfs.checkpoint.arrays.bodies import Body, Flat
@@ -29,9 +29,15 @@ class Destinations:
         return found
 
     def for_bytes(self, stored: BytesRef) -> Later:
-        memory = allocate(stored.tensor.size)
-        self._bodies[object()] = [(stored.tensor.name, Flat(memory))]
-        return memory.tobytes
+        stream = io.BytesIO(bytes(stored.tensor.size))  # Once its view is released, it gives them uncopied.
+        view = stream.getbuffer()
+        self._bodies[object()] = [(stored.tensor.name, Flat(view))]
+
+        def finish() -> bytes:
+            view.release()
+            return stream.getvalue()
+
+        return finish
 
     def for_array(self, stored: ArrayRef | ChunkedRef, own: Any, path: Path) -> Later:
         """`own` is what `into` holds in this place, which need not be an array."""
@@ -42,7 +48,7 @@ class Destinations:
             self._into_own(stored, own, library, path)
             return lambda: own
         if isinstance(stored, ChunkedRef):
-            whole = library_named("torch").allocate(stored.dtype, stored.shape)
+            whole = library_named("torch").allocate(stored.dtype, stored.shape).array
             self._into_own(stored, whole, "torch", path)
             return lambda: whole
         filled = self._allocate(stored, stored.library)
@@ -58,10 +64,8 @@ class Destinations:
         """Tied arrays get one memory."""
         key = stored.tensor.name, stored.dtype, library
         if key not in self._allocated:
-            self._allocated[key] = array = library_named(library).allocate(stored.dtype, stored.shape)
-            self._bodies[key] = [
-                _fitted(stored, library_named(name_of_library(array) or "").describe(array).body)
-            ]
+            self._allocated[key], body = library_named(library).allocate(stored.dtype, stored.shape)
+            self._bodies[key] = [_fitted(stored, body)]
         return self._allocated[key]
 
     def _into_own(self, stored: ArrayRef | ChunkedRef, own: Any, library: str, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Takes a state apart, or refuses it. Only exact types are taken, since only those come back as they were."""
 
 import itertools
+import re
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from warmfs.checkpoint.arrays import library_named, name_of_library, of_numpy
 from warmfs.checkpoint.arrays.base import Unsupported
 from warmfs.checkpoint.arrays.bodies import Body, Flat
+from warmfs.checkpoint.format.checks import MOST_DIMENSIONS
 from warmfs.checkpoint.format.dtypes import BY_NAME, BYTE, Dtype, Tensor
 from warmfs.checkpoint.format.headers import RESERVED_NAME
 from warmfs.checkpoint.format.tree import MAPPINGS, MOST_DEPTH, float_node
@@ -17,6 +19,7 @@ from warmfs.checkpoint.state.keys import Path, children_of, is_namedtuple, place
 
 _KINDS = {cls: kind for kind, cls in MAPPINGS.items()}
 _EXACT_IN_JSON = 2**53
+_SURROGATES = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _TAKEN = "dicts, lists and tuples of arrays, numbers, strings, bytes and None"
 
 
@@ -40,6 +43,8 @@ class Encoder:
                 f"{place_of(path[:8])}... is nested more than {MOST_DEPTH} deep, or holds itself"
             )
         kind = type(value)
+        if kind is str and not value.isascii() and _SURROGATES.search(value):  # JSON would join the two.
+            return {"text": value.encode(errors="surrogatepass").hex()}
         if value is None or kind in (bool, str):
             return value
         if kind is int:
@@ -79,12 +84,13 @@ class Encoder:
         if isinstance(value, np.generic):
             return {"numpy_scalar": value.tobytes().hex(), "dtype": of_numpy.name_of_dtype(value.dtype)}
         if not (library := name_of_library(value)):
-            advice = "save its state_dict()" if hasattr(value, "state_dict") else f"a state is {_TAKEN}"
-            raise Unsupported(f"of type {type(value).__qualname__}; {advice}")
+            raise Unsupported(f"of type {type(value).__qualname__}; {_advice(value)}")
         array = library_named(library).describe(value)
         dtype = BY_NAME.get(array.dtype)
         if (identity := (library, array.identity)) not in self._by_identity:
             shape = array.shape if dtype else (*array.shape, array.element_size)
+            if len(shape) > MOST_DIMENSIONS:
+                raise Unsupported("of too many dimensions")
             self._by_identity[identity] = self._hold(path, dtype or BYTE, shape, array.body)
         raw = {} if dtype else {"raw_dtype": array.dtype}
         return {"array": self._by_identity[identity], "library": library, **raw, **array.details}
@@ -97,3 +103,10 @@ class Encoder:
         self._names.add(name)
         self.held.append(Held(Tensor(name, dtype, shape), body))
         return name
+
+
+def _advice(value: object) -> str:
+    for base in (str, int, float, dict, list, tuple):
+        if isinstance(value, base):
+            return f"only a plain {base.__name__} would come back as it was, so convert it"
+    return "save its state_dict()" if hasattr(value, "state_dict") else f"a state is {_TAKEN}"

@@ -1,7 +1,11 @@
 """Puts a state together again. All that is wrong with `into` is found before any of it is changed."""
 
-from collections.abc import Mapping, MutableMapping
-from typing import Any
+import numbers
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from warmfs.checkpoint.arrays import name_of_library, of_numpy
 from warmfs.checkpoint.format.tree import MOST_DEPTH, ArrayRef, BytesRef, ChunkedRef, NamedItems, NumpyScalar
@@ -9,42 +13,70 @@ from warmfs.checkpoint.state.destinations import Destinations, Later
 from warmfs.checkpoint.state.keys import Path, children_of, is_namedtuple, place_of
 from warmfs.checkpoint.state.selecting import Selection
 
+_PLACEHOLDERS = (type(None), numbers.Number, np.generic, str, bytes)
 
-def prepare(
-    stored: Any, selection: Selection, own: Any, destinations: Destinations, path: Path = ()
-) -> Later:
+
+class _Rebuilt(NamedTuple):
+    result: Any  # What was selected, in the saved types.
+    own: Any  # What `into` should now hold in this place, with all that was not selected.
+
+
+def prepare(stored: Any, selection: Selection, into: Any, destinations: Destinations) -> Later:
+    own_keys, stored_keys = children_of(into) or {}, children_of(stored) or {}
+    if isinstance(into, Mapping) and not any(key in stored_keys for key in own_keys):
+        _refuse_arrays(into, (), "into takes the whole state's nesting, with only= too")
+    finish = _prepare(stored, selection, into, destinations, ())
+    return lambda: finish().result
+
+
+def _prepare(
+    stored: Any, selection: Selection, own: Any, destinations: Destinations, path: Path
+) -> Callable[[], _Rebuilt]:
     """`own` is the same place in `into`, or None."""
-    own_children = children_of(own)
-    if isinstance(stored, ArrayRef | ChunkedRef) and not own_children:
-        return destinations.for_array(stored, own, path)
-    children = children_of(stored)
-    if children is None or own_children is None:
+    children, is_array = children_of(stored), isinstance(stored, ArrayRef | ChunkedRef)
+    if children is not None or is_array:
+        _refuse_unknown(own, path)
+    if children is not None and children_of(own) is not None:
+        return _prepare_container(stored, selection, own, destinations, path)
+    if not (is_array and name_of_library(own)):
         _refuse_arrays(own, path)
-    if isinstance(stored, BytesRef):
-        return destinations.for_bytes(stored)
-    if isinstance(stored, ArrayRef | ChunkedRef):
-        return destinations.for_array(stored, None, path)
-    if children is None:
-        value = of_numpy.to_scalar(stored) if isinstance(stored, NumpyScalar) else stored
-        return lambda: value
-    own_children = _aligned(stored, own, path) if own_children is not None else {}
+    if children is not None:
+        return _prepare_container(stored, selection, None, destinations, path)
+    if is_array:
+        later = destinations.for_array(stored, own, path)
+    elif isinstance(stored, BytesRef):
+        later = destinations.for_bytes(stored)
+    else:
+        scalar = of_numpy.to_scalar(stored) if isinstance(stored, NumpyScalar) else stored
+        return lambda: _Rebuilt(scalar, scalar)
+    return lambda: _Rebuilt(value := later(), value)
+
+
+def _prepare_container(
+    stored: Any, selection: Selection, own: Any, destinations: Destinations, path: Path
+) -> Callable[[], _Rebuilt]:
+    children, own_children = children_of(stored) or {}, _aligned(stored, own, path)
     for key in own_children if selection is None else ():
         if key not in children:
             _refuse_arrays(own_children[key], (*path, key))
     parts = {
-        key: prepare(child, selection and selection[key], own_children.get(key), destinations, (*path, key))
+        key: _prepare(child, selection and selection[key], own_children.get(key), destinations, (*path, key))
         for key, child in children.items()
         if selection is None or key in selection
     }
-    metadata = prepare(getattr(stored, "_metadata", None), None, None, destinations)
+    metadata = (
+        _prepare(stored._metadata, None, None, destinations, ()) if hasattr(stored, "_metadata") else None
+    )
 
-    def finish() -> Any:
-        values = {key: part() for key, part in parts.items()}
-        _update(own, own_children, values)
-        built = _container(stored, values, own, own_children)
-        if hasattr(stored, "_metadata"):
-            built._metadata = metadata()
-        return built
+    def finish() -> _Rebuilt:
+        rebuilt = {key: part() for key, part in parts.items()}
+        result = _container(stored, {key: each.result for key, each in rebuilt.items()}, own, own_children)
+        if metadata:
+            result._metadata = metadata().result
+        if own is None:
+            return _Rebuilt(result, result)
+        updates = {key: each.own for key, each in rebuilt.items()}
+        return _Rebuilt(result, _updated(stored, updates, own, own_children, is_whole=selection is None))
 
     return finish
 
@@ -58,7 +90,7 @@ def _aligned(stored: Any, own: Any, path: Path) -> Mapping[Any, Any]:
         return dict(zip(own._fields if isinstance(stored, NamedItems) else keys, own, strict=True))
     if isinstance(stored, NamedItems) and isinstance(own, tuple | list):
         return dict(zip([*keys, *range(len(keys), len(own))], own, strict=False))
-    return children_of(own) or {}
+    return dict(children_of(own) or {})
 
 
 def _container(stored: Any, values: dict[Any, Any], own: Any, own_children: Mapping[Any, Any]) -> Any:
@@ -71,31 +103,45 @@ def _container(stored: Any, values: dict[Any, Any], own: Any, own_children: Mapp
     return items if isinstance(stored, list) else tuple(items)
 
 
-def _update(own: Any, own_children: Mapping[Any, Any], values: Mapping[Any, Any]) -> None:
-    """So that a counter in `into` is not left behind its arrays. Containers have updated themselves."""
-    for position, (key, value) in enumerate(values.items()):
-        child = own_children.get(key)
-        if key in own_children and (child is value or _is_updated(child, value)):
-            continue
-        if isinstance(own, MutableMapping):
+def _updated(
+    stored: Any, updates: dict[Any, Any], own: Any, own_children: Mapping[Any, Any], *, is_whole: bool
+) -> Any:
+    """In place if it can be, so that a counter in `into` is not left behind its arrays."""
+    if isinstance(own, MutableMapping):
+        if is_whole and isinstance(
+            own, Counter
+        ):  # Its keys are data, where a dict's extra ones are settings.
+            own.clear()
+        for key, value in updates.items():
             own[key] = value
-        elif isinstance(own, list):
-            index = key if isinstance(key, int) else position
-            own.extend([None] * (index + 1 - len(own)))
-            own[index] = value
+        return own
+    if isinstance(stored, dict):
+        return type(stored)({**own_children, **updates})
+    if isinstance(own, list):
+        beyond = [] if is_whole else own[len(children_of(stored) or ()) :]
+        own[:] = [*_container(stored, updates, own, own_children), *beyond]
+        return own
+    return _container(stored, updates, own, own_children)
 
 
-def _is_updated(child: Any, value: Any) -> bool:
-    if isinstance(child, MutableMapping):
-        return isinstance(value, dict)
-    return isinstance(child, list) and isinstance(value, list | tuple) and len(child) == len(value)
+def _refuse_unknown(own: Any, path: Path) -> None:
+    """Its arrays could not be found, and would pass for restored."""
+    if not isinstance(own, _PLACEHOLDERS) and children_of(own) is None and not name_of_library(own):
+        advice = (
+            "give its state_dict()"
+            if hasattr(own, "state_dict")
+            else "give dicts, lists and tuples of arrays"
+        )
+        raise TypeError(
+            f"Cannot fill {place_of(path, 'into')}: it is of type {type(own).__qualname__}; {advice}"
+        )
 
 
-def _refuse_arrays(own: Any, path: Path) -> None:
+def _refuse_arrays(own: Any, path: Path, advice: str = "leave it out, or choose with only=") -> None:
     """One that nothing fills would pass for restored."""
     if name_of_library(own):
-        raise KeyError(f"No array was saved for {place_of(path, 'into')}; leave it out, or choose with only=")
+        raise KeyError(f"No array was saved for {place_of(path, 'into')}; {advice}")
     if len(path) > MOST_DEPTH:
         raise ValueError(f"into is nested more than {MOST_DEPTH} deep, or holds itself")
     for key, child in (children_of(own) or {}).items():
-        _refuse_arrays(child, (*path, key))
+        _refuse_arrays(child, (*path, key), advice)

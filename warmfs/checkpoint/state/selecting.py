@@ -1,5 +1,6 @@
 """What `only=` means."""
 
+import bisect
 import difflib
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,8 @@ _SEPARATOR = re.compile("[./]")
 def parse_only(only: object) -> list[Any] | None:
     if only is None:
         return None
+    if isinstance(only, Mapping):
+        raise TypeError("only takes a list of keys, not a dict; was into= meant?")
     wanted = list(only) if isinstance(only, Iterable) and not isinstance(only, str | bytes) else [only]
     for each in wanted:
         if not all(isinstance(key, str | int) for key in (each if isinstance(each, tuple) else [each])):
@@ -59,6 +62,7 @@ class _Finder:
 
     def __init__(self) -> None:
         self._indexes: dict[int, Mapping[str, tuple[Any, Any]]] = {}
+        self._sorted: dict[int, list[str]] = {}
 
     def find(self, value: Any, text: str) -> list[Path]:
         index = self._index(value)
@@ -70,8 +74,11 @@ class _Finder:
                 rest = text[separator.end() :]
                 if found := self.find(child, rest) if rest else [()]:
                     return [(key, *path) for path in found]
-        starts = tuple(text.rstrip("./") + separator for separator in "./")
-        return [(key,) for name, (key, _) in index.items() if name.startswith(starts)]
+        if id(value) not in self._sorted:
+            self._sorted[id(value)] = sorted(index)
+        names, stem = self._sorted[id(value)], text.rstrip("./")
+        first, last = (bisect.bisect_left(names, stem + edge) for edge in ".0")  # "/" lies between the two.
+        return [(index[name][0],) for name in names[first:last]]
 
     def advice(self, value: Any, text: str) -> str:
         head, _, rest = text.replace("/", ".").partition(".")

@@ -3,7 +3,6 @@
 import errno
 import functools
 import threading
-import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +42,7 @@ class ComposedUpload:
         self._draft = draft
         self._base = base or {}
         self._description = Description.of(client, draft, base)
-        self._id = uuid.uuid4().hex
+        self._stem = unfinished_name(draft.name, draft.tag).removesuffix(".part")
         self._lock = threading.Lock()  # Guards the three fields below.
         self._named = 0
         self._temporary: dict[str, str] = {}  # Each that may exist, with its generation once that is known.
@@ -139,7 +138,7 @@ class ComposedUpload:
     def _new_name(self) -> str:
         with self._lock:
             self._named += 1
-            name = unfinished_name(self._draft.name, self._id, self._named)
+            name = f"{self._stem}-{self._named}.part"
             self._temporary[name] = ""
         return name
 

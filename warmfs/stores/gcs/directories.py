@@ -54,13 +54,13 @@ class Directories:
             with as_os_errors(name), ignoring(404, 409):
                 self._client.call(Request("DELETE", name, object_path(name + "/", _FOLDERS)))
 
-    def clear_parts(self, directory: str) -> None:
+    def clear_parts(self, directory: str, tag: str) -> None:
         bucket, key = split_name(directory + "/")
         with as_os_errors(directory):
             parts = [
                 to_entry(f"{bucket}/{item['name']}", item)
                 for item in self._items(bucket, {"prefix": key + ".warmfs-", "delimiter": "/"})
-                if is_unfinished(item["name"])
+                if is_unfinished(item["name"], tag)
             ]
         for start in range(0, len(parts), MOST_PER_BATCH):
             delete_generations(self._client, parts[start : start + MOST_PER_BATCH])

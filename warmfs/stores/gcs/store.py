@@ -52,9 +52,9 @@ class GcsStore(BucketStore):
         if "\r" in name or "\n" in name:
             raise os_error(errno.EINVAL, self.url(name), "GCS allows no line break in a name")
 
-    def sweep(self, directory: Entry) -> None:
+    def sweep(self, directory: Entry, tag: str = "") -> None:
         if directory.holds_drafts:
-            self._directories.clear_parts(directory.name)
+            self._directories.clear_parts(directory.name, tag)
 
     def _describe_credentials(self) -> str | None:
         options, described = self._client.options, self._client.identity.describe()

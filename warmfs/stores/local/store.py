@@ -91,9 +91,9 @@ class LocalStore(Store):
         self._stats.requests += 1
         os.makedirs(name, exist_ok=True)
 
-    def sweep(self, directory: Entry) -> None:
+    def sweep(self, directory: Entry, tag: str = "") -> None:
         with contextlib.suppress(FileNotFoundError):
-            drafts = filter(is_unfinished, os.listdir(directory.name))
+            drafts = [name for name in os.listdir(directory.name) if is_unfinished(name, tag)]
             self.delete([Entry(f"{directory.name}/{name}") for name in drafts])
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:

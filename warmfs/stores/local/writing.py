@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 
 from warmfs import forks
@@ -42,8 +41,9 @@ class LocalUpload:
         self._name = draft.name
         self._condition = draft.condition
         self._durable = durable
+        self._is_commit = draft.is_commit
         self._target = os.path.realpath(draft.name)  # Write through a link, as `open` does.
-        self._unfinished = unfinished_name(self._target, uuid.uuid4().hex)
+        self._unfinished = unfinished_name(self._target, draft.tag)
         with self._naming_the_target():
             self._check_target()
             make_parents(self._target)
@@ -90,9 +90,8 @@ class LocalUpload:
             os.unlink(self._unfinished)
 
     def _sync_names(self) -> None:
-        """A conditional write is a commit, which others act on, so it must outlast a power cut."""
         directory = os.path.dirname(self._target)
-        for each in [directory, os.path.dirname(directory)] if self._durable and self._condition else []:
+        for each in [directory, os.path.dirname(directory)] if self._durable and self._is_commit else []:
             with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:  # Some mounts cannot.
                 cleanup.callback(os.close, descriptor := os.open(each, os.O_RDONLY))
                 os.fsync(descriptor)

@@ -136,9 +136,9 @@ class WrappedStore(Store):
         with self._inner.calling(name) as fs:
             fs.makedirs(name, exist_ok=True)
 
-    def sweep(self, directory: Entry) -> None:
+    def sweep(self, directory: Entry, tag: str = "") -> None:
         self.delete(
-            [Entry(entry.name) for entry in self._children(directory.name) if is_unfinished(entry.name)]
+            [Entry(entry.name) for entry in self._children(directory.name) if is_unfinished(entry.name, tag)]
         )
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:

@@ -5,7 +5,6 @@ fsspec's deferred commit is the last resort, since filesystems are free to ignor
 
 import contextlib
 import errno
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +27,7 @@ class WrappedUpload(SequentialUpload):
         self._draft = draft
         self._name = draft.name
         self._is_staged = any(map(inner.overrides, ("mv", "cp_file", "_cp_file")))
-        self._path = unfinished_name(self._name, uuid.uuid4().hex) if self._is_staged else self._name
+        self._path = unfinished_name(self._name, draft.tag) if self._is_staged else self._name
         with inner.calling(self._name) as fs:
             if self._is_staged:
                 make_parent(fs, self._name)
