@@ -269,6 +269,21 @@ def test_a_step_that_retention_removes_during_a_restore_is_not_damage(connect, r
     assert evaluator.latest_step() == (4 if pause_at == "manifest.json" else 3)
 
 
+@pytest.mark.parametrize("call", ["latest_step", "restore"])
+def test_the_latest_step_is_never_an_old_one_for_a_race_with_retention(connect, requests, call):
+    trainer = connect(keep_every=10)
+    trainer.save(0, 0)
+    trainer.save(1, 1)
+
+    def advance(kind, name):
+        if name.endswith("00001/manifest.json"):
+            requests.before = None
+            trainer.save(2, 2)
+
+    requests.before = advance
+    assert getattr(connect(), call)() == 2
+
+
 def test_a_copied_step_restores_under_any_name(connect, fs, root, small_pieces):
     connect("/run").save(7, state_of(7))
     for target in ("other/step-00000007", "best"):

@@ -76,6 +76,9 @@ def _with_step_once(run: Run, number: int | None, use: Callable[[Step], T], fall
     for each in older if number is None else [number, *older]:
         try:
             if (step := run.read(each)) and not run.is_void(step, survey):
+                is_doubtful = number is None and not first_damage and each != older[0]
+                if is_doubtful and (run.latest_step() or 0) > each:
+                    break
                 return use(step)
             if each == number:
                 break

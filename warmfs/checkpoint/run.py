@@ -135,11 +135,12 @@ class Run:
         return self._settled(find)
 
     def step_after(self, last: int) -> int | None:
-        def find(survey: Survey) -> list[int]:
-            later = (step for step in reversed(survey.folders) if step > last)
-            return list(islice((step for step in later if self.is_committed(step, survey)), 1))
-
-        return next((step for step in self._settled(find) if step > last), None)
+        survey = self.survey()
+        later = (step for step in reversed(survey.folders) if step > last)
+        found = (
+            (step for step in later if self.is_committed(step, survey)) if survey.folders else self.steps()
+        )
+        return next((step for step in found if step > last), None)
 
     def latest_step(self) -> int | None:
         return max(self._settled(lambda survey: list(islice(self.newest_first(survey), 1))), default=None)
@@ -184,10 +185,14 @@ class Run:
         return folder
 
     def _settled(self, find: Callable[[Survey], list[int]]) -> list[int]:
-        """A job that finds no step starts from nothing, so that must not come of a race with retention."""
+        """Retention may remove a step once its successor has been passed over as unfinished.
+
+        A job would then resume from an old step, or from nothing. So an answer that leaves out the newest
+        folder must come twice.
+        """
         before, survey = None, self.survey()
-        while not (found := find(survey)) and survey.folders and survey.folders != before:
-            before, survey = survey.folders, self.survey()
+        while (found := find(survey)) != before and survey.folders and survey.folders[0] not in found:
+            before, survey = found, self.survey()
         if not found and (itself := self.read_itself(survey)):
             return [itself.number]
         if not self.backend.store.limits.has_listings:
