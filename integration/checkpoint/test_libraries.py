@@ -209,12 +209,16 @@ def use_jax(folder):
     with pytest.raises(ValueError, match="was saved"):
         manager.restore(into={"w": jax.ShapeDtypeStruct((3,), jnp.bfloat16)})
 
+    with pytest.raises(ValueError, match="keys of one kind"):
+        manager.restore(into={"keys": [jax.random.PRNGKey(0)]})
+
     manager.save(2, weak := [jnp.asarray(0.5), jnp.full(3, 2), jnp.float32(0.5), jnp.ones(2**18)])
     assert_same(restored := manager.restore(), weak)
     assert [each.weak_type for each in restored] == [True, True, False, False]
     assert restored[3].unsafe_buffer_pointer() % 4096 == 0  # Our own memory, and no copy of it.
 
     with jax.enable_x64():
+        assert_same(manager.restore(), weak)
         manager.save(2, jnp.ones(1, jnp.float64), overwrite=True)
     with pytest.raises(OSError, match="jax_enable_x64"):
         manager.restore()

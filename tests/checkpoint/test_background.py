@@ -152,3 +152,19 @@ def test_a_signal_handler_may_not_save_in_the_middle_of_one(connect, requests):
     requests.before = None
     manager.save(1, 1)
     assert manager.steps() == [1]
+
+
+def test_a_handlers_error_while_the_thread_starts_does_not_save_twice(manager, monkeypatch):
+    start = threading.Thread.start
+
+    def start_and_be_interrupted(thread):
+        monkeypatch.undo()
+        start(thread)
+        thread.join()
+        raise RuntimeError("a worker died")
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_be_interrupted)
+    with pytest.raises(RuntimeError, match="a worker died"):
+        manager.save(1, 1, wait=False)
+    manager.wait()
+    assert manager.steps() == [1]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import random
 import threading
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.checkpoint.states import assert_tidy
 from tests.helpers import WAIT
+from warmfs.checkpoint import CheckpointManager
 
 
 class Died(BaseException):
@@ -105,6 +107,7 @@ def test_savers_and_retention_in_any_order(connect, requests, fs, root, clock, s
 
 def interleave(connect, requests, fs, root, clock, seed):
     generator, at, acknowledged = random.Random(seed), f"/{seed}", {}
+    created = set()
     policy = {"keep_last": generator.choice([1, 2]), "keep_every": 2, "max_concurrency": 1}
     observer = connect(at, **policy)
     observer.save(2, {"step": 2, "by": b"first"})
@@ -120,7 +123,8 @@ def interleave(connect, requests, fs, root, clock, seed):
                 except (OSError, ValueError):
                     continue
                 if step % 2 == 0 and not overwrite:
-                    assert step not in acknowledged
+                    assert step not in created
+                    created.add(step)
                 acknowledged[step] = name
 
         return process
@@ -169,3 +173,33 @@ def test_a_rewind_and_a_job_that_outlives_it(connect, requests, paused):
         assert scheduler.errors == []
         assert quick.restore() in [b"quick", b"slow"][: 1 if had_committed else 2]
     assert position > 10
+
+
+def test_a_pass_that_sees_a_rewound_runs_new_step_leaves_it(connect, requests):
+    slow, quick = (connect(keep_last=1, max_concurrency=1) for _ in range(2))
+    slow.save(10, b"old")
+
+    def rewind(kind, name):
+        if kind == "list_page" and name.endswith("00010/"):
+            requests.before = None
+            quick.save(5, b"new", rewind=True)
+            quick.save(10, b"new")
+
+    requests.before = rewind
+    slow.save(20, b"old")
+    assert (quick.steps(), quick.restore()) == ([10], b"new")
+
+
+def test_a_loser_whose_hidden_manifest_was_swept_hears_that_it_lost(tmp_path, monkeypatch):
+    link = os.link
+
+    def link_too_late(source, target):
+        if target.endswith("manifest.json"):
+            monkeypatch.undo()
+            CheckpointManager(tmp_path, keep_last=1).save(1, b"winner")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", link_too_late)
+    with pytest.raises(FileExistsError):
+        CheckpointManager(tmp_path).save(1, b"loser")
+    assert CheckpointManager(tmp_path).restore() == b"winner"

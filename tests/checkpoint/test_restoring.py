@@ -116,11 +116,13 @@ def test_lists_and_counters_in_into_keep_nothing_stale(manager):
 def test_an_into_that_would_stay_unfilled_is_refused(manager):
     manager.save(1, {"model": {"w": np.ones(1)}, "step": 1})
     module = SimpleNamespace(w=np.zeros(1), state_dict=dict)
-    for into in (module, {"model": module}):
+    for into in (module, {"model": module}, {"net": module}, {"step": module}):
         with pytest.raises(TypeError, match="give its state_dict"):
             manager.restore(into=into)
-    with pytest.raises(KeyError, match="whole state's nesting"):
-        manager.restore(only="model", into={"w": module.w})
+    for into in ({"w": module.w}, {"net": {"w": module.w}, "step": 0}, {"model": {"module.w": module.w}}):
+        with pytest.raises(KeyError, match="whole state's nesting"):
+            manager.restore(only="model/w", into=into)
+    assert manager.restore(only="step", into={"net": module.w}) == {"step": 1}
 
 
 def test_into_where_the_ties_differ(manager, small_pieces):

@@ -104,9 +104,11 @@ class Attempt:
         try:
             condition = IfVersion(rival.version) if (rival := self.outset.rival) else IfAbsent()
             self._conditions.put(self._run.name(self._step), data, condition)
-        except (FileExistsError, ObjectChangedError):
+        except (FileExistsError, ObjectChangedError, FileNotFoundError) as error:
             if not self._own_manifest():  # It may have landed unheard.
                 self._to_clean = to_clean
+                if isinstance(error, FileNotFoundError):
+                    raise
                 raise self._exists() from None
 
     def _own_manifest(self) -> Entry | None:

@@ -37,7 +37,7 @@ class Background:
         self._failure: BaseException | None = None
 
     def start(self, subject: str, save: Callable[[], None]) -> None:
-        ending = _Ending()
+        ending, claim = _Ending(), threading.Lock()
 
         def run() -> None:
             try:
@@ -50,16 +50,19 @@ class Background:
                 ending.announce()
 
         # Python waits for it at exit, in a child of multiprocessing too, where `atexit` does not run.
-        thread = threading.Thread(target=run, name="warmfs-checkpoint", daemon=False)
+        thread = threading.Thread(
+            target=lambda: claim.acquire(blocking=False) and run(), name="warmfs-checkpoint", daemon=False
+        )
         try:
             self._ending = ending
             thread.start()
-        except RuntimeError:  # An interpreter that is exiting starts no threads.
-            run()
-        except BaseException:
-            if thread not in threading.enumerate() and not ending.has_come:
+        except BaseException as error:  # It may be a signal handler's, and the thread under way.
+            if not claim.acquire(blocking=False):
+                raise
+            if not (isinstance(error, RuntimeError) and "new thread" in str(error)):
                 self._ending = None
-            raise
+                raise
+            run()  # An interpreter that is exiting starts no threads.
         if not threading.main_thread().is_alive():  # Nor will it wait for one any more.
             self.join()
 

@@ -54,8 +54,7 @@ class Retention:
         sound = {
             n: metrics for n, metrics in standing.items() if seen[n].is_whole and not seen[n].is_given_up
         }
-        # Once a rewind has superseded this save, the steps below it are not its to judge.
-        if saved not in sound or any(attempt in each.supersedes for each in summaries.values()):
+        if saved not in sound or self._was_rewound(saved, attempt, summaries):
             return
         kept = policy.kept(standing) | policy.kept(sound) | {saved}
         self._warn_of_unknown_metric(standing)
@@ -80,6 +79,12 @@ class Retention:
                 logger.warning("Retention will try step %d again after the next save: %s", step, error)
 
         backend.workers.map(tidy, [step for step in due if step <= saved])
+
+    def _was_rewound(self, saved: int, attempt: str, summaries: Mapping[int, Summary]) -> bool:
+        """The steps below may then be the new ones. A rewind says so first, and drops this step after."""
+        entry = self._run.stat(saved)  # Only now, when all the others have been seen.
+        is_gone = is_changed(summaries[saved].entry.version, entry)
+        return is_gone or any(attempt in each.supersedes for each in summaries.values())
 
     def _tidy(self, step: int, summary: Summary | None, left: clearing.Leftovers, verdict: _Verdict) -> None:
         run = self._run

@@ -1,5 +1,6 @@
 """A save from start to end, in the parts that a distributed one needs apart."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from warmfs.checkpoint.policy import Policy
 from warmfs.checkpoint.retention import Retention
 from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.state.encoding import Held
-from warmfs.errors import logger
+from warmfs.errors import ObjectChangedError, logger
 
 
 class Saver:
@@ -50,7 +51,8 @@ class Saver:
             for (
                 later
             ) in outset.later:  # Oldest first, so that a job which dies here resumes where it would have.
-                rewinding.drop(self.run, later, may_delete=self._retention.policy.is_on)
+                with contextlib.suppress(ObjectChangedError):  # It has been saved anew.
+                    rewinding.drop(self.run, later, may_delete=self._retention.policy.is_on)
             survey = self.run.survey()
         try:
             if outset.replaced:

@@ -21,12 +21,12 @@ def describe(array: Any) -> Described:
         raise Unsupported("an array that was deleted or donated")
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise Unsupported("spread over other processes; gather it first")
-    if _is_key(array):
-        data, details = jax.random.key_data(array), {"key_kind": str(jax.random.key_impl(array))}
-    else:
-        data, details = array, {}
-    weakness = {"is_weak": True} if array.aval.weak_type else {}
-    return of_numpy.describe(np.asarray(data))._replace(identity=id(array), details=details | weakness)
+    data = jax.random.key_data(array) if _is_key(array) else array
+    details = {"key_kind": key_kind(array), "is_weak": array.aval.weak_type}
+    described = of_numpy.describe(np.asarray(data))
+    return described._replace(
+        identity=id(array), details={name: value for name, value in details.items() if value}
+    )
 
 
 def allocate(dtype: str, shape: Index) -> Allocated:
@@ -42,7 +42,8 @@ def finish(filled: Any, reference: ArrayRef, like: Any = None) -> Any:
     """The array goes to the devices of `like`."""
     array = jax.random.wrap_key_data(filled, impl=reference.key_kind) if reference.key_kind else filled
     if reference.is_weak:  # Only what is made from a Python scalar is, and an update keeps it so.
-        array = jax.numpy.full(filled.shape, filled.dtype.type(0).item()).at[...].set(filled)
+        zeros = jax.numpy.full(filled.shape, filled.dtype.type(0).item())
+        array = zeros.at[...].set(filled) if zeros.dtype == filled.dtype else filled
     return jax.device_put(
         array, like.sharding if like is not None and getattr(like, "committed", True) else None
     )
@@ -52,6 +53,13 @@ def stored_form(array: Any) -> tuple[str, Index]:
     """The type and shape, without fetching the array from its device."""
     data = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array
     return of_numpy.name_of_dtype(data.dtype), data.shape
+
+
+def key_kind(array: Any) -> str:
+    """The generator of a typed random key, which may be abstract; else the empty string."""
+    if not _is_key(array):
+        return ""
+    return str(jax.random.key_impl(jax.random.key(0, dtype=array.dtype)))
 
 
 def _is_key(array: Any) -> bool:

@@ -19,6 +19,7 @@ class Destinations:
         self._bodies: dict[Hashable, list[tuple[str, Body]]] = {}  # By destination, with tensors' names.
         self._allocated: dict[Hashable, Any] = {}
         self._finished: dict[Hashable, Any] = {}
+        self.has_own_arrays = self.has_new_arrays = False
 
     def bodies(self) -> dict[str, list[Body]]:
         """What each tensor must be written to."""
@@ -42,6 +43,8 @@ class Destinations:
     def for_array(self, stored: ArrayRef | ChunkedRef, own: Any, path: Path) -> Later:
         """`own` is what `into` holds in this place, which need not be an array."""
         library = name_of_library(own)
+        self.has_own_arrays |= library is not None
+        self.has_new_arrays |= library is None
         if library == "jax":
             return self._like_jax(stored, own, path)
         if library:
@@ -91,6 +94,8 @@ class Destinations:
         _check_form(stored, of_jax.stored_form(own), path)
         if isinstance(stored, ChunkedRef):
             raise _needs_tensor(path)
+        if stored.key_kind != of_jax.key_kind(own):
+            raise ValueError(f"{place_of(path, 'into')} and what was saved are not random keys of one kind")
         filled = self._allocate(stored, "jax")
         return lambda: of_jax.finish(filled, stored, like=own)
 

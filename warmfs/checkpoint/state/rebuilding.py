@@ -22,10 +22,9 @@ class _Rebuilt(NamedTuple):
 
 
 def prepare(stored: Any, selection: Selection, into: Any, destinations: Destinations) -> Later:
-    own_keys, stored_keys = children_of(into) or {}, children_of(stored) or {}
-    if isinstance(into, Mapping) and not any(key in stored_keys for key in own_keys):
-        _refuse_arrays(into, (), "into takes the whole state's nesting, with only= too")
     finish = _prepare(stored, selection, into, destinations, ())
+    if selection and destinations.has_new_arrays and not destinations.has_own_arrays:
+        _refuse_unsaved(stored, into, ())  # The two are probably nested or named differently.
     return lambda: finish().result
 
 
@@ -117,11 +116,14 @@ def _updated(
         return own
     if isinstance(stored, dict):
         return type(stored)({**own_children, **updates})
-    if isinstance(own, list):
-        beyond = [] if is_whole else own[len(children_of(stored) or ()) :]
-        own[:] = [*_container(stored, updates, own, own_children), *beyond]
-        return own
-    return _container(stored, updates, own, own_children)
+    items = _container(stored, updates, own, own_children)
+    if is_namedtuple(own) or not isinstance(own, list | tuple):
+        return items
+    merged = [*items, *([] if is_whole else own[len(items) :])]
+    if isinstance(own, tuple):
+        return type(items)(merged)
+    own[:] = merged
+    return own
 
 
 def _refuse_unknown(own: Any, path: Path) -> None:
@@ -137,10 +139,20 @@ def _refuse_unknown(own: Any, path: Path) -> None:
         )
 
 
+def _refuse_unsaved(stored: Any, own: Any, path: Path) -> None:
+    if (children := children_of(stored)) is not None and children_of(own) is not None:
+        for key, child in _aligned(stored, own, path).items():
+            _refuse_unsaved(children.get(key), child, (*path, key))
+    elif not isinstance(stored, ArrayRef | ChunkedRef):
+        _refuse_arrays(own, path, "into takes the whole state's nesting and names, with only= too")
+
+
 def _refuse_arrays(own: Any, path: Path, advice: str = "leave it out, or choose with only=") -> None:
     """One that nothing fills would pass for restored."""
     if name_of_library(own):
         raise KeyError(f"No array was saved for {place_of(path, 'into')}; {advice}")
+    if hasattr(own, "state_dict"):
+        _refuse_unknown(own, path)
     if len(path) > MOST_DEPTH:
         raise ValueError(f"into is nested more than {MOST_DEPTH} deep, or holds itself")
     for key, child in (children_of(own) or {}).items():
