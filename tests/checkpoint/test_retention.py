@@ -170,6 +170,16 @@ def test_one_that_may_be_slow_gets_an_hour(connect, crash, fs, root, clock, over
         manager.verify(step)
 
 
+def test_one_at_a_kept_step_is_found_after_others_have_saved(connect, crash, fs, root, clock):
+    manager = connect(keep_every=1)
+    manager.save(1, 1)
+    crash(1, overwrite=True)
+    connect().save(2, 2)
+    clock.sleep(10**6)
+    manager.save(3, 3)
+    assert_tidy(fs, root, [1, 2, 3])
+
+
 def test_one_above_the_saved_step_is_left(connect, crash, fs, root, clock):
     crash(9)
     left = shards(fs, root, 9)

@@ -49,10 +49,12 @@ class Background:
             finally:
                 ending.announce()
 
+        def run_unless_withdrawn() -> None:
+            if claim.acquire(blocking=False):
+                run()
+
         # Python waits for it at exit, in a child of multiprocessing too, where `atexit` does not run.
-        thread = threading.Thread(
-            target=lambda: claim.acquire(blocking=False) and run(), name="warmfs-checkpoint", daemon=False
-        )
+        thread = threading.Thread(target=run_unless_withdrawn, name="warmfs-checkpoint", daemon=False)
         try:
             self._ending = ending
             thread.start()

@@ -50,6 +50,7 @@ class Inventory:
         self._run = run
         self._policy = policy
         self._seen: dict[int, Seen] = {}
+        self._saved_before = 0
         self._handed_over: set[int] = set()
 
     def hand_over(self, step: int) -> None:
@@ -66,7 +67,12 @@ class Inventory:
 
         def look(step: int) -> Seen | None:
             before = self._seen.get(step)
-            is_old = step < saved and step not in recent and self._policy.keeps_for_good(step)
+            # A step can gain attempts for as long as it is the latest.
+            is_old = (
+                step < min(saved, self._saved_before)
+                and step not in recent
+                and self._policy.keeps_for_good(step)
+            )
             if is_old and before and before.is_whole and not before.stray_files:
                 return before._replace(is_remembered=True)
             try:
@@ -76,7 +82,7 @@ class Inventory:
                 return None
 
         looks = zip(steps, self._run.backend.workers.map(look, steps), strict=True)
-        self._seen = {step: seen for step, seen in looks if seen}
+        self._seen, self._saved_before = {step: seen for step, seen in looks if seen}, saved
         return self._seen
 
     def _look_into(self, step: int, survey: Survey, summary: Summary | None) -> Seen | None:
