@@ -101,7 +101,8 @@ class Kills:
         job.start()
         theirs.close()
         try:
-            ours.recv()
+            for _ in range(self._random.randint(1, 3)):  # Its start, and up to two saves.
+                self._hear(ours.recv())
             threading.Event().wait(seconds)
             if not job.is_alive():
                 self._fail("the job ended by itself")
@@ -111,7 +112,13 @@ class Kills:
         self.report.kills += 1
         with ours, contextlib.suppress(EOFError):
             while True:
-                self._fail(told) if isinstance(told := ours.recv(), str) else self._acknowledged.add(told)
+                self._hear(ours.recv())
+
+    def _hear(self, told: str | int | None) -> None:
+        if isinstance(told, str):
+            self._fail(told)
+        elif told is not None:
+            self._acknowledged.add(told)
 
     def _check(self) -> None:
         state, steps = self._observer.restore(), set(self._observer.steps())

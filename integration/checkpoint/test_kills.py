@@ -3,7 +3,7 @@ import sys
 
 
 def test_a_job_that_is_killed_at_random_loses_nothing():
-    command = [sys.executable, "-m", "tools.kills", "--store", "file", "--kills", "40"]
+    command = [sys.executable, "-m", "tools.kills", "--store", "file", "--kills", "30"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "kills=40," in result.stdout
+    assert "kills=30," in result.stdout
