@@ -37,6 +37,7 @@ lint: $(DEV)/lint.installed
 	$(DEV)/bin/mypy
 
 soak: $(DEV)/test.installed
+	$(DEV)/bin/python -m tools.model
 	$(DEV)/bin/python -m tools.soak $(ARGS)
 
 kills: $(DEV)/test.installed .venv/minio/bin/minio
