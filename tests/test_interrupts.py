@@ -84,7 +84,8 @@ def test_no_request_slot_is_lost():
             raise
 
     for _ in interrupted_everywhere(request, "warmfs"):
-        assert slots._line == []
+        assert not slots._served
+        assert not slots._waiting
 
 
 def test_no_claim_on_a_disk_block_is_left_to_block_others(make_fs, root, tmp_path):

@@ -9,7 +9,7 @@ from typing import Self
 
 from warmfs import forks
 from warmfs.buffers import allocate
-from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
+from warmfs.cancellation import Cancelled, Scope, clean_up, current_scope, raise_if_cancelled
 from warmfs.errors import logger, os_error
 from warmfs.filesystems.workers import Task, Workers
 from warmfs.options import MIB
@@ -168,6 +168,9 @@ class PartUpload:
 
     def abort(self) -> None:
         self._scope.cancel()
+        clean_up(self._abort)
+
+    def _abort(self) -> None:
         # A part in flight could outlive the abort, and be billed.
         while self._tasks:
             self._tasks[0].run()  # If it has not started, it now only gives its buffer back.
@@ -176,7 +179,7 @@ class PartUpload:
         upload, self._upload = self._upload, None
         try:
             if upload:
-                Scope().run(upload.abort)
+                upload.abort()
         except OSError as error:
             logger.warning("An unfinished upload could not be removed: %s", error)
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 from warmfs.buffers import allocate
 from warmfs.cancellation import raise_if_cancelled
 from warmfs.errors import object_changed, os_error
-from warmfs.options import MIB
+from warmfs.options import KIB, MIB
 from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, clip, is_changed, is_private
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, body_cut_short
 
+_SLOWEST_BYTES_PER_SECOND = 8 * KIB  # Going on over another connection loses nothing.
 _CONTENT_RANGE = re.compile(r"bytes (-?\d+)-(\d+)/(\d+|\*)")
 
 
@@ -90,7 +91,8 @@ class HttpDownload:
         end = offset + len(target)
         while self.position < min(end, self.end):
             self._retries.run(lambda: self._receive(target[self.position - offset :][:MIB]))
-            self._retries.note_progress()
+            if not (self._reply and self._reply.pace.is_trickling):
+                self._retries.note_progress()
 
     def close(self) -> None:
         reply, self._reply = self._reply, None
@@ -105,6 +107,8 @@ class HttpDownload:
             raise object_changed(self._url)
         if body.reply and body.entry.is_streamed:
             body.reply.give_up_slot()  # It stays open for as long as its file does.
+        elif body.reply and body.reply.status == 206:
+            body.reply.pace.slowest = _SLOWEST_BYTES_PER_SECOND
         return body.entry
 
     def _receive(self, target: memoryview) -> None:

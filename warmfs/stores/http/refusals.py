@@ -11,7 +11,7 @@ from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply
 
-_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504, *range(520, 525)}  # The last are Cloudflare's, as on R2.
 _ERRNO_BY_STATUS = {
     400: errno.EINVAL,
     401: errno.EACCES,

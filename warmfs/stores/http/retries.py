@@ -1,22 +1,26 @@
 """When to try again, and when to give up."""
 
-import email.utils
 import errno
 import random
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmfs.cancellation import raise_if_cancelled
+from warmfs.cancellation import CHECK_SECONDS, current_scope, raise_if_cancelled
 from warmfs.clock import Clock
 from warmfs.errors import logger
 from warmfs.stats import Stats
+from warmfs.stores.http.headers import to_seconds
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 120.0
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 10.0
-_CANCELLATION_CHECK_SECONDS = 0.25
+_FEWEST_ATTEMPTS = 5  # Time can pass without any: the machine sleeps, or the request waits its turn.
+# What may be a mistake of the user's is tried briefly. Once the settings have worked it is tried often
+# enough to outlast bad luck, and still ends within seconds.
+_ATTEMPTS_ONCE_WORKING = 12
+_LONGEST_DOUBTFUL_DELAY_SECONDS = 0.4
 
 # Not the global generator: retries must not disturb a seeded training run, nor march in step across forks.
 _jitter = random.SystemRandom()
@@ -41,10 +45,17 @@ class Transient(Exception):
         self.attempts = attempts
 
 
+class Record:
+    """What the operations of one client know of each other."""
+
+    has_worked = False
+
+
 class Retries:
     """The attempts at one operation."""
 
-    def __init__(self, clock: Clock, stats: Stats, action: str, url: str) -> None:
+    def __init__(self, clock: Clock, stats: Stats, record: Record, action: str, url: str) -> None:
+        self._record = record
         self._clock = clock
         self._stats = stats
         self._action = action
@@ -58,9 +69,14 @@ class Retries:
         while True:
             raise_if_cancelled()
             try:
-                return attempt()
+                result = attempt()
             except Transient as failure:
                 self.back_off(failure)
+            else:
+                self._record.has_worked = True
+                if scope := current_scope():
+                    scope.call.has_given_up = False
+                return result
 
     def note_progress(self) -> None:
         """Bytes arrived, so the trouble so far no longer counts."""
@@ -71,24 +87,36 @@ class Retries:
             self._started = self._clock.now_seconds()
         self.failures += 1
         self._doubtful += failure.attempts is not None
-        # The sum of sleeps ends the loop even when the clock is frozen.
         spent = max(self._clock.now_seconds() - self._started, self._slept)
-        if spent >= PATIENCE_SECONDS or (failure.attempts and self._doubtful >= failure.attempts):
-            message = f"{self._action} failed {self.failures} times in {spent:.1f} s; last: {failure}"
+        if self._is_hopeless(failure, spent):
+            times = "once" if self.failures == 1 else f"{self.failures} times in {spent:.1f} s"
+            message = f"{self._action} failed {times}; last: {failure}"
             raise failure.kind(failure.code, message, self._url) from None
-        ceiling = min(_FIRST_DELAY_SECONDS * 2 ** (self.failures - 1), _LONGEST_DELAY_SECONDS)
-        asked = min(self._seconds_until(failure.retry_after), PATIENCE_SECONDS - spent)
+        longest = _LONGEST_DOUBTFUL_DELAY_SECONDS if failure.attempts else _LONGEST_DELAY_SECONDS
+        ceiling = min(_FIRST_DELAY_SECONDS * 2 ** (self.failures - 1), longest)
+        asked = min(self._seconds_until(failure.retry_after), PATIENCE_SECONDS - self._slept)
         delay = max(_jitter.uniform(ceiling / 2, ceiling), asked)
         logger.debug("%s %r: %s; trying again in %.2f s", self._action, self._url, failure, delay)
         self._stats.retries += 1
         self._slept += delay
         while delay > 0:
             raise_if_cancelled()
-            self._clock.sleep(min(delay, _CANCELLATION_CHECK_SECONDS))
-            delay -= _CANCELLATION_CHECK_SECONDS
+            self._clock.sleep(min(delay, CHECK_SECONDS))
+            delay -= CHECK_SECONDS
+
+    def _is_hopeless(self, failure: Transient, spent: float) -> bool:
+        if most := failure.attempts:
+            may_be_luck = most > 2 and self._record.has_worked
+            if self._doubtful >= (_ATTEMPTS_ONCE_WORKING if may_be_luck else most):
+                return True
+        # The sum of sleeps ends the loop even when the clock is frozen.
+        is_over = (self._slept if self.failures < _FEWEST_ATTEMPTS else spent) >= PATIENCE_SECONDS
+        if scope := current_scope():  # A call for many objects sits out an outage once, not for each.
+            scope.call.has_given_up = is_over = is_over or scope.call.has_given_up
+        return is_over
 
     def _seconds_until(self, retry_after: str | None) -> float:
         if retry_after and retry_after.isdecimal():
             return float(retry_after)
-        date = email.utils.parsedate_tz(retry_after or "")
-        return email.utils.mktime_tz(date) - self._clock.now_seconds() if date else 0.0
+        date = to_seconds(retry_after)
+        return 0.0 if date is None else date - self._clock.now_seconds()

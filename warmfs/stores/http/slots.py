@@ -1,6 +1,12 @@
-"""The limit on requests in flight."""
+"""The limit on requests in flight, which falls while the server is throttling."""
 
 import threading
+from collections import deque
+
+from warmfs.cancellation import CHECK_SECONDS, raise_if_cancelled
+
+_FEWEST = 2  # So that one stalled request does not hold up all.
+_ANSWERS_PER_STEP = 4  # A rare refusal then costs nothing, and a server at its limit refuses about a tenth.
 
 
 class Slots:
@@ -10,9 +16,11 @@ class Slots:
     """
 
     def __init__(self, count: int) -> None:
-        self._count = count
-        self._lock = threading.RLock()  # Guards the line.
-        self._line: list[threading.Lock] = []  # The first `count` are being served, and the rest wait.
+        self._most = count
+        self._lock = threading.RLock()  # Guards all that follows.
+        self._limit = float(count)
+        self._waiting: deque[threading.Lock] = deque()
+        self._served: dict[threading.Lock, bool] = {}  # And whether it came in under the present limit.
 
     @staticmethod
     def ticket() -> "threading.Lock":
@@ -22,16 +30,32 @@ class Slots:
 
     def acquire(self, ticket: "threading.Lock") -> None:
         with self._lock:
-            self._line.append(ticket)
-            if len(self._line) <= self._count:
-                return
-        ticket.acquire()
+            self._waiting.append(ticket)
+            self._admit()
+        while ticket not in self._served:
+            if not ticket.acquire(timeout=CHECK_SECONDS):
+                raise_if_cancelled()
+                with self._lock:
+                    self._admit()  # In case an interrupt stopped another thread at that.
 
     def release(self, ticket: "threading.Lock") -> None:
         with self._lock:
-            if ticket not in self._line:
-                return
-            place = self._line.index(ticket)
-            del self._line[place]
-            if place < self._count and self._line[self._count - 1 : self._count]:
-                self._line[self._count - 1].release()
+            if self._served.pop(ticket, None) is None and ticket in self._waiting:
+                self._waiting.remove(ticket)
+            self._admit()
+
+    def note_answer(self, ticket: "threading.Lock", *, is_throttled: bool) -> None:
+        """Halve the limit once for all the requests that were in flight together, or raise it a little."""
+        with self._lock:
+            if not is_throttled:
+                self._limit = min(self._limit + 1 / _ANSWERS_PER_STEP, self._most)
+            elif self._served.get(ticket):
+                self._limit = max(self._limit / 2, min(_FEWEST, self._most))
+                self._served.update(dict.fromkeys(self._served, False))
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._served) < int(self._limit):
+            ticket = self._waiting[0]
+            self._served[ticket] = True
+            del self._waiting[0]
+            ticket.release()

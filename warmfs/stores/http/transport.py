@@ -7,29 +7,30 @@ dot segments, follow redirects, and let `.netrc` replace a signature.
 import errno
 import http.client
 import io
-import os
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
 
 from warmfs import forks
-from warmfs.cancellation import raise_if_cancelled
+from warmfs.cancellation import CHECK_SECONDS, raise_if_cancelled
 from warmfs.options import KIB, MIB, Options
 from warmfs.stats import Stats
+from warmfs.stores.http.connections import Adapter, Exchange, Response, exchange
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.pace import Pace
+from warmfs.stores.http.retries import Record, Retries, Transient
 from warmfs.stores.http.slots import Slots
 
 CONNECT_SECONDS = 5.0
 SILENCE_SECONDS = 30.0
 SLOW_OPERATION_SECONDS = 600.0  # Copying and completing may stay silent for minutes.
 MAX_REPLY_BYTES = 32 * MIB
-_SEND_BYTES = 512 * KIB  # A socket's time-out covers a whole send, so a slow link needs small ones.
+_SEND_BYTES = 512 * KIB
+_THROTTLING = (429, 503)
 _SMALL_BODY_BYTES = 16 * KIB  # Fits the socket buffer, so sending it never waits.
 
 _NETWORK_ERRORS = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError)
@@ -37,7 +38,7 @@ _NETWORK_ERRORS = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPEr
 Payload = memoryview | Sequence[memoryview]
 
 # Finalizing an inherited pool could wait on a lock whose holder did not survive the fork.
-_inherited_adapters: list[HTTPAdapter] = []
+_inherited_adapters: list[Adapter] = []
 
 
 class Reply:
@@ -50,6 +51,7 @@ class Reply:
         self.headers = response.headers
         self._raw = response.raw
         self._body = _socket_reader(response)
+        self.pace = self._body.incoming.pace
         self._loaded: io.BytesIO | None = None
 
     @property
@@ -71,12 +73,16 @@ class Reply:
         self._loaded = io.BytesIO(self.read_all())
 
     def read_some(self, target: memoryview) -> int:
-        """Receive straight into `target`. Short or 0 means that the body has ended, whole or not."""
+        """Receive straight into `target`. 0 means that the body has ended, whole or not."""
+        if self._loaded:
+            return self._loaded.readinto(target)
         try:
-            return (self._loaded or self._body).readinto(target)
+            count = self._body.readinto(target)
         except _NETWORK_ERRORS as error:
-            self._raw.close()
-            raise _transient(error) from None
+            raise self._broken(error) from None
+        if not count and (failure := self._body.incoming.failure):
+            raise self._broken(failure)
+        return count
 
     def read_all(self) -> bytes:
         """A small body, such as a listing or an error. Closes the reply."""
@@ -84,8 +90,9 @@ class Reply:
             try:
                 body = self._body.read(MAX_REPLY_BYTES + 1)
             except _NETWORK_ERRORS as error:
-                self._raw.close()
-                raise _transient(error) from None
+                raise self._broken(error) from None
+            if failure := self._body.incoming.failure:
+                raise self._broken(failure)
             if len(body) > MAX_REPLY_BYTES:
                 raise Transient(f"the reply is larger than {MAX_REPLY_BYTES // MIB} MiB", attempts=1)
             if self.is_cut_short:
@@ -106,6 +113,10 @@ class Reply:
         finally:
             self._release()
 
+    def _broken(self, error: BaseException) -> Transient:
+        self._raw.close()
+        return _transient(self._body.incoming.failure or error)
+
     def __enter__(self) -> Self:
         return self
 
@@ -116,34 +127,11 @@ class Reply:
         self.close()  # An interrupt between two statements must not cost a slot for good.
 
 
-def _socket_reader(response: requests.Response) -> http.client.HTTPResponse:
+def _socket_reader(response: requests.Response) -> Response:
     """The reply under urllib3's, whose own `readinto` copies and so halves the speed."""
     reader = response.raw._fp
-    assert isinstance(reader, http.client.HTTPResponse)
+    assert isinstance(reader, Response)
     return reader
-
-
-class _Adapter(HTTPAdapter):
-    """Loads the trusted certificates once, not for each of dozens of connections."""
-
-    def __init__(self, connections: int, verify: bool | str) -> None:
-        super().__init__(pool_connections=64, pool_maxsize=connections)
-        self._verify = verify
-        self._context: ssl.SSLContext | None = None
-
-    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
-        host, pool = super().build_connection_pool_key_attributes(request, bool(self._verify), cert)
-        if host["scheme"] == "https" and self._verify:
-            if self._context is None:
-                trusted = requests.utils.DEFAULT_CA_BUNDLE_PATH if self._verify is True else self._verify
-                context = urllib3.util.create_urllib3_context()
-                context.load_verify_locations(**{"capath" if os.path.isdir(trusted) else "cafile": trusted})
-                self._context = context
-            pool["ssl_context"] = self._context
-        return host, pool
-
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        pass
 
 
 class Transport:
@@ -155,11 +143,12 @@ class Transport:
         self._stats = stats
         self._proxies: dict[str, dict[str, str]] = {}  # By host, since reading the environment is slow.
         self._answering: set[str] = set()  # The hosts that have ever replied.
+        self._record = Record()
         self._connect()
         forks.reset_in_children(self)
 
     def retries(self, action: str, url: str) -> Retries:
-        return Retries(self._clock, self._stats, action, url)
+        return Retries(self._clock, self._stats, self._record, action, url)
 
     def send(
         self,
@@ -172,28 +161,30 @@ class Transport:
     ) -> Reply:
         """One attempt. `url` is sent exactly as given. Raises `Transient` if no reply comes."""
         request = requests.PreparedRequest()
-        request.method, request.url = method, url
+        address, mark, query = url.partition("?")
+        request.method, request.url = method, address
         request.headers = requests.structures.CaseInsensitiveDict(headers)
         request.headers.setdefault("User-Agent", "warmfs")
         views = [body] if isinstance(body, memoryview) else body or []
-        size = sum(map(len, views))
         if body is not None:
-            request.headers["Content-Length"] = str(size)
+            request.headers["Content-Length"] = str(sum(map(len, views)))
             request.body = _pieces(views)  # type: ignore[assignment]
         host, network = urlsplit(url).netloc, self._network
         if host not in self._proxies:
             self._proxies[host] = network.proxies_for(url)
         usual = network.silence_seconds or SILENCE_SECONDS
-        # urllib3 sends the body under the time-out for connecting.
-        connecting = usual if size > _SMALL_BODY_BYTES else network.connect_seconds or CONNECT_SECONDS
-        timeout = connecting, max(silence or 0, usual)
+        connecting = network.connect_seconds or CONNECT_SECONDS
+        reply_silence = network.silence_seconds or silence or usual
+        exchange.set(Exchange(mark + query, connecting, Pace(usual, raise_if_cancelled), reply_silence))
         slots, ticket = self._slots, Slots.ticket()
         try:
             slots.acquire(ticket)
             raise_if_cancelled()
             self._stats.requests += 1
-            response = self._adapter.send(request, stream=True, timeout=timeout, proxies=self._proxies[host])
+            proxies = self._proxies[host]
+            response = self._adapter.send(request, stream=True, timeout=CHECK_SECONDS, proxies=proxies)
             self._answering.add(host)
+            slots.note_answer(ticket, is_throttled=response.status_code in _THROTTLING)
             return Reply(response, lambda: slots.release(ticket))
         except BaseException as error:
             slots.release(ticket)
@@ -206,16 +197,15 @@ class Transport:
         self._connect()
 
     def _connect(self) -> None:
-        self._adapter = _Adapter(self._max_concurrency, self._verify)
+        self._adapter = Adapter(self._max_concurrency, self._verify)
         self._slots = Slots(self._max_concurrency)
 
 
 def _pieces(views: Sequence[memoryview]) -> Iterator[memoryview]:
     for view in views:
         for start in range(0, len(view), _SEND_BYTES):
-            if (
-                len(view) - start > _SMALL_BODY_BYTES
-            ):  # A server may act, late, on a body that is all but whole.
+            # A server may act, late, on a body that is all but whole.
+            if len(view) - start > _SMALL_BODY_BYTES:
                 raise_if_cancelled()
             yield view[start : start + _SEND_BYTES]
 
@@ -230,14 +220,17 @@ def _transient(error: BaseException, host: str = "", has_answered: bool = True) 
     while inner := _wrapped_by(chain[-1]):
         chain.append(inner)
     root = chain[-1]
-    cause = f"{type(root).__name__}: {root}" + (f" from {host}" if host else "")
+    # These quote what was sent or received.
+    is_raw = type(root) in (http.client.BadStatusLine, http.client.InvalidURL, http.client.UnknownProtocol)
+    cause = type(root).__name__ + ("" if is_raw else f": {root}") + (f" from {host}" if host else "")
     if isinstance(root, ssl.SSLCertVerificationError | FileNotFoundError):
         advice = "name the right certificates in REQUESTS_CA_BUNDLE or, for S3, AWS_CA_BUNDLE"
         return Transient(f"{cause}; {advice}", kind=ConnectionError, code=errno.ECONNABORTED, attempts=1)
     timed_out = isinstance(root, TimeoutError)
     kind, code = (TimeoutError, errno.ETIMEDOUT) if timed_out else (ConnectionError, errno.ECONNABORTED)
     never_connected = (urllib3.exceptions.ConnectTimeoutError, ssl.SSLError, urllib3.exceptions.ProxyError)
-    if not has_answered and any(isinstance(link, never_connected) for link in chain):
+    speaks_no_http = type(root) is http.client.BadStatusLine
+    if not has_answered and (speaks_no_http or any(isinstance(link, never_connected) for link in chain)):
         # More likely a mistyped endpoint than an outage.
         advice = "check the endpoint's scheme, host and port"
         return Transient(f"{cause}; {advice}", kind=kind, code=code, attempts=2 if timed_out else 4)
