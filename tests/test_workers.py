@@ -42,3 +42,17 @@ def test_idle_threads_end_and_new_ones_start(monkeypatch):
         pool.submit(lambda: threads.append(threading.current_thread())).wait()
         threads[-1].join(WAIT)
     assert [thread.is_alive() for thread in threads] == [False, False]
+
+
+def test_threads_end_with_their_pool_but_finish_its_work_first(monkeypatch):
+    monkeypatch.setattr(workers, "_IDLE_SECONDS", 10 * WAIT)
+    pool, meeting, threads = Workers(3), threading.Barrier(4, timeout=WAIT), []
+    for _ in range(3):
+        pool.submit(lambda: (threads.append(threading.current_thread()), meeting.wait()))
+    pool.submit((last := threading.Event()).set)
+    del pool
+    meeting.wait()
+    assert last.wait(WAIT)
+    for thread in threads:
+        thread.join(WAIT)
+    assert [thread.is_alive() for thread in threads] == [False] * 3

@@ -1,5 +1,7 @@
 """A forked child inherits the locks, threads' work and sockets of its parent, but none of the threads."""
 
+import ctypes
+import gc
 import os
 import threading
 import weakref
@@ -13,6 +15,10 @@ class _Resettable(Protocol):
 # Keyed by id to keep the order of creation, so that a part is reset before what was built on it.
 _registered: weakref.WeakValueDictionary[int, _Resettable] = weakref.WeakValueDictionary()
 
+# A fork waits until no other thread holds this. For imports, whose locks a child could never take.
+postponed = threading.RLock()
+_was_collecting = False
+
 
 def reset_in_children(owner: _Resettable) -> None:
     """Have `owner.after_fork()` run in every forked child, for as long as `owner` lives."""
@@ -22,6 +28,11 @@ def reset_in_children(owner: _Resettable) -> None:
 def was_held(lock: "threading.RLock") -> bool:
     """In a child: whether another thread was inside `lock`, so that what it guards may be half-changed."""
     return not lock.acquire(blocking=False)
+
+
+def never_finalize(inherited: object) -> None:
+    """In a child: for what would act on the parent's behalf if it were finalized, even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 class Lock:
@@ -41,10 +52,27 @@ class Lock:
         self._lock.release()
 
 
+def _pause() -> None:
+    """The collector stays off until a child has its new locks, since finalizers take them."""
+    global _was_collecting
+    postponed.acquire()
+    _was_collecting = gc.isenabled()
+    gc.disable()
+
+
+def _resume() -> None:
+    if _was_collecting:
+        gc.enable()
+    postponed.release()
+
+
 def _reset_all() -> None:
-    for owner in list(_registered.values()):
-        owner.after_fork()
+    try:
+        for owner in list(_registered.values()):
+            owner.after_fork()
+    finally:
+        _resume()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_reset_all)

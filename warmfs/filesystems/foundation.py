@@ -1,6 +1,6 @@
 """How a filesystem is made, and how it names and describes things. Each store's class fills in the hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
@@ -17,17 +17,23 @@ from warmfs.stores.base import Entry, Store, is_private
 Details = dict[str, Any]
 
 
+class _StripProtocol:
+    """fsspec calls it on classes too. A bound method kept on a filesystem would delay its collection."""
+
+    def __get__(self, fs: "Foundation | None", cls: "type[Foundation]") -> Callable[[Any], Any]:
+        return cls._strip_any if fs is None or cls._own_name is Foundation._own_name else fs._strip_own
+
+
 class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[misc]
     protocol: ClassVar[tuple[str, ...]]
     _store_options: ClassVar[Mapping[str, Parser]] = {}
+    _strip_protocol = _StripProtocol()
 
     def __init__(self, **options: Any) -> None:
         refuse_unknown(options.keys() - FILESYSTEM_HINTS, {*OPTION_PARSERS, *self._store_options})
         super().__init__()
         parsed, stats = Options.parse(options), Stats()
         self._backend = Backend(self._make_store(options, parsed, stats), parsed, stats)
-        if type(self)._own_name is not Foundation._own_name:  # fsspec calls this on classes too.
-            self._strip_protocol = self._strip_own  # type: ignore[method-assign]
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
         raise NotImplementedError
@@ -38,9 +44,9 @@ class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore
         raise NotImplementedError
 
     @classmethod
-    def _strip_protocol(cls, path: Any) -> Any:
+    def _strip_any(cls, path: Any) -> Any:
         if isinstance(path, list):
-            return [cls._strip_protocol(each) for each in path]
+            return [cls._strip_any(each) for each in path]
         scheme, rest = split_scheme(path)
         if scheme and scheme not in cls.protocol:
             advice = "use warmfs.open, or warmfs.copy between stores"
@@ -49,7 +55,7 @@ class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore
 
     def _own_name(self, path: Any) -> str:
         """For a filesystem whose names depend on its options."""
-        return str(type(self)._strip_protocol(path))
+        return str(self._strip_any(path))
 
     def _strip_own(self, path: Any) -> Any:
         return list(map(self._own_name, path)) if isinstance(path, list) else self._own_name(path)

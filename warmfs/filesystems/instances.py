@@ -5,6 +5,8 @@ it does not notice when the environment changes.
 """
 
 import os
+import weakref
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,11 @@ _PREFIXES = ("WARMFS_", "AWS_", "AZURE_", "CLOUDSDK_", "GCSFS_", "GOOGLE_", "STO
 _SUFFIXES = ("_PROXY", "_CA_BUNDLE")
 _OBJECTS = ("clock", "credential", "fs", "token")
 
-_instances: dict[tuple[type, str], Any] = {}
-_lock = forks.Lock()
+# Of those that nobody else holds. Each has connections, and its options may never come again.
+_MOST_KEPT = 32
+
+_instances: weakref.WeakValueDictionary[tuple[type, str], Any] = weakref.WeakValueDictionary()
+_latest: OrderedDict[tuple[type, str], Any] = OrderedDict()
 
 
 class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
@@ -34,14 +39,20 @@ class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
         # Objects that print alike, such as two credentials, need not be alike.
         identities = [id(options.get(name)) for name in _OBJECTS if hasattr(options.get(name), "__dict__")]
         token = tokenize(cls, args, sorted(options.items()), sorted(variables.items()), identities)
-        with _lock:
-            if not skip_instance_cache and (found := _instances.get((cls, token))):
-                return found
-            fs = super().__call__(*args, skip_instance_cache=True, **options)
-            fs._fs_token_ = token
+        with forks.postponed:  # Also guards both maps. The first of a kind imports its vendor's library.
+            if skip_instance_cache or (fs := _instances.get((cls, token))) is None:
+                fs = super().__call__(*args, skip_instance_cache=True, **options)
+                fs._fs_token_ = token
             if not skip_instance_cache:
-                _instances[cls, token] = fs
+                _keep((cls, token), fs)
             return fs
+
+
+def _keep(key: tuple[type, str], fs: Any) -> None:
+    _instances[key] = _latest[key] = fs
+    _latest.move_to_end(key)
+    if len(_latest) > _MOST_KEPT:
+        _latest.popitem(last=False)
 
 
 def _is_a_setting(variable: str) -> bool:
@@ -49,6 +60,7 @@ def _is_a_setting(variable: str) -> bool:
 
 
 def forget_instances(cls: type) -> None:
-    with _lock:
+    with forks.postponed:
         for key in [key for key in _instances if issubclass(key[0], cls)]:
-            del _instances[key]
+            _instances.pop(key, None)
+            _latest.pop(key, None)

@@ -18,9 +18,9 @@ _IDLE_SECONDS = 10.0
 class Task:
     """Work that runs at most once. It must deal with its own errors."""
 
-    def __init__(self, work: Callable[[], None], workers: "Workers") -> None:
+    def __init__(self, work: Callable[[], None], crew: "_Crew") -> None:
         self._work: Callable[[], None] | None = work
-        self._workers = workers
+        self._crew = crew
         self._running = threading.Lock()  # Guards `_work`, and is held while it runs.
         self._done = threading.Event()
 
@@ -40,7 +40,7 @@ class Task:
 
     def hasten(self) -> None:
         """Run here and now, if the task is queued and the threads are all busy."""
-        if self._workers.has_backlog:
+        if self._crew.has_backlog:
             self.run()
 
     def wait(self) -> None:
@@ -53,16 +53,12 @@ class Task:
             self._work = None
 
 
-class Workers:
-    """Threads start when needed and end when idle."""
+class _Crew:
+    """The threads and their queue. They do not keep their `Workers` alive."""
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.after_fork()
-        forks.reset_in_children(self)
-
-    def after_fork(self) -> None:
-        self._queue: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._limit = limit
+        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self._lock = threading.RLock()  # Guards both counts.
         self._threads = 0
         self._spare = 0  # Threads without a task, less tasks without a thread.
@@ -71,19 +67,60 @@ class Workers:
     def has_backlog(self) -> bool:
         return self._spare < 0
 
-    def submit(self, work: Callable[[], None], record: MutableSequence[Task] | None = None) -> Task:
-        """The task joins `record` before it can start, so that an interrupt here leaves none untracked."""
-        task = Task(work, self)
-        if record is not None:
-            record.append(task)
+    def add(self, task: Task) -> None:
         with self._lock:
             self._spare -= 1
             self._queue.put(task)
-            if self._spare < 0 and self._threads < self.limit:
+            if self._spare < 0 and self._threads < self._limit:
                 with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no threads.
                     threading.Thread(target=self._serve, name="warmfs-worker", daemon=True).start()
                     self._threads += 1
                     self._spare += 1
+
+    def dismiss(self) -> None:
+        """Once what is queued has been done. Each thread tells the next."""
+        self._queue.put(None)  # SimpleQueue.put is safe in a finalizer.
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                task = self._queue.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._spare > 0:
+                        self._spare -= 1
+                        self._threads -= 1
+                        return
+                continue
+            if task is None:
+                self.dismiss()
+                return
+            task.run()
+            with self._lock:
+                self._spare += 1
+
+
+class Workers:
+    """Threads start when needed, and end when idle or when this is collected."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._crew = _Crew(self.limit)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_crew"):  # Not if Ctrl-C cut its making short.
+            self._crew.dismiss()
+
+    def submit(self, work: Callable[[], None], record: MutableSequence[Task] | None = None) -> Task:
+        """The task joins `record` before it can start, so that an interrupt here leaves none untracked."""
+        task = Task(work, self._crew)
+        if record is not None:
+            record.append(task)
+        self._crew.add(task)
         return task
 
     def map(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> list[R]:
@@ -112,20 +149,6 @@ class Workers:
         jobs: list[Callable[[], Any]] = [first, second]
         one, other = self.map(lambda job: job(), jobs)
         return one, other
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._queue.get(timeout=_IDLE_SECONDS).run()
-            except queue.Empty:
-                with self._lock:
-                    if self._spare > 0:
-                        self._spare -= 1
-                        self._threads -= 1
-                        return
-            else:
-                with self._lock:
-                    self._spare += 1
 
 
 class _Batch(Generic[T, R]):

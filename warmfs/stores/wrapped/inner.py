@@ -29,8 +29,6 @@ _ERRNO_BY_TYPE: dict[type[Exception], int] = {
     PermissionError: errno.EACCES,
     ftplib.error_perm: errno.EACCES,
 }
-# Closing one in a child could end the session that it shares with the parent.
-_inherited: list[AbstractFileSystem] = []
 
 
 class _Call(NamedTuple):
@@ -89,8 +87,7 @@ class Inner:
             yield self._current or self._remade()
 
     def after_fork(self) -> None:
-        if self._current is not None:
-            _inherited.append(self._current)
+        forks.never_finalize(self._current)  # That could end the session that it shares with the parent.
         self._current = None
         self._reset_locks()
 

@@ -15,8 +15,20 @@ from warmfs.stores.sequential import SequentialUpload
 from warmfs.stores.wrapped.inner import Inner
 
 _publishing = forks.Lock()  # Makes checking a condition and publishing one step, within this process.
-# fsspec's files publish what they hold when they are collected, which a child must not do for its parent.
-_open_files: set[Any] = set()
+
+
+class _OpenFiles:
+    """A file that is finalized flushes or publishes, which a child must not do for its parent."""
+
+    def __init__(self) -> None:
+        self.files: set[Any] = set()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        forks.never_finalize(self.files)
+
+
+_open = _OpenFiles()
 
 
 class WrappedUpload(SequentialUpload):
@@ -32,7 +44,7 @@ class WrappedUpload(SequentialUpload):
             if self._is_staged:
                 make_parent(fs, self._name)
             self._file = fs.open(self._path, "wb", autocommit=self._is_staged)
-        _open_files.add(self._file)
+        _open.files.add(self._file)
 
     def complete(self) -> None:
         if self._is_staged:
@@ -47,10 +59,10 @@ class WrappedUpload(SequentialUpload):
                 fs.cp_file(self._path, self._name)
                 fs.rm_file(self._path)
             fs.invalidate_cache(self._name)
-        _open_files.discard(self._file)
+        _open.files.discard(self._file)
 
     def abort(self) -> None:
-        _open_files.discard(self._file)
+        _open.files.discard(self._file)
         with contextlib.suppress(FileNotFoundError), self._inner.calling(self._name) as fs:
             if self._is_staged:
                 try:

@@ -1,0 +1,1 @@
+"""Trials of forks, nested bulk calls and leaks, each in a process of its own. See `__main__`."""
