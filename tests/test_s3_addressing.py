@@ -4,8 +4,10 @@ import pytest
 
 import warmfs
 from tests.helpers import MIB
+from warmfs.stores.base import Draft, Entry
 from warmfs.stores.http.transport import Transport
 from warmfs.stores.s3.addressing import Endpoint
+from warmfs.stores.s3.writing import MultipartUpload
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,11 @@ def test_addresses(name, region, address):
         (Endpoint("https://host:9000", "virtual"), "https://bucket.host:9000/a"),
         (Endpoint("http://127.0.0.1:9000", "virtual"), "http://127.0.0.1:9000/bucket/a"),
         (Endpoint(None, "path", secure=False), "http://s3.us-east-1.amazonaws.com/bucket/a"),
+        (Endpoint("https://s3-accelerate.amazonaws.com"), "https://bucket.s3-accelerate.amazonaws.com/a"),
+        (
+            Endpoint("https://s3-fips.us-east-1.amazonaws.com"),
+            "https://bucket.s3-fips.us-east-1.amazonaws.com/a",
+        ),
     ],
 )
 def test_addressing_styles(endpoint, address):
@@ -63,7 +70,7 @@ def test_amazon_gets_crc32c_and_conditional_deletes(first_request):
     fs = warmfs.filesystem("s3", endpoint_url="https://s3.amazonaws.com")
     # The check value of CRC-32C is E3069283.
     assert first_request(lambda: fs.pipe("bucket/a", b"123456789"))["x-amz-checksum-crc32c"] == "4waSgw=="
-    files = [warmfs.stores.base.Entry(f"bucket/{name}", version="v") for name in "ab"]
+    files = [Entry(f"bucket/{name}", version="v") for name in "ab"]
     assert first_request(lambda: fs._backend.store.delete(files[:1]))["if-match"] == '"v"'
     assert first_request(lambda: fs._backend.store.delete(files))["body"].count(b'<ETag>"v"</ETag>') == 2
 
@@ -75,3 +82,41 @@ def test_r2_is_recognised(first_request):
     assert "content-md5" in headers
     assert "x-amz-checksum-algorithm" not in first_request(lambda: fs.pipe("bucket/a", bytes(33 * MIB)))
     assert {fs._backend.part_sizes().size(number) for number in (1, 5000, 10_000)} == {32 * MIB}
+
+
+def test_r2_is_asked_to_leave_stored_gzip_alone(first_request):
+    fs = warmfs.filesystem("s3", endpoint_url="account.r2.cloudflarestorage.com")
+    headers = first_request(lambda: fs.pipe_file("bucket/a", b"", ContentEncoding="gzip"))
+    assert headers["cache-control"] == "no-transform"
+
+
+@pytest.mark.parametrize(
+    ("host", "is_pinned"), [("s3.amazonaws.com", True), ("a.r2.cloudflarestorage.com", False)]
+)
+def test_r2_takes_no_condition_on_a_copied_part(first_request, monkeypatch, host, is_pinned):
+    def create(upload, headers):
+        upload._id = "id"
+
+    monkeypatch.setattr(MultipartUpload, "_create", create)
+    store, source = warmfs.filesystem("s3", endpoint_url=host)._backend.store, Entry("bucket/a", 1, "v")
+    part = first_request(lambda: store.start_upload(Draft("bucket/b")).copy_part(1, 0, source, 1))
+    assert ("x-amz-copy-source-if-match" in part) == is_pinned
+    assert "x-amz-copy-source-if-match" in first_request(lambda: store.copy(source, Draft("bucket/b")))
+
+
+@pytest.mark.parametrize(
+    ("host", "is_amazon"),
+    [
+        ("s3.dualstack.eu-west-1.amazonaws.com", True),
+        ("bucket.vpce-1a-2b.s3.us-east-1.vpce.amazonaws.com", True),
+        ("ec2-192-0-2-1.eu-west-1.compute.amazonaws.com", False),
+        ("s3-minio-1.us-east-1.elb.amazonaws.com", False),
+    ],
+)
+def test_a_server_that_only_runs_at_amazon_is_not_amazons_s3(host, is_amazon):
+    assert Endpoint(f"https://{host}").is_amazon == is_amazon
+
+
+def test_a_directory_bucket_is_unsupported_and_not_missing():
+    with pytest.raises(OSError, match="S3 Express"):
+        Endpoint(None).address("data--usw2-az1--x-s3/a", {}, "us-west-2")

@@ -1,15 +1,21 @@
 """From a name to the address of a request."""
 
+import errno
 import re
 from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
 
+from warmfs.errors import os_error
 from warmfs.stores.buckets import refuse_dot_segments, split_name
 from warmfs.stores.http.headers import with_query
 
 _HOST_SAFE_BUCKET = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")  # A dot would fail the certificate.
 _IP_ADDRESS = re.compile(r"\[|[\d.]+(:|/|$)")
-_REGIONAL_HOST = re.compile(r"https://s3(?:[.-]([a-z]{2}(?:-[a-z]+)+-\d))?\.amazonaws\.com(?:\.cn)?")
+_REGION = r"[a-z]{2}(?:-[a-z]+)+-\d"
+_REGIONAL_HOST = re.compile(rf"https://s3(?:[.-]({_REGION}))?\.amazonaws\.com(?:\.cn)?")
+# Anyone's server has a name under amazonaws.com, if it runs on EC2 or behind a load balancer there.
+_AMAZON_HOST = re.compile(rf"(.+\.)?s3[\w-]*(\.dualstack)?(\.{_REGION})?(\.vpce)?\.amazonaws\.com(\.cn)?")
+_WITHOUT_PATH_STYLE = ("s3-accelerate.", "s3-fips.")
 
 
 def encode_name(name: str) -> str:
@@ -19,26 +25,28 @@ def encode_name(name: str) -> str:
 
 class Endpoint:
     def __init__(self, url: str | None, style: str = "auto", *, secure: bool = True) -> None:
-        self._style = style
         self._scheme = "https" if secure else "http"
         regional = _REGIONAL_HOST.fullmatch(url or "")
         # Amazon's ordinary hosts are left to region discovery, since a bucket answers at only one of them.
         self.custom_url = None if regional else url
         host = urlsplit(self.custom_url or "").hostname or ""
-        self.is_amazon = self.custom_url is None or host.endswith((".amazonaws.com", ".amazonaws.com.cn"))
+        self.is_amazon = self.custom_url is None or bool(_AMAZON_HOST.fullmatch(host))
+        is_virtual = not self.custom_url or (self.is_amazon and host.startswith(_WITHOUT_PATH_STYLE))
+        self._is_virtual = is_virtual if style == "auto" else style == "virtual"
         self.is_r2 = host.endswith(".r2.cloudflarestorage.com")
         self.implied_region = regional[1] if regional else "auto" if self.is_r2 else None
 
     def address(self, name: str, query: Mapping[str, str], region: str) -> str:
         bucket, key = split_name(name)
+        if self.is_amazon and bucket.endswith("--x-s3"):  # These hosts would call it missing.
+            raise os_error(errno.ENOTSUP, f"s3://{name}", "S3 Express directory buckets are not supported")
         scheme, _, host = (self.custom_url or "").partition("://")
         if not host:
             scheme, host = (
                 self._scheme,
                 f"s3.{region}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}",
             )
-        is_virtual = not self.custom_url if self._style == "auto" else self._style == "virtual"
-        is_virtual = is_virtual and not _IP_ADDRESS.match(host)
+        is_virtual = self._is_virtual and not _IP_ADDRESS.match(host)
         # Amazon reserves /soap, and some releases of requests trim a second leading slash.
         if is_virtual and _HOST_SAFE_BUCKET.fullmatch(bucket) and key != "soap" and not key.startswith("/"):
             return with_query(f"{scheme}://{bucket}.{host}/{encode_name(name).partition('/')[2]}", query)

@@ -95,7 +95,19 @@ WRITE_PARSERS = {"s3_additional_kwargs": _additional(_PUT_OBJECT)} | _PUT_OBJECT
 
 def descriptive(headers: Mapping[str, str]) -> dict[str, str]:
     """Those that a copy takes from its source."""
-    return {name.lower(): value for name, value in headers.items() if name.lower().startswith(_DESCRIPTIVE)}
+    return {
+        name.lower(): _as_written(value)
+        for name, value in headers.items()
+        if name.lower().startswith(_DESCRIPTIVE)
+    }
+
+
+def _as_written(value: str) -> str:
+    """A header arrives as Latin-1, and other clients write UTF-8."""
+    try:
+        return value.encode("latin-1").decode()
+    except UnicodeError:
+        return value
 
 
 def for_every_request(headers: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Signed requests to the right region, and the sorting of replies into answers, refusals and retries."""
 
 import errno
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from warmfs.options import Options
 from warmfs.stats import Stats
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.refusals import Refused, error_body
+from warmfs.stores.http.refusals import Refused, error_body, ignoring
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
 from warmfs.stores.identities import as_text
@@ -19,11 +20,18 @@ from warmfs.stores.s3 import attributes
 from warmfs.stores.s3.addressing import Endpoint
 from warmfs.stores.s3.identity import Identity
 from warmfs.stores.s3.options import S3Options, parse_region
-from warmfs.stores.s3.refusals import DAMAGED_IN_TRANSIT, EXPIRED_CREDENTIALS, S3Refusal
+from warmfs.stores.s3.refusals import (
+    BAD_CREDENTIALS,
+    DAMAGED_IN_TRANSIT,
+    EXPIRED_CREDENTIALS,
+    S3Refusal,
+    hide_secrets,
+)
 
 DEFAULT_REGION = "us-east-1"
 
 _WRONG_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion"}
+_WEB_PAGE = re.compile(rb"\s*<(html|!doctype)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,14 +98,29 @@ class Client:
     def head(self, name: str, version_id: str = "") -> Request:
         return Request("HEAD", name, version_query(version_id), self.customer_key)
 
+    def object_headers(self, name: str, version_id: str = "") -> Mapping[str, str]:
+        """A refused HEAD has no body to say why. A GET says, or cures it by renewing credentials."""
+        head = self.head(name, version_id)
+        try:
+            return self.call(head).headers
+        except Refused as refused:
+            if refused.refusal.status == 404:
+                raise
+        get = Request("GET", name, head.query, {**head.headers, "Range": "bytes=0-0"})
+        with ignoring(416), self.retries("GET", name).run(lambda: self.open_once(get)) as reply:
+            return reply.headers
+        return self.call(head).headers
+
     def call_once(self, request: Request) -> Answer:
         reply = self.open_once(request)
         body = reply.read_all()
-        if not request.expects:
-            return Answer(reply.headers, Element(""))
-        document = xml.parse(body)
+        document = xml.parse(body) if body else None
         if document is not None and document.tag == "Error":  # Found after the 200 was sent.
             raise self._judge(request, S3Refusal.read(reply.status, document), reply)
+        if not request.expects:
+            if _WEB_PAGE.match(body):  # A sign-in page must not pass for a write that landed.
+                raise Transient("the reply is a web page; is the endpoint an S3 API?", attempts=4)
+            return Answer(reply.headers, Element(""))
         if document is None or document.tag not in request.expects:
             raise Transient(f"the reply is no {request.expects[0]}; is the endpoint an S3 API?", attempts=4)
         return Answer(reply.headers, document)
@@ -106,10 +129,10 @@ class Client:
         """One attempt, and one more if it shows the bucket to be elsewhere. The body is left unread."""
         for may_move in (True, False):
             region = self.region(request.name)
-            reply = self._send(request, region)
+            reply, sent = self._send(request, region)
             if 200 <= reply.status < 300:
                 return reply
-            refusal = S3Refusal.read(reply.status, xml.parse(error_body(reply)))
+            refusal = _read_refusal(reply, sent)
             if not (may_move and self._discover_region(request, region, refusal, reply)):
                 break
         raise self._judge(request, refusal, reply)
@@ -121,11 +144,15 @@ class Client:
             lambda: self._identity.presign(address, region, seconds, f"s3://{name}")
         )
 
-    def _send(self, request: Request, region: str) -> Reply:
+    def _send(self, request: Request, region: str) -> tuple[Reply, Mapping[str, str]]:
+        """The reply, and the headers that were sent."""
         address = self.endpoint.address(request.name, request.query, region)
         headers = {**request.headers, **self._common}
         headers = self._identity.sign(request.method, address, headers, region, f"s3://{request.name}")
-        return self._transport.send(request.method, address, headers, request.body, silence=request.silence)
+        # They were signed as UTF-8, and are written as Latin-1.
+        sent = {name: value.encode().decode("latin-1") for name, value in headers.items()}
+        reply = self._transport.send(request.method, address, sent, request.body, silence=request.silence)
+        return reply, sent
 
     def _discover_region(self, request: Request, tried: str, refusal: S3Refusal, reply: Reply) -> bool:
         redirected = refusal.status in (301, 302, 307)
@@ -136,7 +163,7 @@ class Client:
         found = reply.headers.get("x-amz-bucket-region") or refusal.region
         if not found and bucket:
             # HeadBucket names the region even to those whom it refuses.
-            with self._send(Request("HEAD", bucket), tried) as probe:
+            with self._send(Request("HEAD", bucket), tried)[0] as probe:
                 found = probe.headers.get("x-amz-bucket-region")
         try:
             self._regions[bucket] = parse_region(found)  # It becomes part of a host name.
@@ -145,14 +172,29 @@ class Client:
         return found != tried
 
     def _judge(self, request: Request, refusal: S3Refusal, reply: Reply) -> Exception:
-        if refusal.is_transient or (
-            refusal.code == "ConditionalRequestConflict" and request.method != "POST"
-        ):
+        # A conflict in completing an upload is the end of that upload.
+        is_completion = request.method == "POST" and "uploadId" in request.query
+        if refusal.is_transient or (refusal.code == "ConditionalRequestConflict" and not is_completion):
             return Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
         if refusal.code in DAMAGED_IN_TRANSIT:
             return Transient(str(refusal), attempts=5)
-        if refusal.code in EXPIRED_CREDENTIALS:
+        if refusal.code == "RequestTimeTooSkewed":  # A signature also ages while its process is suspended.
+            cause = f"{refusal}; set this machine's clock"
+            return Transient(cause, kind=PermissionError, code=errno.EACCES, attempts=3)
+        if refusal.code in EXPIRED_CREDENTIALS | BAD_CREDENTIALS:
             self._identity.forget_credentials()
+        if refusal.code in EXPIRED_CREDENTIALS:
             cause = f"{refusal}; renew the credentials"
             return Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)
         return Refused(refusal)
+
+
+def _read_refusal(reply: Reply, sent: Mapping[str, str]) -> S3Refusal:
+    body = error_body(reply)
+    document = xml.parse(body) if body else None
+    if document is not None:
+        hide_secrets(document, sent)
+    refusal = S3Refusal.read(reply.status, document)
+    if reply.status == 404 and body.strip() and not refusal.code:  # A gateway that has lost its route.
+        raise Transient("HTTP 404 did not come from an S3 API; check the endpoint", attempts=4)
+    return refusal

@@ -7,6 +7,7 @@ from warmfs.stores.buckets import has_dot_segments, split_name
 from warmfs.stores.http import xml
 from warmfs.stores.http.headers import to_etag
 from warmfs.stores.http.refusals import Refusal, Refused, as_os_errors, delete_batch
+from warmfs.stores.http.retries import Transient
 from warmfs.stores.s3.client import Client, Request, build_document
 from warmfs.stores.s3.refusals import S3Refusal
 from warmfs.stores.s3.writing import checksum_header
@@ -15,13 +16,19 @@ from warmfs.stores.s3.writing import checksum_header
 def delete_objects(client: Client, bucket: str, files: Sequence[Entry]) -> None:
     batch = []
     for file in files:
-        if (len(files) > 1 or has_dot_segments(file.name)) and xml.can_carry(file.name):
+        if (len(files) > 1 or has_dot_segments(file.name)) and _suits_a_batch(file.name):
             batch.append(file)
         else:
             _delete_one(client, file)
     if batch:
         with as_os_errors(bucket):
             delete_batch(batch, client.retries("Deleting", bucket), lambda some: _send(client, bucket, some))
+
+
+def _suits_a_batch(name: str) -> bool:
+    """Some servers trim the text of an element, and would delete another object."""
+    key = split_name(name)[1]
+    return xml.can_carry(key) and key == key.strip()
 
 
 def _condition(client: Client, file: Entry, field: str) -> dict[str, str]:
@@ -46,7 +53,11 @@ def _send(client: Client, bucket: str, files: Sequence[Entry]) -> dict[str, Refu
     body = build_document("Delete", [*objects, ("Quiet", "true")])
     headers = checksum_header(body, crc32c=False) | {"Content-Type": "application/xml"}
     answer = client.call_once(Request("POST", bucket, {"delete": ""}, headers, body, ("DeleteResult",)))
-    return {
+    refusals: dict[str, Refusal] = {
         f"{bucket}/{error.findtext('Key', '')}": S3Refusal.read(200, error)
         for error in answer.document.iter("Error")
     }
+    for name in refusals.keys() - {file.name for file in files}:
+        if refusals[name].is_transient:  # The server spells the key another way, so all are sent again.
+            raise Transient(f"{refusals[name]} for {name!r}")
+    return refusals

@@ -1,5 +1,7 @@
 """Everything that botocore does for us: configuration files, credentials and signatures."""
 
+import errno
+import logging
 import os
 import threading
 from typing import Any
@@ -24,6 +26,21 @@ _NO_CREDENTIALS = (
     "or pass key= and secret=, profile=, or anon=True for a public bucket"
 )
 
+# A missing token file or program must not pass for a missing object.
+_LOADING_ERRORS = (BotoCoreError, ClientError, LookupError, OSError, RuntimeError, ValueError)
+
+# botocore logs all that it signs, tokens and encryption keys included. Others' signing is left alone.
+_signing = threading.local()
+logging.getLogger("botocore.auth").addFilter(lambda _: not getattr(_signing, "is_ours", False))
+
+
+def _add_signature(signer: Any, request: Any) -> None:
+    try:
+        _signing.is_ours = True
+        signer.add_auth(request)
+    finally:
+        _signing.is_ours = False
+
 
 class _HeaderSigner(S3SigV4Auth):  # type: ignore[misc]
     def payload(self, request: Any) -> Any:
@@ -37,6 +54,7 @@ class Identity:
         self._lock = threading.RLock()  # Lets one thread at a time search for credentials.
         self._credentials: Any = None
         self._source: str | None = None  # Of those credentials; the settings may have changed since.
+        self._has_had_credentials = False
         try:
             session = self._new_session()
             self.endpoint_url: str | None = options.endpoint_url or _configured_endpoint(session)
@@ -56,14 +74,14 @@ class Identity:
         if self._options.anon:
             return headers
         request = AWSRequest(method, address, headers)
-        _HeaderSigner(self._current(url), "s3", region).add_auth(request)
+        _add_signature(_HeaderSigner(self._current(url), "s3", region), request)
         return dict(request.headers.items())
 
     def presign(self, address: str, region: str, seconds: int, url: str) -> str:
         if self._options.anon:
             return address
         request = AWSRequest("GET", address)
-        S3SigV4QueryAuth(self._current(url), "s3", region, expires=seconds).add_auth(request)
+        _add_signature(S3SigV4QueryAuth(self._current(url), "s3", region, expires=seconds), request)
         return str(request.url)
 
     def describe(self) -> str | None:
@@ -95,20 +113,31 @@ class Identity:
 
     def _current(self, url: str) -> Any:
         try:
-            found = (self._credentials or self._search(url)).get_frozen_credentials()
+            credentials = self._credentials or self._search()
+            found = credentials and credentials.get_frozen_credentials()
         except (ConnectionError, HTTPClientError) as error:
             cause = f"the credentials service is unreachable ({type(error).__name__})"
-            raise Transient(cause, kind=CredentialsError, attempts=3) from None
-        except (BotoCoreError, ClientError, RuntimeError) as error:
+            attempts = None if self._has_had_credentials else 3
+            raise Transient(cause, kind=CredentialsError, attempts=attempts) from None
+        except _LOADING_ERRORS as error:
             self.forget_credentials()
-            raise bad_credentials(url, f"AWS credentials could not be loaded: {error}") from None
+            raise self._without_credentials(url, f"AWS credentials could not be loaded: {error}") from None
+        if found is None:
+            raise self._without_credentials(url, _NO_CREDENTIALS)
+        self._has_had_credentials = True
         try:
             parts = found.access_key, found.secret_key, found.token
             return ReadOnlyCredentials(*(part and parse_text(part) for part in parts))
         except ValueError as error:
             raise bad_credentials(url, f"An AWS key or token is malformed: {error}") from None
 
-    def _search(self, url: str) -> Any:
+    def _without_credentials(self, url: str, cause: str) -> Exception:
+        """A source that has worked is more likely busy than wrong, as when many workers ask at once."""
+        if self._has_had_credentials:
+            return Transient(cause, kind=CredentialsError, code=errno.EACCES)
+        return bad_credentials(url, cause)
+
+    def _search(self) -> Any:
         options = self._options
         with self._lock:
             found = self._credentials
@@ -119,8 +148,6 @@ class Identity:
                 self._source = describe_source(session)
                 found = session.get_credentials()
             self._credentials = found
-        if found is None:
-            raise bad_credentials(url, _NO_CREDENTIALS)
         return found
 
 

@@ -15,18 +15,16 @@ def object_page(listing: Element, bucket: str) -> Page:
     entries = []
     for item in listing.iterfind("Contents"):
         name = f"{bucket}/{decode(item.findtext('Key', ''))}"
-        mtime = whole_seconds(item.findtext("LastModified"))
-        if name.endswith("/"):
-            entries.append(Entry(name[:-1], mtime=mtime, is_directory=True))
-        else:
-            entries.append(
-                Entry(name, int(item.findtext("Size", "0")), to_version(item.findtext("ETag")), mtime)
-            )
+        try:
+            entries.append(_listed(name, item))
+        except ValueError:
+            raise Transient(f"the listing gives no proper size or time for {name!r}", attempts=4) from None
     for prefix in listing.iterfind("CommonPrefixes/Prefix"):
         entries.append(implied_directory(f"{bucket}/{decode(prefix.text or '')}".removesuffix("/")))
-    if listing.findtext("IsTruncated") != "true":
+    token = listing.findtext("NextContinuationToken")
+    if listing.findtext("IsTruncated", "true" if token else "false").lower() == "false":
         return Page(entries)
-    if token := listing.findtext("NextContinuationToken"):
+    if token:
         return Page(entries, token)
     raise Transient("the listing is incomplete and has no token to continue from", attempts=1)
 
@@ -39,3 +37,10 @@ def bucket_page(listing: Element, prefix: str) -> Page:
         if (name := bucket.findtext("Name", "")).startswith(prefix)
     ]
     return Page(entries, listing.findtext("ContinuationToken") or None)
+
+
+def _listed(name: str, item: Element) -> Entry:
+    mtime = whole_seconds(item.findtext("LastModified"))
+    if name.endswith("/"):
+        return Entry(name[:-1], mtime=mtime, is_directory=True)
+    return Entry(name, int(item.findtext("Size", "")), to_version(item.findtext("ETag")), mtime)

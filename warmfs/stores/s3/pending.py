@@ -22,10 +22,9 @@ def list_uploads(client: Client, prefix: str) -> Iterator[PendingUpload]:
             ).document
         decode = unquote_plus if page.findtext("EncodingType") == "url" else str
         for upload in page.iter("Upload"):
-            if (name := f"{bucket}/{decode(upload.findtext('Key', ''))}").startswith(prefix):
-                yield PendingUpload(
-                    name, upload.findtext("UploadId", ""), whole_seconds(upload.findtext("Initiated"))
-                )
+            name, upload_id = f"{bucket}/{decode(upload.findtext('Key', ''))}", upload.findtext("UploadId")
+            if upload_id and name.startswith(prefix):  # Without an id, an abort may delete the object.
+                yield PendingUpload(name, upload_id, whole_seconds(upload.findtext("Initiated")))
         if page.findtext("IsTruncated") != "true":
             return
         query["key-marker"] = decode(page.findtext("NextKeyMarker", ""))

@@ -1,23 +1,33 @@
 """What S3's error replies mean."""
 
 import errno
+from collections.abc import Mapping
 from dataclasses import dataclass
+from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
 from warmfs.errors import bad_credentials
 from warmfs.stores.http.refusals import Refusal, one_line
 
+# The status does not tell: some come with a 400, and any can come inside a 200.
 _TRANSIENT_CODES = {
+    "IncompleteBody",
     "InternalError",
+    "KMS.ThrottlingException",
     "OperationAborted",
+    "RequestLimitExceeded",
     "RequestTimeout",
     "ServiceUnavailable",
     "SlowDown",
-    "IncompleteBody",
+    "SlowDownRead",
+    "SlowDownWrite",
+    "Throttling",
+    "ThrottlingException",
+    "XMinioServerNotInitialized",
 }
 DAMAGED_IN_TRANSIT = {"BadDigest", "XAmzContentChecksumMismatch"}
-EXPIRED_CREDENTIALS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
-_BAD_CREDENTIALS = {"InvalidAccessKeyId", "InvalidTokenId", "SignatureDoesNotMatch"}
+EXPIRED_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch"}
 _ERRNO_BY_CODE = {
     "AccessDenied": errno.EACCES,
     "BucketAlreadyExists": errno.EEXIST,
@@ -32,8 +42,18 @@ _ADVICE = {
     "AccessDenied": "check the credentials and the bucket's policy, and whether it needs requester_pays=True",
     "InvalidBucketName": "expected s3://bucket/key, with the bucket in lower case",
     "InvalidObjectState": "restore the object from its archive first",
-    "RequestTimeTooSkewed": "set this machine's clock",
 }
+_SECRET_HEADERS = ("authorization", "-security-token", "-customer-key")
+_SHORTEST_SECRET = 8  # An emulator's token may be one letter.
+
+
+def hide_secrets(document: Element, sent: Mapping[str, str]) -> None:
+    """Servers repeat what they were sent, to show what was wrong with it."""
+    for message in document.iter("Message"):
+        for name, value in sent.items():
+            secret = value.rpartition("Signature=")[2]
+            if message.text and name.lower().endswith(_SECRET_HEADERS) and len(secret) >= _SHORTEST_SECRET:
+                message.text = message.text.replace(secret, "...").replace(quote(secret, safe=""), "...")
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,7 @@ class S3Refusal(Refusal):
     def explain(self, name: str) -> OSError:
         if self.code == "NoSuchBucket":
             return self.missing_bucket(name)
-        if self.code in _BAD_CREDENTIALS | EXPIRED_CREDENTIALS:
+        if self.code in BAD_CREDENTIALS | EXPIRED_CREDENTIALS:
             return bad_credentials(self.prefix + name, f"{self}; check or renew the key, secret and token")
         advice = "check the endpoint and region" if 300 <= self.status < 400 else _ADVICE.get(self.code, "")
         return self.error(name, _ERRNO_BY_CODE.get(self.code), advice)

@@ -12,6 +12,7 @@ from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_seconds, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.s3 import listings, pending
+from warmfs.stores.s3.attributes import descriptive
 from warmfs.stores.s3.client import DEFAULT_REGION, Client, Request, build_document, version_query
 from warmfs.stores.s3.deleting import delete_objects
 from warmfs.stores.s3.options import S3Options
@@ -41,13 +42,14 @@ class S3Store(BucketStore):
         with as_os_errors(name):
             try:
                 headers = self._client.call(self._client.head(*self.split_version(name))).headers
+                if (length := headers.get("Content-Length", "")).isdecimal():
+                    return self._entry(name, int(length), headers)
             except Refused as refused:
                 if refused.refusal.status == 404:
                     raise
-                # A refused HEAD has no body to say why. A GET says, or cures it by renewing credentials.
-                with contextlib.closing(self.read(name, 0, 1)) as download:
-                    return download.entry
-        return self._head_entry(name, headers)
+        # A GET says what a HEAD has not: the size, or why it was refused. It also renews credentials.
+        with contextlib.closing(self.read(name, 0, 1)) as download:
+            return download.entry
 
     def pending_uploads(self, prefix: str) -> list[PendingUpload]:
         return list(pending.list_uploads(self._client, prefix))
@@ -59,8 +61,7 @@ class S3Store(BucketStore):
         return self._client.describe_credentials()
 
     def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
-        headers = self._client.call(self._client.head(name, version_id)).headers
-        return {key.lower(): value for key, value in with_prefix("x-amz-meta-", headers).items()}
+        return with_prefix("x-amz-meta-", descriptive(self._client.object_headers(name, version_id)))
 
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         if self._client.endpoint.custom_url is None:
@@ -107,12 +108,20 @@ class S3Store(BucketStore):
         body = memoryview(b"")
         if region not in (DEFAULT_REGION, "auto"):
             body = build_document("CreateBucketConfiguration", [("LocationConstraint", region)])
-        with as_os_errors(bucket):
-            self._client.call(Request("PUT", bucket, body=body))
+        self._change_bucket(Request("PUT", bucket, body=body), repeated="BucketAlreadyOwnedByYou")
 
     def _remove_bucket(self, bucket: str) -> None:
-        with as_os_errors(bucket):
-            self._client.call(Request("DELETE", bucket))
+        self._change_bucket(Request("DELETE", bucket), repeated="NoSuchBucket")
+
+    def _change_bucket(self, request: Request, repeated: str) -> None:
+        """`repeated` is the code that an attempt gets after another has landed unheard."""
+        retries = self._retries(request.method, request.name)
+        with as_os_errors(request.name):
+            try:
+                retries.run(lambda: self._client.call_once(request))
+            except Refused as refused:
+                if not (retries.failures and refused.refusal.code == repeated):
+                    raise
 
     def _mark_directory(self, name: str) -> None:
         put_object(self._client, Draft(name + "/"), memoryview(b""))
@@ -132,12 +141,11 @@ class S3Store(BucketStore):
                 if refused.refusal.status != 416:
                     raise
                 # The range is past the end, and this reply names no version.
-                answer = self._client.call_once(self._client.head(plain, version_id))
-                return Body(self._head_entry(name, answer.headers))
+                found = self._client.call_once(self._client.head(plain, version_id)).headers
+                if (length := found.get("Content-Length", "")).isdecimal():
+                    return Body(self._entry(name, int(length), found))
+                return Body(self.stat(name) if start else self._entry(name, 0, found))
         return to_body(reply, self.url(name), lambda size: self._entry(name, size, reply.headers))
-
-    def _head_entry(self, name: str, headers: Mapping[str, str]) -> Entry:
-        return self._entry(name, int(headers.get("Content-Length", "0")), headers)
 
     def _entry(self, name: str, size: int, headers: Mapping[str, str]) -> Entry:
         version = to_version(headers.get("ETag"))

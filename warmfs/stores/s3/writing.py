@@ -1,12 +1,13 @@
 """Uploads that the server checks, and commits whose outcome is known even when the reply is lost."""
 
 import base64
+import errno
 import uuid
 from collections.abc import Callable, Mapping
 
 import fastcrc
 
-from warmfs.errors import object_changed
+from warmfs.errors import object_changed, os_error
 from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
 from warmfs.stores.buckets import WRITE_ID, guessed_type
 from warmfs.stores.http import xml
@@ -107,6 +108,8 @@ class MultipartUpload:
             Request("POST", self._name, {"uploads": ""}, headers, memoryview(b""), expects)
         )
         self._id = answer.document.findtext("UploadId", "")
+        if not self._id:  # Without one, a part may replace the object, and an abort delete it.
+            raise os_error(errno.EIO, f"s3://{self._name}", "The server gave the upload no id")
         # A store that does not confirm the algorithm may ignore it.
         self._checks_crc32c = answer.headers.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
 
@@ -115,14 +118,17 @@ class MultipartUpload:
 
     def _kept_headers(self, source: Entry) -> dict[str, str]:
         with as_os_errors(source.name, pinned=source.name):
-            headers = self._client.call(self._client.head(*self._split(source.name))).headers
+            headers = self._client.object_headers(*self._split(source.name))
         if to_version(headers.get("ETag")) != source.version:
             raise object_changed(f"s3://{source.name}")
         return descriptive(headers)
 
 
 def _object_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict[str, str]:
-    return {**guessed_type(draft.name, "content-type"), **client.write_headers, **kept, **draft.attributes}
+    headers = {**guessed_type(draft.name, "content-type"), **client.write_headers, **kept, **draft.attributes}
+    if client.endpoint.is_r2 and "content-encoding" in headers:  # Or else R2 inflates it for readers.
+        headers.setdefault("cache-control", "no-transform")
+    return headers
 
 
 def _condition_header(condition: Condition) -> dict[str, str]:
@@ -147,6 +153,8 @@ def _copy_request(
             name.replace("x-amz-", "x-amz-copy-source-"): value for name, value in client.customer_key.items()
         },
     }
+    if "uploadId" in query and client.endpoint.is_r2:  # It has no such condition for a part.
+        del pinned["x-amz-copy-source-if-match"]
     expects = ("CopyObjectResult", "CopyPartResult")
     return Request(
         "PUT", target, query, {**pinned, **headers}, memoryview(b""), expects, SLOW_OPERATION_SECONDS
@@ -158,5 +166,5 @@ def _commit(client: Client, draft: Draft, request: Request, write_id: str) -> No
         draft,
         client.retries(request.method, draft.name),
         lambda: client.call_once(request),
-        lambda: client.call(client.head(draft.name)).headers.get(_WRITE_ID) == write_id,
+        lambda: client.object_headers(draft.name).get(_WRITE_ID) == write_id,
     )
