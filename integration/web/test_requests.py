@@ -14,6 +14,7 @@ from integration.conformance.test_directories import ODD_NAMES
 from integration.web.conftest import DATA
 from tools.fault_proxy import FaultProxy, Response
 from tools.isolation import NOWHERE
+from warmfs.stores.web.addresses import redacted
 
 
 def redirect(location, status=302):
@@ -70,7 +71,7 @@ def test_a_redirect_that_leads_nowhere(fs, server, url, location, message):
 @pytest.mark.parametrize(
     ("typed", "sent"),
     [
-        ("/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=[1]", "/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=%5B1%5D"),
+        ("/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=[1]", "/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=[1]"),
         ("/a b/é#part", "/a%20b/%C3%A9"),
         ("/a//b", "/a//b"),
         ("", "/"),
@@ -97,6 +98,32 @@ def test_errors_are_honest_and_show_no_secret(fs, server, url, status, error, ca
     server.reset()
     with pytest.raises(NotADirectoryError, match=r"//127.*\?\.\.\.'"):
         warmfs.gfile.listdir(secret)
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("http://me:h@sh@host:80/pkg@1/a", "http://host:80/pkg@1/a"),
+        ("http://me:hush@host/a?to=a@b&sig=hush", "http://host/a?..."),
+        ("http://[::1]:80?to=a@b/hush", "http://[::1]:80?..."),
+        ("http://host/a#token=hush", "http://host/a#..."),
+        ("http://me:hu/sh@host/a", "http://..."),
+        ("me:hush@host/a", "host/a"),
+    ],
+)
+def test_what_is_shown_of_a_url(typed, shown):
+    assert redacted(typed) == shown
+
+
+def test_a_password_without_a_user_is_sent(fs, server, url):
+    fs.info(url.replace("//", "//:token@"))
+    assert server.requests[0].headers["authorization"] == "Basic " + base64.b64encode(b":token").decode()
+
+
+def test_a_416_to_no_range_is_not_the_resource(fs, server, url):
+    server.spoil(lambda *_: Response(416, b"Sorry"))
+    with pytest.raises(OSError, match="HTTP 416"):
+        fs.cat(url)
 
 
 def test_nothing_is_written_or_listed(fs, server, url, tmp_path):

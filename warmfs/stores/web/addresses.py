@@ -1,5 +1,6 @@
 """URLs as they are sent, and as they are shown."""
 
+import re
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
@@ -7,6 +8,8 @@ from warmfs.stores.web.options import basic_auth
 
 _KEPT_AS_TYPED = "%/:?@!$&'()*+,;=[]~"  # A signature covers the escapes as they are.
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_SHOWN = re.compile(r"(?P<scheme>[\w+]*://|)([^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<mark>[?#]?)")
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 
 
 class Address(NamedTuple):
@@ -27,7 +30,8 @@ class Address(NamedTuple):
             raise ValueError(f"Malformed URL {redacted(url)!r}: expected http(s)://host/path, on one line")
         target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         sent = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(target, safe=_KEPT_AS_TYPED)}"
-        login = basic_auth(unquote(parts.username), unquote(parts.password or "")) if parts.username else {}
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        login = basic_auth(user, password) if user or password else {}
         return cls(parts.scheme, host, port, sent, login)
 
     def trusts(self, other: "Address") -> bool:
@@ -37,8 +41,10 @@ class Address(NamedTuple):
 
 
 def redacted(url: str) -> str:
-    """A password or a query may be a secret."""
-    scheme, _, rest = url.partition("://")
-    place, mark, _ = rest.partition("?")
-    host, slash, path = place.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}{'?...' if mark else ''}"
+    """A password, a query or a fragment may be a secret."""
+    parts = _SHOWN.match(url)
+    assert parts  # Every part may be empty.
+    scheme, host, path, mark = parts.group("scheme", "host", "path", "mark")
+    if not _HOST_AND_PORT.fullmatch(host):  # It may be a user, and a password up to an unescaped slash.
+        return f"{scheme}..."
+    return f"{scheme}{host}{path}{mark and mark + '...'}"

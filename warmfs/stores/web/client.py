@@ -15,7 +15,7 @@ from warmfs.stores.web.options import WebOptions
 
 _MOST_REDIRECTS = 20
 _REDIRECTS = (301, 302, 303, 307, 308)
-_ANSWERS = (200, 203, 204, 206, 416)
+_ANSWERS = (200, 203, 204, 206)
 _NO_SECRETS = ("accept", "accept-language", "cache-control", "user-agent")  # Any other header might hold one.
 _SHORT_BODY_BYTES = 64 * 1024
 _PRINTABLE = "".join(map(chr, range(33, 127)))
@@ -41,7 +41,7 @@ class Client:
             # Ranges count the bytes as they are sent.
             sent = {"accept": "*/*", **own, **address.login, **headers, "accept-encoding": "identity"}
             reply = self._transport.send("GET", address.url, sent)
-            if reply.status in _ANSWERS:
+            if reply.status in _ANSWERS or (reply.status == 416 and "range" in headers):
                 return reply, address
             finish(reply)
             if reply.status not in _REDIRECTS or "Location" not in reply.headers:
