@@ -7,6 +7,7 @@ from freezegun import freeze_time
 
 import warmfs
 from tests.helpers import WAIT, in_threads, run_python, start_fork
+from warmfs import cancellation
 from warmfs.cache import BlockCache, block_cache
 
 CONTENT = bytes(range(256)) * 16
@@ -376,3 +377,18 @@ def test_bad_arguments_are_named(fetch):
         BlockCache(8, 8, 0, fetch).read("a", -1, 1)
     with pytest.raises(ValueError, match="fetcher returned 9 bytes"):
         BlockCache(8, 8, 0, lambda *_: bytes(9)).read("a", 0, 1)
+
+
+def test_a_cancelled_reader_stops_waiting_for_anothers_fetch(monkeypatch):
+    monkeypatch.setattr(cancellation, "CHECK_SECONDS", 0)
+    scope = cancellation.Scope()
+    scope.cancel()
+
+    def fetch(name, offset, size):
+        with pytest.raises(cancellation.Cancelled):
+            scope.run(lambda: cache.read(name, offset, size))  # The block is pending until this returns.
+        return b"data"
+
+    with BlockCache(8, 32, 0, fetch) as cache:
+        assert cache.read("a", 0, 4) == b"data"
+        assert cache.size == 4

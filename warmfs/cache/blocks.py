@@ -1,9 +1,14 @@
 """The records that the pool keeps. The pool's lock guards every change to them."""
 
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
+
+from warmfs.cancellation import wait_for
+
+NEVER = -math.inf
 
 
 class FileKey(NamedTuple):
@@ -31,7 +36,19 @@ class Block:
     `data` and then checks that `data` is still the same object; if not, the copy is void.
     """
 
-    __slots__ = ("cost", "data", "fetched_at", "file", "gate", "hasten", "index", "memory", "served", "used")
+    __slots__ = (
+        "cost",
+        "data",
+        "fetched_at",
+        "file",
+        "gate",
+        "hasten",
+        "index",
+        "left_at",
+        "memory",
+        "served",
+        "used",
+    )
 
     def __init__(self, file: CachedFile, index: int, cost: int) -> None:
         self.file = file
@@ -40,6 +57,8 @@ class Block:
         self.data: memoryview | None = None
         self.memory: memoryview | None = None  # Inherited from an evicted block, for the claimant to fill.
         self.fetched_at = 0.0
+        # The pool's traffic when a sequential reader stopped inside it. A hint, set without the lock.
+        self.left_at = NEVER
         self.used = False  # Its next use makes it hot.
         self.served = False  # Its next use counts as a hit.
         # Runs the block's fetch here and now if it is still queued, so that waiting cannot deadlock.
@@ -51,6 +70,9 @@ class Block:
         """Return once the block is no longer pending. It has no data if its fetch failed."""
         if hasten := self.hasten:
             hasten()
-        if gate := self.gate:
-            with gate:
-                pass
+        wait_for(self._settles_within)
+
+    def _settles_within(self, seconds: float) -> bool:
+        if (gate := self.gate) and gate.acquire(timeout=seconds):
+            gate.release()  # If Ctrl-C skips this, the others who wait only have to look again.
+        return self.gate is None

@@ -8,6 +8,10 @@
 So a scan displaces nothing that is hot. Recent evictions are remembered without their data: a block that
 comes back soon goes straight to `hot`, which is how a new working set replaces an old one.
 
+Sequential readers that take turns would each evict the block that the next is in the middle of. So blocks
+left half read go last. A reader spares those left since its own last turn, and would rather read past the
+cache than evict one.
+
 The pool's lock guards all of it.
 """
 
@@ -18,6 +22,7 @@ from warmfs.cache.blocks import Block
 _HOT_SHARE = 0.75
 _AHEAD_SHARE = 0.5
 _MOST_REMEMBERED = 32_768
+_MOST_SPARED = 64  # In one search of a queue. They go to its end, so the next search gets further.
 
 
 class _Queue(OrderedDict[Block, None]):
@@ -36,6 +41,13 @@ class _Queue(OrderedDict[Block, None]):
 
     def oldest(self) -> Block | None:
         return next(iter(self), None)
+
+    def oldest_left_before(self, time: float) -> Block | None:
+        for _ in range(min(len(self), _MOST_SPARED)):
+            if (block := next(iter(self))).left_at < time:
+                return block
+            self.move_to_end(block)
+        return None
 
 
 class EvictionOrder:
@@ -104,8 +116,13 @@ class EvictionOrder:
     def evictable_cost(self, *, hot_too: bool) -> int:
         return self._spent.cost + self._once.cost + (self._hot.cost if hot_too else 0)
 
-    def next_victim(self) -> Block | None:
-        return self._spent.oldest() or self._once.oldest() or self._hot.oldest()
+    def next_victim(self, spare_since: float, *, hot_too: bool) -> Block | None:
+        # A reader that stays away while the whole cache turns over counts as gone.
+        lately = min(spare_since, self.traffic - self._max_bytes)
+        victim = self._spent.oldest_left_before(lately) or self._once.oldest_left_before(lately)
+        victim = victim or self._once.oldest_left_before(spare_since)
+        victim = victim or self._spent.oldest_left_before(spare_since)
+        return victim or (self._hot.oldest_left_before(spare_since) if hot_too else None)
 
     def is_spent(self, block: Block) -> bool:
         return block in self._spent

@@ -63,6 +63,10 @@ class BlockPool:
         self._charged = 0  # The cost of ready and pending blocks.
         self.size = 0  # The data in ready blocks.
 
+    @property
+    def traffic(self) -> int:
+        return self._order.traffic
+
     def find(self, key: FileKey, index: int) -> Block | None:
         """The block, ready or pending. Takes no lock."""
         file = self._files.get(key)
@@ -74,12 +78,21 @@ class BlockPool:
 
     @_atomic
     def claim(
-        self, key: FileKey, index: int, length: int, claims: list[Block], *, ahead: bool = False
+        self,
+        key: FileKey,
+        index: int,
+        length: int,
+        claims: list[Block],
+        *,
+        ahead: bool = False,
+        spare_since: float = math.inf,
+        resumed: bool = False,
     ) -> Block | None:
         """The block; if it was missing, it is now the caller's to fill and stands last in `claims`.
 
         Room for `length` bytes is set aside, and the answer is None if there is none. With a `length` of 0
-        the block is charged when it is published instead.
+        the block is charged when it is published instead. Blocks left half read since `spare_since` stay.
+        `resumed` says that the caller has read a part of this block, so that its return is no second use.
         """
         if existing := self.find(key, index):
             if ahead:  # Or the claims that follow might evict it.
@@ -90,13 +103,18 @@ class BlockPool:
         order.traffic += cost
         order.release_forgotten()
         returning = order.recall(hash((key, index)))
-        if self._charged + cost - order.evictable_cost(hot_too=returning) > self.max_bytes:
-            order.remember(hash((key, index)), cost)
+        memory = None
+        if self._charged + cost - order.evictable_cost(hot_too=returning) <= self.max_bytes:
+            memory = self._make_room(cost, spare_since, hot_too=returning)
+            if self._charged + cost > self.max_bytes:
+                order.traffic -= cost - 1  # Time passes, but those who were spared must not seem idle.
+        if self._charged + cost > self.max_bytes:
+            if not ahead:
+                order.remember(hash((key, index)), cost)
             return None
-        memory = self._make_room(cost)
         file = self._files.get(key) or self._add_file(key)
         block = Block(file, index, cost)
-        block.used = returning
+        block.used = returning and not resumed
         block.memory = memory if length == self.block_size else None
         claims.append(block)
         self._pending.add(block)
@@ -164,12 +182,14 @@ class BlockPool:
         self._streams.move_to_end(stream)
         while now - next(iter(self._streams.values())) > self.max_bytes:
             self._streams.popitem(last=False)
-        return self._order.ahead_limit / len(self._streams)
+        limit = self._ahead_limit()
+        # If there is not a block for each, those that find room get one.
+        return max(limit / len(self._streams), min(limit, self.block_size))
 
     @_atomic
     def has_room_ahead(self, size: int) -> bool:
         self._order.release_forgotten()
-        return self._order.ahead_cost + size <= self._order.ahead_limit
+        return self._order.ahead_cost + size <= self._ahead_limit()
 
     @_atomic
     def end_read_ahead(self, stream: int) -> None:
@@ -230,18 +250,26 @@ class BlockPool:
             self._settle(block)
         self._reset()
 
+    def _ahead_limit(self) -> float:
+        """The blocks that the streams are in the middle of come first."""
+        return max(min(self._order.ahead_limit, self.max_bytes - len(self._streams) * self.block_size), 0)
+
     def _add_file(self, key: FileKey) -> CachedFile:
         file = self._files[key] = CachedFile(key)
         self._newest[key.name] = key
         return file
 
-    def _make_room(self, cost: int) -> memoryview | None:
+    def _make_room(
+        self, cost: int, spare_since: float = math.inf, *, hot_too: bool = True
+    ) -> memoryview | None:
         """Evict until `cost` more fits. Returns a victim's memory, if one had a whole block of it."""
         memory = None
-        while self._charged + cost > self.max_bytes and (victim := self._order.next_victim()):
+        while self._charged + cost > self.max_bytes and (
+            victim := self._order.next_victim(spare_since, hot_too=hot_too)
+        ):
             if victim.data is not None and len(victim.data) == self.block_size:
                 memory = victim.data
-            if not self._order.is_spent(victim):
+            if victim.used and not self._order.is_spent(victim):
                 self._order.remember(hash((victim.file.key, victim.index)), victim.cost)
             self._drop_block(victim)
             self.evictions += 1

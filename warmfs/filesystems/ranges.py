@@ -2,14 +2,16 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from warmfs.buffers import allocate
-from warmfs.cache.blocks import Block, FileKey
+from warmfs.cache.blocks import NEVER, Block, FileKey
 from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.bookmarks import Bookmarks
 from warmfs.filesystems.through_disk import Busy, DiskRun
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import Download, Entry
@@ -18,6 +20,8 @@ from warmfs.stores.base import Download, Entry
 REQUEST_BYTES = 8 * MIB
 # A read this large takes what is on disk without a copy in RAM, where the system keeps one already.
 _DIRECT_BYTES = 128 * KIB
+# A reader that has lost its block, and is within so many reads of the end of it, does not fetch it all again.
+_READS_WORTH_A_BLOCK = 8
 
 
 class Piece(NamedTuple):
@@ -44,12 +48,13 @@ class ObjectVersion:
         self._pool = backend.pool
         self._stats = backend.stats
         self._block_size = backend.pool.block_size
-        self._previous_end = 0
+        self._mark = Bookmarks(self._block_size // 16, self._pool.traffic)
         # A pass this long through a file that cannot fit will have evicted its start before it comes again.
         self._scan_bytes = self._pool.max_bytes / 8 if entry.size > self._pool.max_bytes else float("inf")
 
     def read(self, start: int, end: int, streak: int = 0) -> bytes:
         """`streak` is how many bytes the caller has just read in sequence."""
+        self._mark.go_to(start)
         index, offset = divmod(start, self._block_size)
         block = self._pool.find(self.key, index) if offset + end - start <= self._block_size else None
         if block and (data := block.data) is not None:
@@ -78,6 +83,7 @@ class ObjectVersion:
         on_claimed: Callable[[], None] | None = None,
     ) -> None:
         """Fill `view`. `opened` is a download that may hold some of the bytes; its owner closes it."""
+        self._mark.go_to(start)
         target = _Target(start, start + len(view), view)
         streak += len(view)
         wanted: Iterable[int] = range(start // self._block_size, -(-target.end // self._block_size))
@@ -101,12 +107,16 @@ class ObjectVersion:
                     wanted.append(block.index)
         self._note_served(start, target.end)
 
-    def claim(self, index: int, claims: list[Block], *, ahead: bool = False) -> Piece | Block | None:
+    def claim(
+        self, index: int, claims: list[Block], *, ahead: bool = False, resumed: bool = False
+    ) -> Piece | Block | None:
         """A piece to fetch; or the block, if it is cached or on its way; or None if there is no room."""
         start = index * self._block_size
         end = min(start + self._block_size, self.entry.size)
         count = len(claims)
-        block = self._pool.claim(self.key, index, end - start, claims, ahead=ahead)
+        block = self._pool.claim(
+            self.key, index, end - start, claims, ahead=ahead, spare_since=self._mark.turn, resumed=resumed
+        )
         return Piece(start, end, block) if len(claims) > count else block
 
     def fetch(
@@ -173,16 +183,19 @@ class ObjectVersion:
     ) -> tuple[list[Piece], list[Block]]:
         # A read as large as the cache could only evict everything, itself included.
         keep = len(target.view) < self._pool.max_bytes
+        read_up_to = self._mark.end if self._mark.turn < math.inf else 0
         pieces, awaited = [], []
         for index in indexes:
-            found = self.claim(index, claims) if keep else self._pool.find(self.key, index)
+            start, end = index * self._block_size, (index + 1) * self._block_size
+            is_lost = start < read_up_to
+            if keep and not (is_lost and end - target.start <= _READS_WORTH_A_BLOCK * len(target.view)):
+                found = self.claim(index, claims, resumed=is_lost)
+            else:
+                found = self._pool.find(self.key, index)
             if isinstance(found, Block):
                 awaited.append(found)
             else:
-                start = index * self._block_size
-                pieces.append(
-                    found or Piece(max(start, target.start), min(start + self._block_size, target.end), None)
-                )
+                pieces.append(found or Piece(max(start, target.start), min(end, target.end), None))
         return pieces, awaited
 
     def _fetch_all(self, pieces: list[Piece], target: _Target, streak: int, opened: Download | None) -> None:
@@ -226,9 +239,12 @@ class ObjectVersion:
 
     def _note_use(self, block: Block, start: int, end: int, streak: int) -> None:
         block_start = block.index * self._block_size
+        finished = end >= block_start + self._block_size or end == self.key.size
+        if self._mark.turn < math.inf:
+            block.left_at = NEVER if finished else self._pool.traffic
         if streak > self._scan_bytes:
-            self._pool.use_in_scan(block, finished=end >= block_start + self._block_size)
-        elif not block_start < self._previous_end <= start:  # Reading on through a block is one use of it.
+            self._pool.use_in_scan(block, finished=finished)
+        elif not block_start < self._mark.end <= start:  # Reading on through a block is one use of it.
             self._pool.use(block)
         if block.served:
             self._stats.ram_hits += 1
@@ -241,7 +257,7 @@ class ObjectVersion:
         self._stats.disk_hits += 1
 
     def _note_served(self, start: int, end: int) -> None:
-        self._previous_end = end
+        self._mark.end, self._mark.turn = end, self._pool.traffic
         self._stats.bytes_served += end - start
 
 
