@@ -1,6 +1,8 @@
 """A new bucket on each server, seen through its vendor's own client and so without warmfs."""
 
+import base64
 import json
+import time
 import uuid
 from typing import NamedTuple
 
@@ -19,10 +21,21 @@ def new_name():
     return f"warmfs-{uuid.uuid4().hex[:12]}"
 
 
+def azure_token(seconds):
+    """Azurite reads a token's claims, and checks no signature."""
+    now = int(time.time())
+    claims = {"aud": "https://storage.azure.com", "iss": "https://sts.windows.net/tenant/", "jti": new_name()}
+    parts = [{"alg": "none", "typ": "JWT"}, claims | {"iat": now - 60, "nbf": now - 60, "exp": now + seconds}]
+    return "".join(
+        base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts
+    )
+
+
 class S3Bucket:
     protocol = "s3"
     part_size = 5 * MIB
     page_token = "continuation-token"
+    expired_token = staticmethod(faults.error(400, "ExpiredToken"))
 
     def __init__(self, endpoint):
         import botocore.session
@@ -116,6 +129,8 @@ class GcsBucket:
         body = json.dumps({"error": {"code": status, "message": "Injected"}}).encode()
         return lambda *_: faults.Response(reply_status or status, body)
 
+    expired_token = staticmethod(error(401))
+
     @staticmethod
     def empty_page(token):
         return json.dumps({"nextPageToken": token}).encode()
@@ -125,12 +140,15 @@ class AzureContainer:
     protocol = "az"
     part_size = 64 * KIB
     page_token = "marker"
+    expired_token = staticmethod(faults.error(401, "InvalidAuthenticationInfo"))
 
-    def __init__(self, endpoint):
+    def __init__(self, endpoint, **settings):
         from azure.storage.blob import ContainerClient
 
         self.endpoint, self.name = endpoint, new_name()
-        self.client = ContainerClient.from_connection_string(connection_string(endpoint), self.name)
+        self.client = ContainerClient.from_connection_string(
+            connection_string(endpoint), self.name, **settings
+        )
         self.client.create_container()
 
     def options(self, endpoint=None):

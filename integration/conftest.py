@@ -9,7 +9,7 @@ from integration.websites import Website
 from tools import servers
 from tools.gcs_fake import FakeGcs
 
-_NEEDS_INSTALLING = ("minio", "azurite", "nginx", "nginx_tls")
+_NEEDS_INSTALLING = ("minio", "azurite", "azurite_tls", "nginx", "nginx_tls")
 
 
 def on_server(name, *marks):
@@ -64,15 +64,14 @@ def azurite():
 
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
-    """The authority's file, and one with a certificate for loopback and its key."""
-    import trustme
+    return servers.make_certificates(tmp_path_factory.mktemp("certificates"))
 
-    folder, authority = tmp_path_factory.mktemp("certificates"), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "authority.pem")
-    authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(
-        folder / "own.pem"
-    )
-    return folder / "authority.pem", folder / "own.pem"
+
+@pytest.fixture(scope="session")
+def azurite_tls(certificates):
+    """It takes bearer tokens too."""
+    with servers.azurite(certificates[1]) as endpoint:
+        yield AzureContainer(endpoint, connection_verify=str(certificates[0]))
 
 
 @pytest.fixture(scope="session")

@@ -11,12 +11,20 @@ import contextlib
 import dataclasses
 import http.client
 import math
+import select
 import socket
 import ssl
+import struct
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Literal
 from urllib.parse import parse_qs, unquote, urlsplit
+
+Ending = Literal["close", "reset", "stall", "trickle"]
+NOTHING = -(2**31)  # A place to cut a reply at.
+
+_TRICKLE_SECONDS = 0.05  # Between bytes.
 
 
 @dataclasses.dataclass
@@ -41,7 +49,8 @@ class Response:
     status: int
     body: bytes = b""
     headers: dict[str, str] = dataclasses.field(default_factory=dict)  # Names in lower case.
-    cut_after: int | None = None
+    cut_after: int | None = None  # Bytes of the body. If negative, the end of the headers is missing too.
+    ending: Ending = "close"  # What follows the cut.
     is_chunked: bool = False  # Sent without a length.
 
 
@@ -55,8 +64,13 @@ def error(status: int, code: str, **headers: str) -> Fault:
     return lambda request, forward: Response(status, body, named)
 
 
-def cut_after(count: int) -> Fault:
-    return lambda request, forward: dataclasses.replace(forward(request), cut_after=count)
+def cut_after(count: int, ending: Ending = "close") -> Fault:
+    return lambda request, forward: dataclasses.replace(forward(request), cut_after=count, ending=ending)
+
+
+def unanswered(ending: Ending) -> Fault:
+    """The request never arrives. A stall lasts until the client hangs up."""
+    return lambda request, forward: Response(200, cut_after=NOTHING, ending=ending)
 
 
 def hang_up(request: Request, forward: Forward) -> None:
@@ -68,9 +82,18 @@ def lose_reply(request: Request, forward: Forward) -> None:
 
 
 def flip_a_byte(request: Request, forward: Forward) -> Response:
-    body = bytearray(request.body)
-    body[len(body) // 2] ^= 1
-    return forward(dataclasses.replace(request, body=bytes(body)))
+    return forward(dataclasses.replace(request, body=_flipped(request.body)))
+
+
+def flip_a_byte_of_the_reply(request: Request, forward: Forward) -> Response:
+    reply = forward(request)
+    return dataclasses.replace(reply, body=_flipped(reply.body))
+
+
+def _flipped(data: bytes) -> bytes:
+    changed = bytearray(data)
+    changed[len(changed) // 2] ^= 1
+    return bytes(changed)
 
 
 def without_headers(*names: str) -> Fault:
@@ -99,7 +122,7 @@ class FaultProxy(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self._upstream = upstream
-        self._lock = threading.Lock()  # Guards the rules and the counts.
+        self._lock = threading.Condition()  # Guards the rules and the counts.
         self._rules: list[_Rule] = []
         self._in_flight = 0
         self.most_in_flight = 0
@@ -134,6 +157,11 @@ class FaultProxy(ThreadingHTTPServer):
         with self._lock:
             self._rules, self.requests, self.most_in_flight = [], [], 0
 
+    def wait_until_idle(self) -> None:
+        """Until the server has dealt with every request, even those that their clients have given up on."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self._in_flight)
+
     def methods(self) -> list[str]:
         return [request.method for request in self.requests]
 
@@ -150,6 +178,7 @@ class FaultProxy(ThreadingHTTPServer):
         finally:
             with self._lock:
                 self._in_flight -= 1
+                self._lock.notify_all()
 
     def handle_error(self, request: object, client_address: object) -> None:
         """Clients hang up on unwanted bodies; a fault that raises shows as a hang-up."""
@@ -157,8 +186,9 @@ class FaultProxy(ThreadingHTTPServer):
     def _forward(self, request: Request) -> Response:
         if callable(self._upstream):
             return self._upstream(request)
-        server = urlsplit(self._upstream).netloc
-        with contextlib.closing(http.client.HTTPConnection(server, timeout=60)) as connection:
+        server = urlsplit(self._upstream)
+        kind = http.client.HTTPSConnection if server.scheme == "https" else http.client.HTTPConnection
+        with contextlib.closing(kind(server.netloc, timeout=60)) as connection:
             connection.request(request.method, request.target, request.body or None, request.headers)
             reply = connection.getresponse()
             return Response(reply.status, reply.read(), {name.lower(): v for name, v in reply.getheaders()})
@@ -174,15 +204,29 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.command, self.path, headers, self.rfile.read(length), self.client_address[1])
         response = self.server.answer(request) if len(request.body) == length else None
-        if response:
-            self._send(response)
+        rest = self._send(response) if response else b""
         if response is None or response.cut_after is not None:
             self.close_connection = True
-            self.connection.shutdown(socket.SHUT_RDWR)
+            self._end(response.ending if response else "close", rest)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = relay
 
-    def _send(self, response: Response) -> None:
+    def _end(self, ending: Ending, rest: bytes) -> None:
+        if ending == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.rfile.close()
+            self.connection.close()
+            return
+        if ending == "stall":
+            self.rfile.read(1)
+        for index in range(len(rest) if ending == "trickle" else 0):
+            if select.select([self.connection], [], [], _TRICKLE_SECONDS)[0]:  # The client has hung up.
+                break
+            self.wfile.write(rest[index : index + 1])
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, response: Response) -> bytes:
+        """Returns what lies beyond the cut."""
         headers = {n: v for n, v in response.headers.items() if n not in ("connection", "transfer-encoding")}
         body = response.body
         if response.is_chunked:
@@ -191,9 +235,10 @@ class _Handler(BaseHTTPRequestHandler):
             body = b"".join(b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks)
         elif self.command != "HEAD":
             headers["content-length"] = str(len(body))
-        self.send_response_only(response.status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body[: response.cut_after])
+        lines = [f"HTTP/1.1 {response.status} {http.client.responses.get(response.status, '')}"]
+        lines += [*(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        head, body = "\r\n".join(lines).encode("latin-1"), b"" if self.command == "HEAD" else body
+        cut = len(body) if response.cut_after is None else response.cut_after
+        self.wfile.write(head[:cut] if cut < 0 else head)
+        self.wfile.write(body[: max(cut, 0)])
+        return head[cut:] + body if cut < 0 else body[cut:]

@@ -92,6 +92,17 @@ def nginx(root: Path, certificate: Path, locations: str = "") -> Iterator[tuple[
             yield url, f"https://127.0.0.1:{secure}"
 
 
+def make_certificates(folder: Path) -> tuple[Path, Path]:
+    """A new authority's file, and one with a certificate for loopback and its key."""
+    import trustme
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    own = authority.issue_cert("127.0.0.1", "localhost")
+    own.private_key_and_cert_chain_pem.write_to_path(folder / "own.pem")
+    return folder / "authority.pem", folder / "own.pem"
+
+
 def _find(program: str, *folders: Path) -> str:
     if found := shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
         return found
