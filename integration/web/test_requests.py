@@ -74,6 +74,7 @@ def test_a_redirect_that_leads_nowhere(fs, server, url, location, message):
         ("/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=[1]", "/a%2Fb%7E?X-Sig=a%2Bb+c/d*&e=[1]"),
         ("/a b/é#part", "/a%20b/%C3%A9"),
         ("/a//b", "/a//b"),
+        ("/a%20b/100%", "/a%20b/100%25"),
         ("", "/"),
     ],
 )

@@ -1,5 +1,6 @@
 """Servers without HEAD, and with or without ranges, lengths and validators."""
 
+import dataclasses
 import io
 import itertools
 import pickle
@@ -173,9 +174,23 @@ def test_an_etag_made_of_this_second_is_not_trusted_until_the_second_is_over(ser
     assert (clock.now_seconds(), fs.info(url)["version"]) == (2, "5e0be100-19007")
 
 
-def test_a_server_that_takes_every_range_but_a_suffix(fs, server, url):
-    server.spoil(faults.without_headers("range"), when=lambda request: "=-" in request.headers["range"])
+@pytest.mark.parametrize("fault", [faults.without_headers("range"), faults.error(501, "Unsupported")])
+def test_a_server_that_takes_every_range_but_a_suffix(fs, server, url, fault):
+    server.spoil(fault, when=lambda request: "=-" in request.headers.get("range", ""))
     assert (fs.tail(url, 8), fs.stats().bytes_fetched) == (DATA[-8:], BLOCK + 7)
+
+
+@pytest.mark.parametrize("changes", [{}, {"is_chunked": True}, {"body": DATA}], ids=lambda c: "".join(c))
+def test_a_200_with_a_content_range_is_a_part_unless_it_is_as_long_as_the_whole(fs, server, url, changes):
+    server.spoil(lambda request, forward: dataclasses.replace(forward(request), status=200, **changes))
+    assert (fs.size(url), fs.cat_file(url, 9000, 9010)) == (len(DATA), DATA[9000:9010])
+    assert fs.open(url).read() == DATA
+
+
+def test_a_part_that_is_longer_than_its_range_is_refused(fs, server, url):
+    server.spoil(lambda request, forward: dataclasses.replace(forward(request), body=DATA))
+    with pytest.raises(OSError, match="more than its range"):
+        fs.cat_file(url, 9000, 9010)
 
 
 @kinds("strong", "unversioned")

@@ -1,6 +1,7 @@
 """Replies that Amazon, MinIO, R2 or a gateway before them can give, from a server that follows a script."""
 
 import base64
+import errno
 import logging
 from urllib.parse import quote
 
@@ -65,11 +66,37 @@ def test_a_200_that_is_not_s3s_consent_is_no_write(proxy, fs, fault, message):
         fs.pipe(PATH, b"data")
 
 
-def test_a_gateways_404_is_not_a_missing_object(proxy, fs):
-    proxy.spoil(reply(404, "404 page not found"))
-    with pytest.raises(OSError, match="check the endpoint") as caught:
-        fs.cat_file(PATH)
-    assert not isinstance(caught.value, FileNotFoundError)
+def test_a_gateways_404_is_not_a_missing_object(proxy, store):
+    proxy.spoil(reply(404, "404 page not found", content_type="text/plain"))
+    for call in (store.stat, lambda path: store.read(path, 0, 1)):
+        with pytest.raises(OSError, match="check the endpoint") as caught:
+            call(PATH)
+        assert caught.value.errno == errno.EIO
+
+
+def test_a_doubtful_404_to_a_head_is_settled_by_a_get(proxy, store):
+    proxy.spoil(reply(404, content_type="text/html"), method="HEAD", times=2)
+    proxy.spoil(faults.error(404, "NoSuchKey"), times=1)
+    with pytest.raises(FileNotFoundError):
+        store.stat(PATH)
+    assert store.stat(PATH).size == 4
+
+
+def test_a_part_that_comes_with_200_is_not_the_whole_object(proxy, store):
+    proxy.spoil(reply(200, "at", etag='"v"', content_range="bytes 1-2/4"))
+    download, part = store.read(PATH, 1, 3), bytearray(2)
+    download.read_into(1, memoryview(part))
+    download.close()
+    assert (download.entry.size, part) == (4, b"at")
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(403, "QuotaExceeded"), (400, "XMinioAdminBucketQuotaExceeded")]
+)
+def test_a_full_quota_is_named_as_on_a_disk(proxy, fs, status, code):
+    proxy.spoil(faults.error(status, code), method="PUT")
+    with pytest.raises(OSError, match=f"Errno {errno.EDQUOT}"):
+        fs.pipe(PATH, b"data")
 
 
 def test_passing_trouble_is_known_by_its_code_whatever_the_status(proxy, fs):
@@ -113,6 +140,14 @@ def test_an_upload_without_an_id_is_never_used(proxy, store):
     nameless = "<ListMultipartUploadsResult><Upload><Key>a</Key></Upload></ListMultipartUploadsResult>"
     proxy.spoil(reply(200, nameless), query="uploads")
     assert store.pending_uploads("bucket/") == []
+
+
+def test_a_listing_of_uploads_that_repeats_a_page_is_refused(proxy, store):
+    more = "<IsTruncated>true</IsTruncated><NextKeyMarker>a</NextKeyMarker>"
+    proxy.spoil(reply(200, f"<ListMultipartUploadsResult>{more}</ListMultipartUploadsResult>"))
+    with pytest.raises(OSError, match="repeats a page"):
+        store.pending_uploads("bucket/")
+    assert [request.query.get("key-marker") for request in proxy.requests] == [None, "a"]
 
 
 def test_a_bucket_is_made_and_removed_though_the_reply_is_lost(proxy, store):

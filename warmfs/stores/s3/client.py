@@ -12,6 +12,7 @@ from warmfs.options import Options
 from warmfs.stats import Stats
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
+from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import Refused, error_body, ignoring
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
@@ -106,7 +107,7 @@ class Client:
         except Refused as refused:
             if refused.refusal.status == 404:
                 raise
-        get = Request("GET", name, head.query, {**head.headers, "Range": "bytes=0-0"})
+        get = _as_get(head)
         with ignoring(416), self.retries("GET", name).run(lambda: self.open_once(get)) as reply:
             return reply.headers
         return self.call(head).headers
@@ -131,8 +132,13 @@ class Client:
             region = self.region(request.name)
             reply, sent = self._send(request, region)
             if 200 <= reply.status < 300:
+                correct_status(reply)
                 return reply
             refusal = _read_refusal(reply, sent)
+            if request.method == "HEAD" and self._may_be_a_gateways_404(reply):
+                with ignoring(416):  # The refusal of a GET has a body, which shows who sent it.
+                    self.open_once(_as_get(request)).close()
+                raise _foreign_404()
             if not (may_move and self._discover_region(request, region, refusal, reply)):
                 break
         raise self._judge(request, refusal, reply)
@@ -153,6 +159,14 @@ class Client:
         sent = {name: value.encode().decode("latin-1") for name, value in headers.items()}
         reply = self._transport.send(request.method, address, sent, request.body, silence=request.silence)
         return reply, sent
+
+    def _may_be_a_gateways_404(self, reply: Reply) -> bool:
+        return (
+            reply.status == 404
+            and not self.endpoint.is_r2
+            and reply.headers.get("Content-Type", "").startswith(("text/html", "text/plain"))
+            and not any(name.lower().startswith("x-amz") for name in reply.headers)
+        )
 
     def _discover_region(self, request: Request, tried: str, refusal: S3Refusal, reply: Reply) -> bool:
         redirected = refusal.status in (301, 302, 307)
@@ -195,6 +209,15 @@ def _read_refusal(reply: Reply, sent: Mapping[str, str]) -> S3Refusal:
     if document is not None:
         hide_secrets(document, sent)
     refusal = S3Refusal.read(reply.status, document)
-    if reply.status == 404 and body.strip() and not refusal.code:  # A gateway that has lost its route.
-        raise Transient("HTTP 404 did not come from an S3 API; check the endpoint", attempts=4)
+    if reply.status == 404 and body.strip() and not refusal.code:
+        raise _foreign_404()
     return refusal
+
+
+def _foreign_404() -> Transient:
+    """From a gateway that has lost its route, which says nothing about an object."""
+    return Transient("HTTP 404 did not come from an S3 API; check the endpoint", attempts=4)
+
+
+def _as_get(head: Request) -> Request:
+    return Request("GET", head.name, head.query, {**head.headers, "Range": "bytes=0-0"})

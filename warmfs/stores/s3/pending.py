@@ -1,8 +1,10 @@
 """Multipart uploads that were begun, by anyone, and have not ended."""
 
+import errno
 from collections.abc import Iterator
 from urllib.parse import unquote_plus
 
+from warmfs.errors import os_error
 from warmfs.stores.base import PendingUpload
 from warmfs.stores.buckets import split_name, whole_seconds
 from warmfs.stores.http.refusals import as_os_errors, ignoring
@@ -15,6 +17,7 @@ def list_uploads(client: Client, prefix: str) -> Iterator[PendingUpload]:
     bucket, key = split_name(prefix)
     # MinIO takes a prefix for a whole key.
     query = {"uploads": "", "encoding-type": "url"} | ({"prefix": key} if client.endpoint.is_amazon else {})
+    seen = {("", "")}
     for _ in range(_MOST_PAGES):
         with as_os_errors(bucket):
             page = client.call(
@@ -27,8 +30,11 @@ def list_uploads(client: Client, prefix: str) -> Iterator[PendingUpload]:
                 yield PendingUpload(name, upload_id, whole_seconds(upload.findtext("Initiated")))
         if page.findtext("IsTruncated") != "true":
             return
-        query["key-marker"] = decode(page.findtext("NextKeyMarker", ""))
-        query["upload-id-marker"] = page.findtext("NextUploadIdMarker", "")
+        markers = decode(page.findtext("NextKeyMarker", "")), page.findtext("NextUploadIdMarker", "")
+        if markers in seen:
+            raise os_error(errno.EIO, f"s3://{prefix}", "The listing of uploads repeats a page")
+        seen.add(markers)
+        query["key-marker"], query["upload-id-marker"] = markers
 
 
 def abort_upload(client: Client, name: str, upload_id: str) -> None:

@@ -36,6 +36,8 @@ _ERRNO_BY_CODE = {
     "EntityTooLarge": errno.EFBIG,
     "KeyTooLongError": errno.ENAMETOOLONG,
     "NoSuchUpload": errno.EIO,
+    "QuotaExceeded": errno.EDQUOT,  # Ceph's, with a 403.
+    "XMinioAdminBucketQuotaExceeded": errno.EDQUOT,
     "XMinioStorageFull": errno.ENOSPC,
 }
 _ADVICE = {

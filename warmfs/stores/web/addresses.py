@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 from warmfs.stores.web.options import basic_auth
 
 _KEPT_AS_TYPED = "%/:?@!$&'()*+,;=[]~"  # A signature covers the escapes as they are.
+_BARE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")  # For one, urllib3 escapes all of a path's escapes again.
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _SHOWN = re.compile(r"(?P<scheme>[\w+]*://|)([^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<mark>[?#]?)")
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
@@ -28,7 +29,7 @@ class Address(NamedTuple):
             host = None
         if not host or not url.isprintable() or " " in host:
             raise ValueError(f"Malformed URL {redacted(url)!r}: expected http(s)://host/path, on one line")
-        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        target = _BARE_PERCENT.sub("%25", parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         sent = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(target, safe=_KEPT_AS_TYPED)}"
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         login = basic_auth(user, password) if user or password else {}

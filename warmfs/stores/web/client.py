@@ -7,6 +7,7 @@ from urllib.parse import quote, urljoin
 from warmfs.errors import os_error
 from warmfs.options import Options
 from warmfs.stats import Stats
+from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import Refusal, Refused
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, Transport
@@ -16,6 +17,7 @@ from warmfs.stores.web.options import WebOptions
 _MOST_REDIRECTS = 20
 _REDIRECTS = (301, 302, 303, 307, 308)
 _ANSWERS = (200, 203, 204, 206)
+_SUFFIX_REFUSALS = (400, 405, 501)  # As from Fastly, which takes every other range.
 _NO_SECRETS = ("accept", "accept-language", "cache-control", "user-agent")  # Any other header might hold one.
 _SHORT_BODY_BYTES = 64 * 1024
 _PRINTABLE = "".join(map(chr, range(33, 127)))
@@ -42,8 +44,12 @@ class Client:
             sent = {"accept": "*/*", **own, **address.login, **headers, "accept-encoding": "identity"}
             reply = self._transport.send("GET", address.url, sent)
             if reply.status in _ANSWERS or (reply.status == 416 and "range" in headers):
+                correct_status(reply)
                 return reply, address
             finish(reply)
+            if reply.status in _SUFFIX_REFUSALS and headers.get("range", "").startswith("bytes=-"):
+                headers = {}  # The size in that reply lets the caller ask again, from the start.
+                continue
             if reply.status not in _REDIRECTS or "Location" not in reply.headers:
                 refusal = Refusal(reply.status)
                 if refusal.is_transient:

@@ -1,0 +1,22 @@
+"""Telling a part of an object from the whole, where a reply's status and headers disagree."""
+
+import re
+
+from warmfs.stores.http.retries import Transient
+from warmfs.stores.http.transport import Reply
+
+_CONTENT_RANGE = re.compile(r"bytes (-?\d+)-(\d+)/(\d+|\*)")
+
+
+def correct_status(reply: Reply) -> None:
+    """Some gateways send a part with 200, which would pass for a shorter object. That becomes a 206."""
+    match = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+    if not match or reply.status not in (200, 206):
+        return
+    first, last, size = match.groups()
+    length = "" if "Transfer-Encoding" in reply.headers else reply.headers.get("Content-Length", "")
+    if not length.isdecimal() or int(length) <= int(last) + 1 - max(int(first), 0):
+        reply.status = 206
+    elif reply.status == 206 or length != size:  # There is no telling where such a body starts.
+        reply.close()
+        raise Transient(f"the reply holds {length} bytes, more than its range {first}-{last}", attempts=3)
