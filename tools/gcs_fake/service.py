@@ -35,7 +35,8 @@ class Service:
         check_bucket_name(bucket.name)
         with self.lock:
             if bucket.name in self.buckets:
-                raise ApiError(409, "conflict", "You already own a bucket of that name.")
+                message = "Your previous request to create the named bucket succeeded and you already own it."
+                raise ApiError(409, "conflict", message)
             self.buckets[bucket.name] = bucket
 
     def bucket(self, name: str) -> Bucket:

@@ -28,6 +28,8 @@ class AppendUpload(SequentialUpload):
 
     def complete(self) -> None:
         name, added = self._draft.name, memoryview(self._added)
+        if not added:  # The service refuses an empty block.
+            return
         headers = {"If-Match": to_etag(self._base.version), "Content-MD5": content_md5(added)}
         request = Request("PUT", name, {"comp": "appendblock"}, headers, added)
         commit(

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from urllib.parse import quote, urlencode
 
 from warmfs.options import Parser, one_of, parse_mapping, parse_nested
+from warmfs.stores.buckets import WRITE_ID
 from warmfs.stores.http.headers import as_header, parse_header_value, parse_headers
 
 METADATA = "x-ms-meta-"
+WRITE_ID_HEADER = METADATA + WRITE_ID.replace("-", "_")
 
 _SETTINGS = ("cache_control", "content_disposition", "content_encoding", "content_language", "content_type")
 _KEPT = {setting.replace("_", "-") for setting in _SETTINGS}

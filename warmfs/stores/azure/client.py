@@ -12,7 +12,7 @@ from warmfs.stores.azure.identity import Identity, version_query
 from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.refusals import AzureRefusal
 from warmfs.stores.azure.signing import VERSION
-from warmfs.stores.buckets import refuse_dot_segments, split_name
+from warmfs.stores.buckets import split_name
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
 from warmfs.stores.http.refusals import Refused, error_body
@@ -54,6 +54,15 @@ class Client:
         """Repeat the request until it is answered, and give the headers. A final error raises `Refused`."""
         return self.retries(request.method, request.name).run(lambda: self.call_once(request))
 
+    def call_for_effect(self, request: Request, repeated: str) -> None:
+        """`repeated` is the error code for a request whose earlier attempt landed unheard."""
+        retries = self.retries(request.method, request.name)
+        try:
+            retries.run(lambda: self.call_once(request))
+        except Refused as refused:
+            if not (retries.failures and refused.refusal.code == repeated):
+                raise
+
     def call_once(self, request: Request) -> Mapping[str, str]:
         reply = self.open_once(request)
         self._read_document(reply)
@@ -71,7 +80,6 @@ class Client:
     def open_once(self, request: Request, *, also: tuple[int, ...] = ()) -> Reply:
         """One attempt. The body is left unread. `also` are the statuses that count as answers."""
         split_name(request.name)
-        refuse_dot_segments(request.name)
         headers = {**request.headers, "x-ms-version": VERSION}
         if request.body is not None:
             headers["Content-Length"] = str(len(request.body))
@@ -79,7 +87,7 @@ class Client:
         reply = self._transport.send(request.method, address, headers, request.body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:
             return reply
-        refusal = AzureRefusal.read(reply.status, reply.headers, error_body(reply))
+        refusal = self.refusal(reply.status, reply.headers, error_body(reply))
         if refusal.status == 401 and not refusal.is_source_unreadable and self.identity.reject(headers):
             cause = f"{refusal}; check or renew the credentials"
             raise Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)
@@ -87,11 +95,14 @@ class Client:
             Refused(refusal) if request.has_fallback and refusal.is_unimplemented else _judge(refusal, reply)
         )
 
+    def refusal(self, status: int, headers: Mapping[str, str], body: bytes) -> AzureRefusal:
+        return AzureRefusal.read(status, headers, body, self.identity.secrets())
+
     def _read_document(self, reply: Reply) -> Element | None:
         body = reply.read_all()
         document = xml.parse(body) if body else None
         if document is not None and document.tag == "Error":  # Found after the status was sent.
-            raise _judge(AzureRefusal.read(reply.status, reply.headers, body), reply)
+            raise _judge(self.refusal(reply.status, reply.headers, body), reply)
         return document
 
 

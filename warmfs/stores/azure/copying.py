@@ -1,72 +1,110 @@
 """Copy Blob, which may go on after its reply. It empties its target at once, so it only makes new blobs."""
 
 import errno
-import time
+import uuid
 from collections.abc import Mapping
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
-from warmfs.cancellation import Scope, raise_if_cancelled
+from warmfs.cancellation import clean_up, raise_if_cancelled
 from warmfs.errors import logger, object_changed, os_error
+from warmfs.stores.azure.attributes import METADATA, WRITE_ID_HEADER, kept_from
+from warmfs.stores.azure.blobs import head_entry
 from warmfs.stores.azure.client import EMPTY, Client, Request, head
-from warmfs.stores.base import Entry
+from warmfs.stores.azure.refusals import is_source_unreadable
+from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.buckets import BucketStore
-from warmfs.stores.http.headers import to_etag, to_seconds
-from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring, one_line
+from warmfs.stores.http.echoes import without_secrets
+from warmfs.stores.http.headers import to_etag
+from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 
 _TICK_SECONDS = 0.25
 _MOST_TICKS_PER_POLL = 20
+_LONGEST_STANDSTILL_SECONDS = 3600  # The service itself would wait for two weeks.
 _TAKEN = ("BlobAlreadyExists", "ConditionNotMet", "PendingCopyOperation", "TargetConditionNotMet")
 
 
-def copy_to_new(store: BucketStore, client: Client, source: Entry, target: str) -> bool:
-    """False if the target exists."""
+def copy_to_new(store: BucketStore, client: Client, source: Entry, draft: Draft) -> bool:
+    """False if the copy must go through blocks, as over a blob that exists."""
     name, version_id = store.split_version(source.name)
-    pinned = {"x-ms-source-if-match": to_etag(source.version), "If-None-Match": "*"}
-    own = {n: v for n, v in client.options.headers.items() if n in ("x-ms-access-tier", "x-ms-tags")}
-    headers = client.identity.source_of_copy(name, version_id, is_fetched=False) | pinned | own
-    request = Request("PUT", target, {}, headers, EMPTY, SLOW_OPERATION_SECONDS)
-    retries, asked_at = client.retries("Copying", target), time.time()
-    with as_os_errors(target, pinned=source.name):
+    headers = client.identity.source_of_copy(name, version_id, is_fetched=False)
+    if not headers or isinstance(draft.condition, IfVersion):
+        return False
+    headers |= {"x-ms-source-if-match": to_etag(source.version), "If-None-Match": "*"}
+    headers |= {n: v for n, v in client.options.headers.items() if n in ("x-ms-access-tier", "x-ms-tags")}
+    request = Request("PUT", draft.name, {}, headers, EMPTY, SLOW_OPERATION_SECONDS)
+    with as_os_errors(draft.name, pinned=source.name):
+        if draft.condition:
+            headers |= _marked_metadata(client.call(head(name, version_id)))
         try:
-            progress = retries.run(lambda: client.call_once(request))
+            progress = _start(client, request)
         except Refused as refused:
-            if refused.refusal.code not in _TAKEN:
-                raise
-            # After a lost reply, the blob that is in the way may be ours.
-            progress = client.call(head(target)) if retries.failures else {}
-            if not _is_made_by(request, progress, asked_at):
+            if is_source_unreadable(refused):
                 return False
+            raise
     try:
-        _await(client, source, target, progress)
+        is_made = progress is not None and _await(client, source, draft.name, progress)
     except BaseException:
-        Scope().run(lambda: _clear(client, target, progress.get("x-ms-copy-id", "")))
+        if copy_id := progress and progress.get("x-ms-copy-id"):
+            clean_up(lambda: _clear(client, draft.name, copy_id))
         raise
-    return True
+    if draft.condition and not is_made:
+        raise condition_failed(draft.condition, store.url(draft.name))
+    return is_made
 
 
-def _is_made_by(request: Request, headers: Mapping[str, str], asked_at: float) -> bool:
-    asked, found = (unquote(urlsplit(h.get("x-ms-copy-source", "")).path) for h in (request.headers, headers))
-    # An older copy of the same name may be of another version.
-    return asked == found and (to_seconds(headers.get("Last-Modified")) or 0) >= int(asked_at)
+def _marked_metadata(source: Mapping[str, str]) -> dict[str, str]:
+    """A copy that is given any metadata takes none from its source."""
+    kept = {name: text for name, text in kept_from(source).items() if name.lower().startswith(METADATA)}
+    users = {name: text for name, text in kept.items() if name.lower() != WRITE_ID_HEADER}
+    return users | {WRITE_ID_HEADER: uuid.uuid4().hex}
 
 
-def _await(client: Client, source: Entry, target: str, progress: Mapping[str, str]) -> None:
-    ticks = 1
+def _start(client: Client, request: Request) -> Mapping[str, str] | None:
+    """The headers that say how far the copy is, or None if another blob is in its way."""
+    retries = client.retries("Copying", request.name)
+    try:
+        return retries.run(lambda: client.call_once(request))
+    except Refused as refused:
+        if refused.refusal.code not in _TAKEN:
+            raise
+    with ignoring(404):
+        if retries.failures and _is_made_by(request, found := client.call(head(request.name))):
+            return found  # The reply to an earlier attempt was lost.
+    return None
+
+
+def _is_made_by(request: Request, found: Mapping[str, str]) -> bool:
+    if mark := request.headers.get(WRITE_ID_HEADER):
+        return found.get(WRITE_ID_HEADER) == mark
+    # A finished copy of that name may be of an older version. A pending one of an older version will fail.
+    asked, copied = (each.get("x-ms-copy-source", "").partition("?")[0] for each in (request.headers, found))
+    return unquote(asked) == unquote(copied) and found.get("x-ms-copy-status") == "pending"
+
+
+def _await(client: Client, source: Entry, target: str, progress: Mapping[str, str]) -> bool:
+    """False if another blob has taken the copy's place."""
+    ticks, moved_at = 1, client.clock.now_seconds()
     while (status := progress.get("x-ms-copy-status", "success")) == "pending":
+        if client.clock.now_seconds() - moved_at > _LONGEST_STANDSTILL_SECONDS:
+            raise os_error(errno.ETIMEDOUT, f"az://{target}", "The copy has got no further for an hour")
         for _ in range(ticks):
             raise_if_cancelled()
             client.clock.sleep(_TICK_SECONDS)
         ticks = min(2 * ticks, _MOST_TICKS_PER_POLL)
         with as_os_errors(target):
-            progress = client.call(head(target))
-    if status != "success":
-        reason = one_line(progress.get("x-ms-copy-status-description", ""))
-        if reason.startswith("412"):
-            raise object_changed(f"az://{source.name}")
-        raise os_error(
-            errno.EIO, f"az://{target}", f"The copy ended as {one_line(status)!r}. {reason}".strip()
-        )
+            before, progress = progress, client.call(head(target))
+        if progress.get("x-ms-copy-id") != before.get("x-ms-copy-id"):
+            return False
+        if progress.get("x-ms-copy-progress") != before.get("x-ms-copy-progress"):
+            moved_at = client.clock.now_seconds()
+    if status == "success":
+        return True
+    reason = progress.get("x-ms-copy-status-description", "")
+    if reason.startswith("412"):
+        raise object_changed(f"az://{source.name}")
+    cause = without_secrets(f"The copy ended as {status!r}. {reason}", client.identity.secrets())
+    raise os_error(errno.EIO, f"az://{target}", cause)
 
 
 def _clear(client: Client, target: str, copy_id: str) -> None:
@@ -78,6 +116,7 @@ def _clear(client: Client, target: str, copy_id: str) -> None:
                 client.call(abort)
             left = client.call(head(target))
             if left.get("x-ms-copy-id") == copy_id and left.get("x-ms-copy-status") != "success":
-                client.call(Request("DELETE", target, headers={"If-Match": left["ETag"]}))
+                etag = to_etag(head_entry(target, left).version)
+                client.call(Request("DELETE", target, headers={"If-Match": etag}))
     except OSError as error:
         logger.warning("What an unfinished copy left could not be removed: %s", error)

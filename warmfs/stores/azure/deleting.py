@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from warmfs.stores.azure.client import Client, Request
-from warmfs.stores.azure.refusals import AzureRefusal
+from warmfs.stores.azure.client import Client, Request, head
 from warmfs.stores.base import Entry
-from warmfs.stores.buckets import refuse_dot_segments
 from warmfs.stores.http import batches
 from warmfs.stores.http.headers import to_etag
 from warmfs.stores.http.refusals import Refusal, Refused, as_os_errors, delete_batch
@@ -20,7 +18,8 @@ def delete_blobs(client: Client, container: str, blobs: Sequence[Entry]) -> None
 
     def send(some: list[Entry]) -> dict[str, Refusal]:
         refusals = _send_batch(client, container, some) if len(some) > 1 else _send_singly(client, some)
-        return {n: r for n, r in refusals.items() if not (n in directories and _spares_directory(r))}
+        refusals = {n: r for n, r in refusals.items() if not (n in directories and _spares_directory(r))}
+        return {n: r for n, r in refusals.items() if not (r.is_failed_condition and _is_gone(client, n))}
 
     with as_os_errors(container):
         delete_batch(blobs, client.retries("Deleting", container), send)
@@ -29,6 +28,15 @@ def delete_blobs(client: Client, container: str, blobs: Sequence[Entry]) -> None
 def _spares_directory(refusal: Refusal) -> bool:
     """A hierarchical namespace has no markers that end in a slash, and refuses such a name."""
     return refusal.status in (409, 412) or refusal.code == "InvalidUri"
+
+
+def _is_gone(client: Client, name: str) -> bool:
+    """A missing blob may fail a condition too, as it does once a delete has landed unheard."""
+    try:
+        client.call(head(name))
+    except Refused as refused:
+        return refused.refusal.is_missing_object
+    return False
 
 
 def _condition(blob: Entry) -> dict[str, str]:
@@ -47,7 +55,6 @@ def _send_singly(client: Client, blobs: Sequence[Entry]) -> dict[str, Refusal]:
 
 def _send_batch(client: Client, container: str, blobs: Sequence[Entry]) -> dict[str, Refusal]:
     def call(blob: Entry) -> batches.Call:
-        refuse_dot_segments(blob.name)
         address, headers = client.identity.authorise("DELETE", blob.name, {}, _condition(blob))
         target = urlsplit(address)._replace(scheme="", netloc="").geturl()
         return batches.Call("DELETE", target, headers | {"Content-Length": "0"})
@@ -61,7 +68,7 @@ def _send_batch(client: Client, container: str, blobs: Sequence[Entry]) -> dict[
         return _send_singly(client, blobs)
     results = batches.decode(reply.headers.get("Content-Type", ""), reply.read_all(), len(blobs))
     refusals: dict[str, Refusal] = {
-        blob.name: AzureRefusal.read(*result)
+        blob.name: client.refusal(*result)
         for blob, result in zip(blobs, results, strict=True)
         if result.status >= 300
     }

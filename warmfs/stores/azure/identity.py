@@ -5,21 +5,24 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from warmfs.clock import Clock
 from warmfs.errors import CredentialsError, bad_credentials, needing_extra
 from warmfs.stores.azure import signing
 from warmfs.stores.azure.options import AzureOptions, parse_key, parse_sas
+from warmfs.stores.buckets import refuse_dot_segments
+from warmfs.stores.http.echoes import without_secrets
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.network import is_loopback
-from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
 from warmfs.stores.identities import as_text, token_holder, variables
 
 _SCOPE = "https://storage.azure.com/.default"
 _COPY_SECONDS = 3600
+_LONGEST_SOURCE = 2048  # Of the address in x-ms-copy-source.
+_SECRET_VARIABLES = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PASSWORD", "AZURE_PASSWORD")
 _HOW_TO_SIGN_IN = (
     "Pass account_key=, sas_token=, connection_string= or credential=, run `az login`, "
     "or pass anon=True for a public container"
@@ -41,6 +44,7 @@ class Identity:
         self._own_credential: tuple[int, Any] | None = None  # With the process whose connections it holds.
         self._source: str | None = None  # Of that credential; the variables may have changed since.
         self._tokens: Tokens | None = None
+        self._rejected: str | None = None  # The last token that the service would not take.
         is_signed = options.credential is None and (options.account_key or options.sas_token)
         if hasattr(options.credential, "get_token") or not (options.credential or is_signed or options.anon):
             endpoint = urlsplit(options.endpoint)
@@ -62,11 +66,16 @@ class Identity:
         return self._with_sas(address, query), headers
 
     def source_of_copy(self, name: str, version_id: str, *, is_fetched: bool) -> dict[str, str]:
-        """The headers that name a source. One that `is_fetched` over HTTP needs credentials of its own."""
+        """The headers that name a source, or none if its address is too long for the service.
+
+        One that `is_fetched` over HTTP needs credentials of its own.
+        """
         query = version_query(version_id)
         if is_fetched and (key := self._key()):
             query |= signing.read_signature(self._options.account_name, key, name, version_id, _COPY_SECONDS)
-        headers = {"x-ms-copy-source": self._with_sas(self._plain_address(name), query)}
+        if len(address := self._with_sas(self._plain_address(name), query)) > _LONGEST_SOURCE:
+            return {}
+        headers = {"x-ms-copy-source": address}
         if is_fetched and self._tokens:
             headers["x-ms-copy-source-authorization"] = f"Bearer {self._tokens.current(f'az://{name}')}"
         return headers
@@ -92,10 +101,21 @@ class Identity:
     def reject(self, headers: Mapping[str, str]) -> bool:
         """Whether another attempt could fare better."""
         if self._tokens:
-            self._tokens.reject(headers["Authorization"].removeprefix("Bearer "))
+            self._rejected = headers["Authorization"].removeprefix("Bearer ")
+            self._tokens.reject(self._rejected)
         return self._tokens is not None
 
+    def secrets(self) -> list[str]:
+        """Those that are sent as they are, to the service or to the issuer of tokens."""
+        if not self._tokens:
+            return [
+                unquote(field[4:]) for field in (self._sas() or "").split("&") if field.startswith("sig=")
+            ]
+        held = [self._tokens.last, self._options.client_secret, *map(os.environ.get, _SECRET_VARIABLES)]
+        return [secret for secret in held if secret]
+
     def _plain_address(self, name: str) -> str:
+        refuse_dot_segments(name)
         return f"{self._options.endpoint}/{quote(name, safe='/$')}"
 
     def _with_sas(self, address: str, query: Mapping[str, str]) -> str:
@@ -116,17 +136,24 @@ class Identity:
         return parse_sas(credential.signature) if hasattr(credential, "signature") else None
 
     def _fetch(self, url: str) -> Token:
+        token = self._ask(url)
+        if token.value == self._rejected and self._own_credential:
+            self._own_credential = None  # It would hand out the same one until that expires.
+            return self._ask(url)
+        return token
+
+    def _ask(self, url: str) -> Token:
         credential = self._options.credential or self._make_credential()
         try:
             token = credential.get_token(_SCOPE)
         except Exception as error:
-            cause = one_line(" ".join(str(error).split()))
+            cause = without_secrets(" ".join(str(error).split()), self.secrets())
             if _is_outage(error):
                 cause = f"the credentials service failed ({cause})"
                 raise Transient(cause, kind=CredentialsError, attempts=3) from None
             raise bad_credentials(
                 url, f"No Azure token was granted. {_HOW_TO_SIGN_IN}. Cause: {cause}"
-            ) from error
+            ) from None
         return Token(token.token, token.expires_on)
 
     def _make_credential(self) -> Any:

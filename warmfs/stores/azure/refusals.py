@@ -1,12 +1,13 @@
 """What Azure's error replies mean."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from warmfs.errors import bad_credentials, object_changed
 from warmfs.stores.http import xml
-from warmfs.stores.http.refusals import Refusal, one_line
+from warmfs.stores.http.echoes import without_secrets
+from warmfs.stores.http.refusals import Refusal, Refused
 
 # A lease refuses with 412 too, and a missing container with 404.
 _FAILED_CONDITIONS = {
@@ -40,13 +41,14 @@ class AzureRefusal(Refusal):
     prefix = "az://"
 
     @classmethod
-    def read(cls, status: int, headers: Mapping[str, str], body: bytes) -> "AzureRefusal":
+    def read(
+        cls, status: int, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]
+    ) -> "AzureRefusal":
         error = xml.parse(body)
         code, message = ("" if error is None else error.findtext(tag, "") for tag in ("Code", "Message"))
         # The lines after the first hold the request's id and time.
-        return cls(
-            status, one_line(headers.get("x-ms-error-code") or code), one_line(message.partition("\n")[0])
-        )
+        code, message = headers.get("x-ms-error-code") or code, message.partition("\n")[0]
+        return cls(status, without_secrets(code, secrets), without_secrets(message, secrets))
 
     @property
     def is_transient(self) -> bool:
@@ -83,3 +85,7 @@ class AzureRefusal(Refusal):
                 url, f"{self}; check the account, its key or SAS, and this machine's clock"
             )
         return self.error(name, *_MEANINGS.get(self.code, (None, "")))
+
+
+def is_source_unreadable(refused: Refused) -> bool:
+    return isinstance(refused.refusal, AzureRefusal) and refused.refusal.is_source_unreadable

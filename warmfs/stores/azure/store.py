@@ -18,13 +18,16 @@ from warmfs.stores.azure.identity import version_query
 from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.writing import BlockUpload, put_blob
 from warmfs.stores.base import Draft, Entry, Limits, Page, Upload, clip
-from warmfs.stores.buckets import BucketStore
+from warmfs.stores.buckets import BucketStore, split_name
 from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_version, with_prefix
 from warmfs.stores.http.refusals import Refused, as_os_errors
+from warmfs.stores.pages import all_pages
 
 _CONTAINER = {"restype": "container"}
 _REWRITTEN = re.compile(r"\\|\.(/|\Z)")
+_LONGEST_NAME = 1024
+_MOST_SEGMENTS = 254
 
 
 class AzureStore(BucketStore):
@@ -58,6 +61,9 @@ class AzureStore(BucketStore):
                 "Azure may drop a dot that ends a segment and read a backslash as a slash; use another name"
             )
             raise os_error(errno.EINVAL, self.url(name), cause)
+        if len(key := split_name(name)[1]) > _LONGEST_NAME or key.count("/") >= _MOST_SEGMENTS:
+            cause = "Azure allows 1,024 characters and 254 segments in a name"
+            raise os_error(errno.ENAMETOOLONG, self.url(name), cause)
 
     def split_version(self, name: str) -> tuple[str, str]:
         plain, version_id = super().split_version(name)
@@ -111,24 +117,23 @@ class AzureStore(BucketStore):
 
     def _copy(self, source: Entry, draft: Draft) -> bool:
         # An empty source may be an unfinished copy itself, which the way through blocks notices.
-        return source.size > 0 and copy_to_new(self, self._client, source, draft.name)
+        return source.size > 0 and copy_to_new(self, self._client, source, draft)
 
     def _delete(self, bucket: str, files: Sequence[Entry]) -> None:
         delete_blobs(self._client, bucket, files)
 
     def _make_bucket(self, bucket: str) -> None:
+        request = Request("PUT", bucket, _CONTAINER, body=EMPTY)
         with as_os_errors(bucket):
-            self._client.call(Request("PUT", bucket, _CONTAINER, body=EMPTY))
+            self._client.call_for_effect(request, "ContainerAlreadyExists")
 
     def _remove_bucket(self, bucket: str) -> None:
         # Unlike a bucket, a container is deleted with whatever has arrived in it.
-        page = self._list_objects(bucket, "", True, None, 1)
-        while page.next_token and not page.entries:
-            page = self._list_objects(bucket, "", True, page.next_token, 1)
-        if page.entries:
+        pages = all_pages(lambda token: self._list_objects(bucket, "", True, token, 1), self.url(bucket))
+        if any(page.entries for page in pages):
             raise os_error(errno.ENOTEMPTY, self.url(bucket))
         with as_os_errors(bucket):
-            self._client.call(Request("DELETE", bucket, _CONTAINER))
+            self._client.call_for_effect(Request("DELETE", bucket, _CONTAINER), "ContainerNotFound")
 
     def _mark_directory(self, name: str) -> None:
         """The marker has the name that a file would, so it must never replace one."""
@@ -158,7 +163,7 @@ class AzureStore(BucketStore):
 
         def describe() -> Entry:
             headers = self._client.call_once(head(plain, version_id))
-            return entry_of(headers, int(headers.get("Content-Length", "0")))
+            return entry_of(headers, blobs.head_entry(name, headers).size)
 
         with as_os_errors(name, pinned=name if version else None):
             if start < 0:  # Azure has no suffix ranges.

@@ -13,17 +13,17 @@ from requests.structures import CaseInsensitiveDict
 from warmfs.buffers import allocate
 from warmfs.errors import os_error
 from warmfs.options import MIB
-from warmfs.stores.azure.attributes import METADATA
+from warmfs.stores.azure.attributes import WRITE_ID_HEADER
+from warmfs.stores.azure.blobs import malformed
 from warmfs.stores.azure.client import EMPTY, Client, Request, head
-from warmfs.stores.azure.refusals import AzureRefusal
+from warmfs.stores.azure.refusals import is_source_unreadable
 from warmfs.stores.base import Draft, Entry, IfVersion, check_condition
-from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type
+from warmfs.stores.buckets import BucketStore, guessed_type
 from warmfs.stores.http import xml
 from warmfs.stores.http.headers import content_md5, to_etag
 from warmfs.stores.http.refusals import Refused, as_os_errors, commit
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 
-_WRITE_ID = METADATA + WRITE_ID.replace("-", "_")
 _RELAY_BYTES = 8 * MIB
 _ID_BYTES = 32  # As adlfs has them, so that its leftovers are no obstacle.
 _SHORTEST_ID_BYTES = 6  # Any shorter, and two random ones could be equal.
@@ -54,21 +54,26 @@ class BlockUpload:
             self._blocks[number] = [self._stage_bytes(data)] if data else []
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
-        def request() -> Request:
-            headers = self._client.identity.source_of_copy(
+        def name_source() -> dict[str, str]:
+            return self._client.identity.source_of_copy(
                 *self._store.split_version(source.name), is_fetched=True
             )
+
+        def request() -> Request:
+            headers = name_source()
             headers["x-ms-source-range"] = f"bytes={offset}-{offset + size - 1}"
             headers["x-ms-source-if-match"] = to_etag(source.version)
             return Request("PUT", self._name, {}, headers, EMPTY, SLOW_OPERATION_SECONDS, has_fallback=True)
 
         with as_os_errors(self._name, pinned=source.name):
             try:
-                self._blocks[number] = [self._stage(request)]
+                if self._client.retries("Signing in", self._name).run(name_source):
+                    self._blocks[number] = [self._stage(request)]
+                    return
             except Refused as refused:
-                if not (isinstance(refused.refusal, AzureRefusal) and refused.refusal.is_source_unreadable):
+                if not is_source_unreadable(refused):
                     raise
-                self._blocks[number] = self._relay(source, offset, offset + size)
+            self._blocks[number] = self._relay(source, offset, offset + size)
 
     def complete(self) -> None:
         ids = [("Latest", each) for number in sorted(self._blocks) for each in self._blocks[number]]
@@ -112,7 +117,11 @@ class BlockUpload:
         request = Request("GET", self._name, {"comp": "blocklist", "blocklisttype": "all"})
         blocks = self._client.fetch_document(request, "BlockList")
         if other := blocks.findtext("UncommittedBlocks/Block/Name") or blocks.findtext("*/Block/Name"):
-            if (length := len(base64.b64decode(other))) < _SHORTEST_ID_BYTES:
+            try:
+                length = len(base64.b64decode(other))
+            except ValueError:
+                raise malformed(self._name, "block ids in base64") from None
+            if length < _SHORTEST_ID_BYTES:
                 cause = "Another tool's blocks are in the way; write the blob empty first, which clears them"
                 raise os_error(errno.EBUSY, f"az://{self._name}", cause)
             self._id_bytes = length
@@ -139,7 +148,7 @@ def _blob_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict
     for layer in (client.options.headers, kept, draft.attributes):
         headers.update(layer)
     if draft.condition:
-        headers[_WRITE_ID] = uuid.uuid4().hex
+        headers[WRITE_ID_HEADER] = uuid.uuid4().hex
         if isinstance(draft.condition, IfVersion):
             headers["If-Match"] = to_etag(draft.condition.version)
         else:
@@ -149,12 +158,13 @@ def _blob_headers(client: Client, draft: Draft, kept: Mapping[str, str]) -> dict
 
 def _commit(client: Client, draft: Draft, request: Request) -> None:
     """Without a condition, sending it again does no harm: a block list finds the blocks that it committed."""
+    headers = CaseInsensitiveDict(request.headers)
     commit(
         draft,
         client.retries("PUT", draft.name),
         lambda: client.call_once(request),
         lambda: (
             bool(draft.condition)
-            and client.call(head(draft.name)).get(_WRITE_ID) == request.headers[_WRITE_ID]
+            and client.call(head(draft.name)).get(WRITE_ID_HEADER) == headers[WRITE_ID_HEADER]
         ),
     )

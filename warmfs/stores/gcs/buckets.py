@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from warmfs.stores.buckets import split_name
-from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path
+from warmfs.stores.gcs.client import Client, Request, bucket_path
+from warmfs.stores.gcs.resources import Resource
 from warmfs.stores.http.refusals import Refused
 
 _NEEDED_TO_COMPOSE = ("storage.objects.delete", "storage.objects.get")
@@ -33,9 +34,9 @@ class Buckets:
         sample = (self._ask(name, "/o", {"maxResults": "1"}) or {}).get("items")
         if not sample:
             self.forget(split_name(name)[0])
-        return bool(
-            sample and not (sample[0].get("retentionExpirationTime") or sample[0].get("eventBasedHold"))
-        )
+            return False
+        shown = sample[0]
+        return not (shown.get("retentionExpirationTime") or shown.get("eventBasedHold") or is_cold(shown))
 
     def forget(self, bucket: str) -> None:
         self._answers.pop(bucket, None)

@@ -2,25 +2,24 @@
 
 import errno
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import quote
+from urllib.parse import parse_qs, quote
 
 from warmfs.errors import CredentialsError
 from warmfs.options import Options
 from warmfs.stats import Stats
-from warmfs.stores.buckets import split_name
+from warmfs.stores.buckets import refuse_dot_segments, split_name
+from warmfs.stores.gcs import resources
 from warmfs.stores.gcs.identity import HOW_TO_SIGN_IN, Identity
 from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.refusals import GcsRefusal
+from warmfs.stores.gcs.resources import Resource
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.network import Network
-from warmfs.stores.http.refusals import Refused, error_body
+from warmfs.stores.http.refusals import Refusal, Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Payload, Reply, Transport
-
-Resource = dict[str, Any]
 
 BUCKETS = "/storage/v1/b"
 
@@ -43,7 +42,10 @@ def bucket_path(name: str) -> str:
 
 
 def object_path(name: str, collection: str = "o") -> str:
-    return f"{bucket_path(name)}/{collection}/{quote(split_name(name)[1], safe='')}"
+    key = split_name(name)[1]
+    if "/" not in key:  # Slashes are escaped, so only a whole key can lead up to its bucket.
+        refuse_dot_segments(name)
+    return f"{bucket_path(name)}/{collection}/{quote(key, safe='')}"
 
 
 class Client:
@@ -73,9 +75,18 @@ class Client:
         """Repeat the request until it is answered. Raises `Refused` for a final error reply."""
         return self.retries(request.method, request.name).run(lambda: self.call_once(request))
 
+    def call_for_effect(self, request: Request, is_repeated: Callable[[Refusal], bool]) -> None:
+        """`is_repeated` knows the refusal of a request whose earlier attempt landed unheard."""
+        retries = self.retries(request.method, request.name)
+        try:
+            retries.run(lambda: self.call_once(request))
+        except Refused as refused:
+            if not (retries.failures and is_repeated(refused.refusal)):
+                raise
+
     def call_once(self, request: Request) -> Resource:
         body = self.open_once(request).read_all()
-        return {} if request.method == "DELETE" else to_resource(body)
+        return {} if request.method == "DELETE" else self.to_resource(request, body)
 
     def open_once(self, request: Request, *, also: tuple[int, ...] = ()) -> Reply:
         """One attempt. The body is left unread. `also` are the statuses that count as answers."""
@@ -91,9 +102,8 @@ class Client:
         reply = self._transport.send(request.method, address, headers, body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:
             return reply
-        refusal = GcsRefusal.read(
-            reply.status, reply.read_all() if request.is_optional else error_body(reply)
-        )
+        content = reply.read_all() if request.is_optional else error_body(reply)
+        refusal = self.refusal(request, reply.status, content)
         if refusal.is_transient:
             raise Transient(str(refusal), retry_after=reply.headers.get("Retry-After"))
         if refusal.is_damaged_in_transit:
@@ -108,15 +118,16 @@ class Client:
             )
         raise Refused(refusal)
 
+    def to_resource(self, request: Request, body: bytes) -> Resource:
+        resource = resources.parse(body)
+        if resource is None:
+            raise resources.malformed("is no JSON object")
+        if error := resource.get("error"):  # Found after the 200 was sent.
+            code = error.get("code") if isinstance(error, dict) else None
+            refusal = self.refusal(request, code if isinstance(code, int) else 500, body)
+            raise Transient(str(refusal)) if refusal.is_transient else Refused(refusal)
+        return resources.checked(resource)
 
-def to_resource(body: bytes) -> Resource:
-    try:
-        resource = json.loads(body)
-    except ValueError:
-        resource = None
-    if not isinstance(resource, dict):
-        raise Transient("the reply is no JSON object; is the endpoint a GCS API?", attempts=4)
-    if isinstance(resource.get("error"), dict):  # Found after the 200 was sent.
-        refusal = GcsRefusal.read(int(resource["error"].get("code", 500)), body)
-        raise Transient(str(refusal)) if refusal.is_transient else Refused(refusal)
-    return resource
+    def refusal(self, request: Request, status: int, body: bytes) -> GcsRefusal:
+        session = parse_qs(request.path.partition("?")[2]).get("upload_id", [])
+        return GcsRefusal.read(status, body, [*self.identity.secrets(), *session])

@@ -6,14 +6,15 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from warmfs.cancellation import Scope
+from warmfs.cancellation import clean_up
 from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.stores.base import Draft, Entry, IfAbsent, check_condition, unfinished_name
 from warmfs.stores.buckets import split_name
 from warmfs.stores.gcs import checksums
-from warmfs.stores.gcs.client import Client, Request, Resource, object_path
+from warmfs.stores.gcs.client import Client, Request, object_path
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_generations
 from warmfs.stores.gcs.objects import (
+    LONGEST_NAME_BYTES,
     Description,
     commit_object,
     condition_query,
@@ -21,10 +22,17 @@ from warmfs.stores.gcs.objects import (
     to_entry,
     upload_request,
 )
+from warmfs.stores.gcs.resources import Resource
 from warmfs.stores.http.refusals import as_os_errors, ignoring
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 
 _MOST_SOURCES = 32
+_NUMBER_BYTES = len("-99999")
+
+
+def has_room_for_parts(name: str) -> bool:
+    """The names of temporary objects may be longer than their target's."""
+    return len(split_name(unfinished_name(name, ""))[1].encode()) + _NUMBER_BYTES <= LONGEST_NAME_BYTES
 
 
 class _Piece(NamedTuple):
@@ -144,17 +152,22 @@ class ComposedUpload:
 
     def _clear(self, names: Sequence[str]) -> None:
         """Their bytes are safe in another object, so a failure here fails no write."""
-        try:
-            Scope().run(functools.partial(self._delete, names))
-        except OSError as error:
-            logger.warning("Temporary objects of an upload could not be removed: %s", error)
+
+        def delete() -> None:
+            try:
+                self._delete(names)
+            except OSError as error:
+                logger.warning("Temporary objects of an upload could not be removed: %s", error)
+
+        clean_up(delete)
 
     def _delete(self, names: Sequence[str]) -> None:
+        """After Ctrl-C, an abort and an unfinished clearing may be at the same names."""
         for start in range(0, len(names), MOST_PER_BATCH):
             batch = names[start : start + MOST_PER_BATCH]
-            delete_generations(self._client, [Entry(name, version=self._temporary[name]) for name in batch])
+            delete_generations(self._client, [Entry(n, version=self._temporary.get(n, "")) for n in batch])
             for name in batch:
-                del self._temporary[name]
+                self._temporary.pop(name, None)
 
 
 def _plain_resource(name: str, checksum: int) -> Resource:

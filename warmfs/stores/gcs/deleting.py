@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from warmfs.stores.base import Entry
 from warmfs.stores.buckets import split_name
 from warmfs.stores.gcs.client import Client, Request, object_path
-from warmfs.stores.gcs.refusals import GcsRefusal
 from warmfs.stores.http import batches
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.refusals import Refusal, Refused, as_os_errors, delete_batch
@@ -44,16 +43,15 @@ def _delete(client: Client, files: Sequence[Entry], field: str) -> None:
         billing = client.billing(bucket)
         calls = [batches.Call("DELETE", with_query(object_path(f.name), query(f) | billing)) for f in some]
         content_type, body = batches.encode(calls)
+        request = Request("POST", bucket, "/batch/storage/v1", {}, {"Content-Type": content_type}, body)
         try:
-            reply = client.open_once(
-                Request("POST", bucket, "/batch/storage/v1", {}, {"Content-Type": content_type}, body)
-            )
+            reply = client.open_once(request)
         except Refused:  # Not every endpoint has batches.
             return send_singly(some)
         results = batches.decode(reply.headers.get("Content-Type", ""), reply.read_all(), len(some))
         pairs = list(zip(some, results, strict=True))
         refusals: dict[str, Refusal] = {
-            file.name: GcsRefusal.read(result.status, result.body)
+            file.name: client.refusal(request, result.status, result.body)
             for file, result in pairs
             if result.status >= 300
         }

@@ -1,14 +1,16 @@
 """Listings, and the three things that make a directory: markers, folders and unfinished uploads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from warmfs.stores.base import Entry, IfAbsent, Page, implied_directory, is_unfinished
 from warmfs.stores.buckets import split_name, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets
-from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, object_path
+from warmfs.stores.gcs.client import Client, Request, bucket_path, object_path
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_generations, delete_objects
 from warmfs.stores.gcs.objects import condition_query, to_entry, upload_request
+from warmfs.stores.gcs.resources import Resource
 from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
+from warmfs.stores.pages import all_pages
 
 _OBJECTS, _FOLDERS = "o", "folders"  # A recursive listing of a hierarchical bucket goes through both.
 _FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
@@ -39,8 +41,12 @@ class Directories:
         if not self._buckets.is_hierarchical(bucket):
             # Replacing a marker would need the right to delete, and is limited to once a second.
             marker = {"name": key + "/", "contentType": "application/octet-stream"}
-            with as_os_errors(name), ignoring(412):
-                self._client.call(upload_request(name, marker, condition_query(IfAbsent()), memoryview(b"")))
+            request = upload_request(name, marker, condition_query(IfAbsent()), memoryview(b""))
+            try:
+                self._client.call(request)
+            except Refused as refused:
+                if not refused.refusal.is_failed_condition:
+                    raise refused.refusal.to_error(name) from None
             return
         path = f"{bucket_path(bucket)}/{_FOLDERS}"
         with as_os_errors(name), ignoring(409):
@@ -56,22 +62,17 @@ class Directories:
 
     def clear_parts(self, directory: str, tag: str) -> None:
         bucket, key = split_name(directory + "/")
+        query = {"prefix": key + ".warmfs-", "delimiter": "/"}
+
+        def fetch(token: str | None) -> Page:
+            listing = self._list(bucket, _OBJECTS, query | ({"pageToken": token} if token else {}))
+            items = [item for item in listing.get("items", ()) if is_unfinished(item["name"], tag)]
+            return Page([to_entry(f"{bucket}/{i['name']}", i) for i in items], listing.get("nextPageToken"))
+
         with as_os_errors(directory):
-            parts = [
-                to_entry(f"{bucket}/{item['name']}", item)
-                for item in self._items(bucket, {"prefix": key + ".warmfs-", "delimiter": "/"})
-                if is_unfinished(item["name"], tag)
-            ]
+            parts = [part for page in all_pages(fetch, f"gs://{directory}") for part in page.entries]
         for start in range(0, len(parts), MOST_PER_BATCH):
             delete_generations(self._client, parts[start : start + MOST_PER_BATCH])
-
-    def _items(self, bucket: str, query: dict[str, str]) -> Iterator[Resource]:
-        listing = self._list(bucket, _OBJECTS, query)
-        yield from listing.get("items", ())
-        while (token := listing.get("nextPageToken")) and token != query.get("pageToken"):
-            query = query | {"pageToken": token}
-            listing = self._list(bucket, _OBJECTS, query)
-            yield from listing.get("items", ())
 
     def _object_page(self, bucket: str, key: str, query: dict[str, str], recursive: bool) -> Page:
         has_folders = self._buckets.is_hierarchical(f"{bucket}/{key}")

@@ -19,8 +19,9 @@ from google.oauth2 import service_account
 from warmfs.clock import Clock
 from warmfs.errors import CredentialsError, bad_credentials
 from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.signing import Signer
 from warmfs.stores.gcs.sources import describe_source, is_access_token, read_key_file
-from warmfs.stores.http.refusals import one_line
+from warmfs.stores.http.echoes import without_secrets
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
 
@@ -53,6 +54,9 @@ class Identity:
     def describe(self) -> str | None:
         return self._source if self._credentials else describe_source(self._options.token)
 
+    def secrets(self) -> list[str]:
+        return [self._tokens.last]
+
     def reject(self, headers: Mapping[str, str]) -> None:
         self._may_search = True
         self._tokens.reject(headers.get("Authorization", "").removeprefix("Bearer "))
@@ -62,15 +66,20 @@ class Identity:
             self._tokens.current(url)
         return self._options.project or self._found_project
 
-    def signer(self, url: str) -> Any:
-        """Credentials that can sign, or None for one who has none at all."""
+    def signer(self, url: str) -> Signer | None:
+        """None for one who has no credentials at all."""
         with _explaining(url) as request:
             credentials = self._credentials or self._load(request)
         if isinstance(credentials, AnonymousCredentials | None):
             return None
         if not hasattr(credentials, "sign_bytes"):
             raise bad_credentials(url, "Signing a URL needs a service account's key; pass its file as token=")
-        return credentials
+
+        def sign(statement: bytes) -> bytes:
+            with _explaining(url):  # Impersonated credentials ask a service.
+                return bytes(credentials.sign_bytes(statement))
+
+        return Signer(credentials.signer_email, sign)
 
     def _fetch(self, url: str) -> Token:
         with _explaining(url) as request:
@@ -140,8 +149,8 @@ def _explaining(url: str) -> Iterator[Request]:
     with requests.Session() as session:
         try:
             yield Request(session)
-        except (GoogleAuthError, OSError, ValueError) as error:
-            cause = one_line(
+        except Exception as error:  # google-auth takes the form of a token service's reply on trust.
+            cause = without_secrets(
                 str(error.args[0] if isinstance(error, GoogleAuthError) and error.args else error)
             )
             if isinstance(error, TransportError) or getattr(error, "retryable", False):

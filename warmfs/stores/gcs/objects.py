@@ -10,9 +10,12 @@ from warmfs.errors import os_error
 from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
 from warmfs.stores.buckets import WRITE_ID, guessed_type, split_name, whole_seconds
 from warmfs.stores.gcs import checksums
-from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, object_path
-from warmfs.stores.http.refusals import as_os_errors, commit
-from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
+from warmfs.stores.gcs.client import Client, Request, bucket_path, object_path
+from warmfs.stores.gcs.resources import Resource, require_object
+from warmfs.stores.http.refusals import commit
+
+LONGEST_NAME_BYTES = 1024
+QUERY_FIELDS = ("kmsKeyName", "predefinedAcl")
 
 _KEPT_FIELDS = (
     "cacheControl",
@@ -23,7 +26,6 @@ _KEPT_FIELDS = (
     "customTime",
     "metadata",
 )
-_QUERY_FIELDS = ("kmsKeyName", "predefinedAcl")
 
 
 class Description(NamedTuple):
@@ -35,9 +37,8 @@ class Description(NamedTuple):
     @classmethod
     def of(cls, client: Client, draft: Draft, like: Resource | None = None) -> "Description":
         kept = {name: value for name, value in (like or {}).items() if name in _KEPT_FIELDS}
-        if (
-            "metadata" in kept
-        ):  # Google's testbench notes checksums there, and would hold the new bytes to them.
+        if "metadata" in kept:
+            # Google's testbench notes checksums there, and would hold the new bytes to them.
             kept["metadata"] = {n: v for n, v in kept["metadata"].items() if not n.startswith("x_emulator_")}
         if like and "kmsKeyName" in like:
             kept["kmsKeyName"] = like["kmsKeyName"].partition("/cryptoKeyVersions/")[0]
@@ -50,7 +51,7 @@ class Description(NamedTuple):
         }
         if draft.condition:
             fields["metadata"] = fields.get("metadata", {}) | {WRITE_ID: uuid.uuid4().hex}
-        protection = {name: fields.pop(name) for name in _QUERY_FIELDS if name in fields}
+        protection = {name: fields.pop(name) for name in QUERY_FIELDS if name in fields}
         return cls(fields, protection)
 
     def with_checksum(self, checksum: int) -> Resource:
@@ -108,10 +109,10 @@ def commit_object(client: Client, draft: Draft, request: Request, expected: Reso
     def has_landed() -> bool:
         made.update(client.call(describe_request(draft.name)))
         own_id, found_id = (resource.get("metadata", {}).get(WRITE_ID) for resource in (expected, made))
-        return bool(made.get("crc32c") == expected["crc32c"] and own_id == found_id)
+        return bool("generation" in made and made.get("crc32c") == expected["crc32c"] and own_id == found_id)
 
     retries = client.retries(request.method, draft.name)
-    commit(draft, retries, lambda: made.update(client.call_once(request)), has_landed)
+    commit(draft, retries, lambda: made.update(require_object(client.call_once(request))), has_landed)
     check_stored(draft.name, made, expected["crc32c"])
     return made
 
@@ -121,42 +122,3 @@ def check_stored(name: str, made: Resource, checksum: str) -> None:
         raise os_error(
             errno.EIO, f"gs://{name}", "The server stored other bytes than were sent; write it again"
         )
-
-
-def rewrite(client: Client, source: Entry, plain_name: str, draft: Draft) -> None:
-    """Across locations or classes this takes several calls, and the object appears with the last."""
-    defaults = client.options.attributes
-    query = {"sourceGeneration": source.version}
-    query |= {
-        f"destination{name[0].upper()}{name[1:]}": defaults[name]
-        for name in _QUERY_FIELDS
-        if name in defaults
-    }
-    original: Resource = {}
-    document: Resource = {}  # An empty one keeps the source's metadata.
-    if draft.condition:
-        with as_os_errors(source.name, pinned=source.name):
-            original = client.call(describe_request(plain_name, source.version))
-        document = Description.of(client, draft, original).resource
-    path = f"{object_path(plain_name)}/rewriteTo{object_path(draft.name).removeprefix('/storage/v1')}"
-    query |= condition_query(draft.condition)
-    retries = client.retries("Copying", draft.name)
-
-    def advance() -> None:
-        while True:
-            request = Request(
-                "POST", draft.name, path, query, document=document, silence=SLOW_OPERATION_SECONDS
-            )
-            progress = client.call_once(request)
-            if progress.get("done"):
-                return
-            if not progress.get("rewriteToken"):
-                raise os_error(errno.EIO, f"gs://{draft.name}", "The copy is unfinished and cannot go on")
-            query["rewriteToken"] = progress["rewriteToken"]
-            retries.note_progress()
-
-    def has_landed() -> bool:
-        found = client.call(describe_request(draft.name)).get("metadata", {})
-        return bool(document and found.get(WRITE_ID) == document["metadata"][WRITE_ID])
-
-    commit(draft, retries, advance, has_landed, source=source.name)

@@ -1,14 +1,19 @@
 """What GCS's error replies mean."""
 
 import errno
-import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmfs.errors import bad_credentials
-from warmfs.stores.http.refusals import Refusal, one_line
+from warmfs.stores.gcs import resources
+from warmfs.stores.http.echoes import without_secrets
+from warmfs.stores.http.refusals import Refusal
 
 _CHECKSUM_MISMATCH = re.compile(r"\b(crc32c|md5|md5hash|checksum)\b.*(match|validation)", re.IGNORECASE)
+_THROTTLING = ("rateLimitExceeded", "userRateLimitExceeded")  # Google's APIs send these with 403 too.
+# A policy refuses with 412, and what is gone is an upload or a rewrite, never an object.
+_ERRNO_BY_STATUS = {410: errno.EIO, 412: errno.EACCES, 413: errno.EFBIG}
 
 
 @dataclass(frozen=True)
@@ -16,13 +21,19 @@ class GcsRefusal(Refusal):
     prefix = "gs://"
 
     @classmethod
-    def read(cls, status: int, body: bytes) -> "GcsRefusal":
+    def read(cls, status: int, body: bytes, secrets: Sequence[str]) -> "GcsRefusal":
         try:
-            error = json.loads(body)["error"]
-            reason = (error.get("errors") or [{}])[0].get("reason", "")
-            return cls(status, one_line(reason), one_line(error.get("message", "")))
-        except (ValueError, LookupError, TypeError, AttributeError):  # A download's errors are plain text.
-            return cls(status, "", one_line(body.decode(errors="replace")))
+            error = (resources.parse(body) or {})["error"]
+            reason, message = (error.get("errors") or [{}])[0].get("reason", ""), error.get("message", "")
+            return cls(status, without_secrets(reason, secrets), without_secrets(message, secrets))
+        except (LookupError, TypeError, AttributeError):  # A download's errors are plain text.
+            return cls(status, "", without_secrets(body.decode(errors="replace"), secrets))
+
+    @property
+    def is_transient(self) -> bool:
+        # The same status and reason also say that a bucket exists or is not empty.
+        is_collision = self.status == 409 and "edited during the operation" in self.message
+        return super().is_transient or self.code in _THROTTLING or is_collision
 
     @property
     def is_damaged_in_transit(self) -> bool:
@@ -51,4 +62,4 @@ class GcsRefusal(Refusal):
             return self.error(name, errno.ENOTEMPTY if "not empty" in self.message else errno.EEXIST)
         if "requester pays" in self.message.lower():
             return self.error(name, errno.EACCES, "pass requester_pays=True and project=")
-        return self.error(name, errno.EACCES if self.status == 412 else None)
+        return self.error(name, _ERRNO_BY_STATUS.get(self.status))

@@ -8,8 +8,9 @@ from warmfs.errors import os_error
 from warmfs.options import KIB
 from warmfs.stores.base import Draft, Store, condition_failed
 from warmfs.stores.gcs import checksums
-from warmfs.stores.gcs.client import Client, Request, Resource, bucket_path, to_resource
+from warmfs.stores.gcs.client import Client, Request, bucket_path
 from warmfs.stores.gcs.objects import Description, check_stored, condition_query
+from warmfs.stores.gcs.resources import Resource, malformed, require_object
 from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.sequential import SequentialUpload
@@ -17,6 +18,7 @@ from warmfs.stores.sequential import SequentialUpload
 _ALIGNMENT = 256 * KIB
 _CONTINUE = 308
 _CANCELLED = 499
+_SESSION = re.compile(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/[!-~]*", re.ASCII)
 
 
 class ResumableUpload(SequentialUpload):
@@ -47,9 +49,9 @@ class ResumableUpload(SequentialUpload):
         request = Request("POST", name, f"/upload{bucket_path(name)}/o", query, document=resource)
         reply = self._client.open_once(request)
         reply.read_all()
-        self._session = reply.headers.get("Location", "")
-        if not self._session.startswith(("http://", "https://")):
-            raise Transient("the reply names no upload session; is the endpoint a GCS API?", attempts=1)
+        if not _SESSION.fullmatch(session := reply.headers.get("Location", "")):
+            raise malformed("names no upload session")
+        self._session = session
 
     def _append(self, data: memoryview) -> None:
         self._checksum = checksums.crc32c(data, self._checksum)
@@ -74,9 +76,12 @@ class ResumableUpload(SequentialUpload):
             reply = self._client.open_once(request, also=(_CONTINUE,))
             content = reply.read_all()
             if reply.status != _CONTINUE:
-                made.update(to_resource(content))
+                made.update(require_object(self._client.to_resource(request, content)))
+                if not final_headers:
+                    cause = "The server ended the upload early, and may hold part of it; write it again"
+                    raise os_error(errno.EIO, f"gs://{self._draft.name}", cause)
                 return
-            kept = re.fullmatch(r"bytes=0-(\d+)", reply.headers.get("Range", ""))
+            kept = re.fullmatch(r"bytes=0-([0-9]{1,19})", reply.headers.get("Range", ""))
             self._kept = int(kept[1]) + 1 if kept else 0
             if not start <= self._kept <= end:
                 raise Transient("the upload session has lost bytes that it had confirmed", attempts=1)

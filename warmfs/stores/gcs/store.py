@@ -6,16 +6,17 @@ from warmfs.errors import os_error
 from warmfs.options import GIB, Options
 from warmfs.stats import Stats
 from warmfs.stores.base import Draft, Entry, Limits, Page, Upload
-from warmfs.stores.buckets import BucketStore, whole_seconds
+from warmfs.stores.buckets import BucketStore, split_name, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets, is_cold
 from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path
-from warmfs.stores.gcs.composing import ComposedUpload
+from warmfs.stores.gcs.composing import ComposedUpload, has_room_for_parts
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_objects
 from warmfs.stores.gcs.directories import Directories
-from warmfs.stores.gcs.objects import describe_request, put_object, rewrite, to_entry
+from warmfs.stores.gcs.objects import LONGEST_NAME_BYTES, describe_request, put_object, to_entry
 from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.reading import request_range
 from warmfs.stores.gcs.resumable import ResumableUpload
+from warmfs.stores.gcs.rewriting import rewrite
 from warmfs.stores.gcs.signing import signed_url
 from warmfs.stores.http.download import Body
 from warmfs.stores.http.refusals import as_os_errors
@@ -51,6 +52,8 @@ class GcsStore(BucketStore):
         super().check_writable(name)
         if "\r" in name or "\n" in name:
             raise os_error(errno.EINVAL, self.url(name), "GCS allows no line break in a name")
+        if len(split_name(name)[1].encode()) > LONGEST_NAME_BYTES:
+            raise os_error(errno.ENAMETOOLONG, self.url(name), "GCS allows 1,024 bytes of UTF-8 in a name")
 
     def sweep(self, directory: Entry, tag: str = "") -> None:
         if directory.holds_drafts:
@@ -66,9 +69,13 @@ class GcsStore(BucketStore):
 
     def _sign(self, name: str, version_id: str, seconds: int) -> str:
         client = self._client
-        signer = client.retries("Signing", name).run(lambda: client.identity.signer(self.url(name)))
         query = client.billing(name) | ({"generation": version_id} if version_id else {})
-        return signed_url(client.options.endpoint_url, name, query, signer, seconds)
+
+        def attempt() -> str:
+            signer = client.identity.signer(self.url(name))
+            return signed_url(client.options.endpoint_url, name, query, signer, seconds)
+
+        return client.retries("Signing", name).run(attempt)
 
     def _list_buckets(self, prefix: str, token: str | None) -> Page:
         query = {"project": self._client.project("", "Listing buckets")} | (
@@ -99,7 +106,7 @@ class GcsStore(BucketStore):
                 base = self._client.call(describe_request(like.name, like.version))
         # An object under a customer's own key does not show its checksum.
         can_join = base is None or ("crc32c" in base and not is_cold(base))
-        if can_join and self._buckets.suits_composing(draft.name):
+        if can_join and has_room_for_parts(draft.name) and self._buckets.suits_composing(draft.name):
             return ComposedUpload(self._client, draft, base)
         return ResumableUpload(self, self._client, draft, base)
 
@@ -117,13 +124,15 @@ class GcsStore(BucketStore):
         is_arbitrary = client.options.is_emulated and not client.options.project
         query = {"project": "emulated" if is_arbitrary else client.project(bucket, "Creating a bucket")}
         self._buckets.forget(bucket)
-        with as_os_errors(bucket):
-            client.call(Request("POST", bucket, BUCKETS, query, document={"name": bucket} | location))
+        request = Request("POST", bucket, BUCKETS, query, document={"name": bucket} | location)
+        with as_os_errors(bucket):  # A name that another project has taken is refused with 409 too.
+            client.call_for_effect(request, lambda refusal: "already own" in refusal.message)
 
     def _remove_bucket(self, bucket: str) -> None:
         self._buckets.forget(bucket)
+        request = Request("DELETE", bucket, bucket_path(bucket))
         with as_os_errors(bucket):
-            self._client.call(Request("DELETE", bucket, bucket_path(bucket)))
+            self._client.call_for_effect(request, lambda refusal: refusal.status == 404)
 
     def _mark_directory(self, name: str) -> None:
         self.check_writable(name + "/")

@@ -1,6 +1,5 @@
 """Many bodiless calls in one multipart/mixed request, as GCS and Azure take them."""
 
-import email
 import re
 import uuid
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,9 @@ from typing import NamedTuple
 
 from warmfs.stores.http.retries import Transient
 
-_REPLY = re.compile(rb"\s*HTTP/1\.[01] (\d{3})[^\n]*\n(.*)", re.DOTALL)
+_BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
+_BLANK_LINE = re.compile(rb"\r?\n\r?\n")
+_STATUS = re.compile(r"HTTP/1\.[01] ([2-5][0-9]{2})\b")
 
 
 class Call(NamedTuple):
@@ -37,22 +38,31 @@ def encode(calls: Sequence[Call]) -> tuple[str, memoryview]:
 
 def decode(content_type: str, body: bytes, count: int) -> list[Result]:
     """One result for each call, in the order of the calls."""
-    message = email.message_from_bytes(f"Content-Type: {content_type}\r\n\r\n".encode() + body)
+    boundary = _BOUNDARY.search(content_type)
+    parts = body.split(f"--{boundary[1]}".encode())[1:-1] if boundary else []
     results = {}
-    for position, part in enumerate(list(message.walk())[1:]):
-        payload = part.get_payload(decode=True)
-        if isinstance(payload, bytes) and (reply := _REPLY.fullmatch(payload)):
-            inner = email.message_from_bytes(reply[2])
+    for position, part in enumerate(parts):
+        _, wrapping, message = _split(part)
+        status_line, headers, content = _split(message.lstrip())
+        if status := _STATUS.match(status_line):
             # Google answers the id 3 with `response-3`.
-            index = re.search(r"\d+", part.get("Content-ID", ""))
-            content = inner.get_payload(decode=True)
-            results[int(index[0]) if index else position] = Result(
-                int(reply[1]),
-                {name.lower(): value for name, value in inner.items()},
-                content if isinstance(content, bytes) else b"",
-            )
-    if len(results) == 1 and count > 1 and (only := next(iter(results.values()))).status >= 400:
-        return [only] * count  # Azure's way to refuse the batch as a whole.
+            index = re.search("[0-9]{1,9}", wrapping.get("content-id", ""))
+            results[int(index[0]) if index else position] = Result(int(status[1]), headers, content.strip())
+    if len(results) == 1 and count > 1 and _is_about_all(only := next(iter(results.values()))):
+        return [only] * count
     if results.keys() != set(range(count)):
         raise Transient(f"the reply to a batch of {count} holds {len(results)} results", attempts=4)
     return [results[index] for index in range(count)]
+
+
+def _is_about_all(only: Result) -> bool:
+    """Azure refuses a whole batch with one result. That one object is missing says nothing of the others."""
+    return only.status in (400, 401, 403) or only.status >= 500
+
+
+def _split(message: bytes) -> tuple[str, dict[str, str], bytes]:
+    """The first line, the headers and the body. The `email` package would follow nested parts without end."""
+    head, *body = _BLANK_LINE.split(message, maxsplit=1)
+    first, *lines = head.decode("latin-1").split("\n")
+    fields = (line.partition(":") for line in lines)
+    return first, {name.lower(): value.strip() for name, _, value in fields if value}, b"".join(body)

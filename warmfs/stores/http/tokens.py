@@ -1,6 +1,7 @@
 """A bearer token, renewed before it expires and when the server rejects it."""
 
 import math
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from warmfs import forks
 from warmfs.clock import Clock
-from warmfs.errors import logger
+from warmfs.errors import bad_credentials, logger
 from warmfs.stores.http.retries import Transient
 
 _MARGIN_SECONDS = 200  # Less than the vendors' libraries allow, or they would hand back the same token.
@@ -41,6 +42,11 @@ class Tokens:
                     self._renew(url)
         return self._value
 
+    @property
+    def last(self) -> str:
+        """The token that is held, whether or not it still works."""
+        return self._value
+
     def reject(self, value: str) -> None:
         if value == self._value:  # Otherwise another thread has seen to it.
             self._renew_at = self._void_at = -math.inf
@@ -56,6 +62,9 @@ class Tokens:
             if self._value:  # The issuer has answered before, so this is an outage and no mistake.
                 failure.attempts = None
             raise
+        value = token.value.strip()  # One that a command printed ends in a line break.
+        if not re.fullmatch("[!-~]*", value):
+            raise bad_credentials(url, "The access token is not one word of ASCII; check what supplies it")
         life, now = token.expires_at - time.time(), self._clock.now_seconds()
-        self._value = token.value
+        self._value = value
         self._renew_at, self._void_at = now + max(life - _MARGIN_SECONDS, life / 2), now + life
