@@ -6,7 +6,7 @@ import itertools
 import sys
 
 import warmfs
-from tests.helpers import random_bytes
+from tests.helpers import random_bytes, withhold_threads
 from warmfs.stores.http.slots import Slots
 
 
@@ -60,7 +60,7 @@ def test_a_write_is_whole_or_absent_and_leaves_no_part(tmp_path):
 def test_no_block_that_was_being_read_ahead_stays_pending(make_fs, root):
     fs, data = make_fs(cache_bytes=256, cache_block_size=16, cache_max_age="inf"), random_bytes(64)
     fs.pipe(f"{root}/a", data)
-    fs._backend.workers.limit = 0  # The reader has to run its own read-ahead.
+    withhold_threads(fs)  # The reader has to run its own read-ahead.
 
     def work():
         with fs.open(f"{root}/a") as file:

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import warmfs
-from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python, start_fork
+from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python, start_fork, withhold_threads
 from warmfs.filesystems import parts, unclosed
 from warmfs.filesystems.parts import PartSizes
 from warmfs.stores import memory
@@ -82,7 +82,7 @@ def test_upload_buffers_are_bounded_and_reused(make_fs, root, monkeypatch):
     )
     monkeypatch.setattr(memory._Upload, "put_part", lambda *_: None)
     fs = make_fs(cache_bytes=0)
-    fs._backend.workers.limit = 0  # Nothing is sent until the writer has to make room.
+    withhold_threads(fs)  # Nothing is sent until the writer has to make room.
     with fs.open(f"{root}/a", "wb") as file:
         for _ in range(256):
             file.write(bytes(MIB))

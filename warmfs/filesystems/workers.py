@@ -104,12 +104,16 @@ class Workers:
     """Threads start when needed, and end when idle or when this is collected."""
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
+        self._limit = limit
         self.after_fork()
         forks.reset_in_children(self)
 
+    @property
+    def limit(self) -> int:
+        return self._limit
+
     def after_fork(self) -> None:
-        self._crew = _Crew(self.limit)
+        self._crew = _Crew(self._limit)
 
     def __del__(self) -> None:
         if hasattr(self, "_crew"):  # Not if Ctrl-C cut its making short.
