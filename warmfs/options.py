@@ -233,6 +233,7 @@ _VARIABLE_PARSERS: dict[str, Parser] = {
     "metadata_ttl": parse_seconds,
     "max_concurrency": _concurrency,
     "part_size": _size,
+    "verify_downloads": parse_flag,
 }
 OPTION_PARSERS = _VARIABLE_PARSERS | {"clock": _clock}
 
@@ -250,6 +251,7 @@ class Options:
     metadata_ttl: float = 0
     max_concurrency: int = 32
     part_size: int | None = None
+    verify_downloads: bool = True
     clock: Clock = SYSTEM_CLOCK
 
     @classmethod

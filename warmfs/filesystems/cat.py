@@ -11,6 +11,7 @@ from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.streams import Stream
+from warmfs.stores.verifying import DamagedDownload
 
 T = TypeVar("T")
 
@@ -18,9 +19,9 @@ _RESTARTS = 2
 
 
 def restarting(read: Callable[[], T]) -> T:
-    """Start over if the object changes. For calls that have handed nothing to the user yet."""
+    """Start over if the object changes or arrives damaged. For calls that have handed over nothing yet."""
     for _ in range(_RESTARTS):
-        with contextlib.suppress(ObjectChangedError):
+        with contextlib.suppress(ObjectChangedError, DamagedDownload):
             return read()
     return read()
 

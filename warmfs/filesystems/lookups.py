@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 from warmfs import forks
 from warmfs.cache.blocks import Block, FileKey
+from warmfs.cancellation import wait_for
 from warmfs.errors import os_error
+from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, filled_bytes
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import FirstRequest
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
+from warmfs.stores.verifying import Check
 
 Source = ObjectVersion | Stream
 
@@ -56,15 +59,20 @@ class Lookups:
     def read(self, name: str, span: slice) -> tuple[Source, bytes]:
         """The current version, and that slice of it."""
         with self._look_up(name, lambda known: self._first_range(known, span)) as found:
-            source, opened, on_claimed = found
-            if isinstance(source, ObjectVersion):
-                start, end, _ = span.indices(source.entry.size)
-                if end <= start:
-                    return source, b""
-                return source, filled_bytes(
-                    end - start, lambda view: source.read_into(start, view, 0, opened, on_claimed)
-                )
-        return source, source.read_span(span)
+            if isinstance(found.source, ObjectVersion):
+                return found.source, _read_found(found.source, found, span)
+        return found.source, found.source.read_span(span)
+
+    def read_head(self, name: str, size: int) -> tuple[Source, bytes, Check | None]:
+        """For a caller who will read the rest too. If that is due a check, it is the caller's to feed."""
+        span = slice(0, size)
+        with self._look_up(name, lambda known: self._first_range(known, span)) as found:
+            if isinstance(source := found.source, ObjectVersion):
+                is_due = source.entry.size > size and checking.is_due(source)
+                head = _read_found(source, found, span)
+        if isinstance(source, Stream):
+            return source, source.read_span(span), None
+        return source, head, checking.start_check(source) if is_due else None
 
     @contextlib.contextmanager
     def for_keeping(self, name: str) -> Iterator[_Found]:
@@ -165,7 +173,7 @@ class Lookups:
         cleanup.callback(end_turn)
         if (current := self._asking.setdefault(key, mine)) is mine:
             return end_turn
-        current.wait()
+        wait_for(current.wait)
         return None
 
     def _source_of(self, entry: Entry, known: FileKey | None, opened: Download | None) -> Source:
@@ -176,6 +184,17 @@ class Lookups:
         if known and known != source.key:
             self._pool.drop(known.name)
         return source
+
+
+def _read_found(source: ObjectVersion, found: _Found, span: slice) -> bytes:
+    start, end, _ = span.indices(source.entry.size)
+
+    def fill(view: memoryview) -> None:
+        source.read_into(start, view, 0, found.opened, found.on_claimed)
+
+    if end - start == source.entry.size and checking.is_due(source):
+        return filled_bytes(end, lambda view: checking.fill_checked(source, view, lambda: fill(view)))
+    return filled_bytes(end - start, fill) if start < end else b""
 
 
 def _if_shared(known: FileKey | None) -> FileKey | None:

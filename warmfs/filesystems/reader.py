@@ -7,11 +7,13 @@ from typing import Any
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import object_changed, os_error
+from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.ranges import ObjectVersion
+from warmfs.filesystems.ranges import ObjectVersion, filled_bytes
 from warmfs.filesystems.readahead import ReadAhead
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import Entry, is_changed
+from warmfs.stores.verifying import DamagedDownload
 
 _LINE_BUFFER_BYTES = 16 * KIB
 
@@ -64,6 +66,8 @@ class Reader(Described, io.BufferedIOBase):
         self._is_ready = verified  # Open, and known to be allowed the cached blocks of its version.
         self._lines_start = 0
         self._lines = b""
+        self._is_unread = True
+        self._check: checking.StreamCheck | None = None
 
     def readable(self) -> bool:
         self._check_open()
@@ -119,8 +123,13 @@ class Reader(Described, io.BufferedIOBase):
             if self.cache is not None:
                 view[: end - start] = self._read(start, end)
                 return end - start
+            if self._is_unread and self._begin(start, end):
+                checking.read_whole(self._source, view[:end])
+                return end
             self._ahead.observe(start, end)
             self._source.read_into(start, view[: end - start], self._ahead.streak)
+            if self._check:
+                self._follow(start, view[: end - start])
         except BaseException:
             self._position = start
             raise
@@ -176,11 +185,32 @@ class Reader(Described, io.BufferedIOBase):
     def _read(self, start: int, end: int) -> bytes:
         if self.cache is not None:
             return bytes(self.cache._fetch(start, end))
+        if self._is_unread and self._begin(start, end):
+            return filled_bytes(end, lambda view: checking.read_whole(self._source, view))
         self._ahead.observe(start, end)
         data = self._source.read(start, end, self._ahead.streak)
         if end - start > self._block_size:
             self._ahead.after_large_read()
+        if self._check:
+            self._follow(start, data)
         return data
+
+    def _begin(self, start: int, end: int) -> bool:
+        """Decide how the file's bytes will be checked. True if this first read is to check them all."""
+        self._is_unread = False
+        if end - start == self.size:
+            return checking.is_due(self._source)
+        self._check = None if start else checking.stream_check(self._source)
+        return False
+
+    def _follow(self, start: int, data: bytes | memoryview) -> None:
+        check, self._check = self._check, None  # Of threads that share the file, one at a time has it.
+        try:
+            if check and check.follow(start, data):
+                self._check = check
+        except DamagedDownload:
+            self._check = check
+            raise
 
     def _check_open(self) -> None:
         if self.closed:

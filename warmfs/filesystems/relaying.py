@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.checking import finish_check
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.parts import PartSizes, PartUpload
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.ranges import ObjectVersion
 from warmfs.filesystems.streams import Stream
 from warmfs.stores.base import Draft, Entry, Store
+from warmfs.stores.verifying import Check
 
 
 class Outlet(NamedTuple):
@@ -24,7 +26,7 @@ def relay(lookups: Lookups, name: str, outlet: Outlet, draft: Draft, progress: P
     store, backend, part_size = outlet
 
     def attempt() -> Entry:
-        source, head = lookups.read(name, slice(0, PartSizes(store.limits, part_size, None).size(1)))
+        source, head, check = lookups.read_head(name, PartSizes(store.limits, part_size, None).size(1))
         size = source.size if isinstance(source, Stream) else source.entry.size
         progress.set_size(size)
         progress.start_over()
@@ -36,24 +38,33 @@ def relay(lookups: Lookups, name: str, outlet: Outlet, draft: Draft, progress: P
         with PartUpload(store, backend.workers, backend.part_buffers, draft, sizes, None) as parts:
             if len(head) == parts.next_size:  # A huge object needs larger parts than was assumed.
                 progress.advance(len(head))
+                if check:
+                    check.add(0, head)
                 parts.send_view(memoryview(head))
             if isinstance(source, Stream):
                 _send_in_order(source, parts, progress.advance)
             else:
-                _send_in_parallel(source, parts, progress.advance)
+                _send_in_parallel(source, parts, check, progress.advance)
             parts.complete()
         return source.entry._replace(size=parts.offset)
 
     return restarting(attempt)
 
 
-def _send_in_parallel(source: ObjectVersion, parts: PartUpload, count: Callable[[int], None]) -> None:
+def _send_in_parallel(
+    source: ObjectVersion, parts: PartUpload, check: Check | None, count: Callable[[int], None]
+) -> None:
     def fill(offset: int, view: memoryview) -> None:
         source.read_into(offset, view, streak=offset)
+        if check:
+            check.add(offset, view)
         count(len(view))
 
     while (left := source.entry.size - parts.offset) > 0:
         parts.send_buffer(parts.next_buffer(), min(parts.next_size, left), fill)
+    if check:
+        parts.drain()
+        finish_check(source, check)
 
 
 def _send_in_order(source: Stream, parts: PartUpload, count: Callable[[int], None]) -> None:

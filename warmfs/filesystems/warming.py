@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from warmfs.buffers import allocate
 from warmfs.errors import logger, os_error
+from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.lookups import Lookups, Source
@@ -72,16 +73,21 @@ def warm(source: Source, opened: Download | None, most: int, count: Count) -> bo
     if isinstance(source, Stream):
         return _warm_stream(source, most, count)
     end = min(source.entry.size, most)
-    if source.disk:
-        return _warm_disk(source, opened, end, count) and end == source.entry.size
+    is_due = end == source.entry.size and checking.is_due(source)
+    is_kept = (_warm_disk if source.disk else _warm_ram)(source, opened, end, count)
+    if is_kept and is_due:
+        checking.check_cached(source)
+    return is_kept and end == source.entry.size
 
+
+def _warm_ram(source: ObjectVersion, opened: Download | None, end: int, count: Count) -> bool:
     def read(start: int) -> None:
         view = allocate(min(REQUEST_BYTES, end - start))
         source.read_into(start, view, opened=None if start else opened)
         count(len(view))
 
     source.backend.workers.map(read, range(0, end, REQUEST_BYTES))
-    return end == source.entry.size
+    return True
 
 
 def _share_out(backend: Backend, files: list[Entry]) -> dict[str, int]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from warmfs.errors import object_changed, os_error
 from warmfs.options import GIB, MIB
+from warmfs.stores.verifying import Check
 
 UNKNOWN_SIZE = -1  # Only a streamed entry may have it.
 ENDLESS = 2**63  # The end of a range that runs to the end of the object.
@@ -136,6 +137,7 @@ class Limits:
     max_delete_batch: int = 1000
     has_conditions: bool = True  # If not, they are checked just before, and hold within one process only.
     has_listings: bool = True
+    has_checksums: bool = False  # Of some whole objects, at least.
     has_own_copy: bool = True  # If not, a copy's bytes pass through this process.
 
 
@@ -191,6 +193,13 @@ class Store(Protocol):
         With a `version`, any other raises `ObjectChangedError`. A streamed entry's download runs to the
         object's end, and may start before the range.
         """
+
+    def start_check(self, name: str, entry: Entry) -> Check | None:
+        """For all the bytes of that version, if the store has a checksum of them. It may take a request.
+
+        A download that is read whole in one call is checked without this.
+        """
+        return None
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
         """Entries whose names start with `prefix`, in any order. Any page may be empty.

@@ -1,5 +1,6 @@
 """What S3, GCS and Azure have in common: names are `bucket/key`, and a key may ask for an old version."""
 
+import contextlib
 import errno
 import functools
 import mimetypes
@@ -11,11 +12,13 @@ from typing import Any, ClassVar
 
 from warmfs.errors import os_error
 from warmfs.options import Parser, parse_all
-from warmfs.stores.base import Attributes, Download, Draft, Entry, Page, Store, Upload
+from warmfs.stores.base import Attributes, Draft, Entry, Page, Store, Upload
+from warmfs.stores.checksums import Checksum
 from warmfs.stores.http.download import Body, HttpDownload
 from warmfs.stores.http.refusals import as_os_errors
 from warmfs.stores.http.retries import Retries
 from warmfs.stores.identities import as_text
+from warmfs.stores.verifying import Check, Verifier
 
 WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
 
@@ -74,6 +77,7 @@ class BucketStore(Store):
     version_format: ClassVar[str]
     _is_version_aware: bool
     _retries: Callable[[str, str], Retries]
+    _verifier: Verifier
 
     def credentials_identity(self) -> str | None:
         # With versions, a name can mean another object, and an entry says more.
@@ -83,10 +87,15 @@ class BucketStore(Store):
     def url(self, name: str) -> str:
         return f"{self.scheme}://{name}"
 
-    def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
+    def read(self, name: str, start: int, end: int, version: str | None = None) -> HttpDownload:
         self._require_key(name, errno.ENOENT)
-        request = functools.partial(self._request_range, name)
-        return HttpDownload(request, self._retries("GET", name), self.url(name), start, end, version)
+        request, url = functools.partial(self._request_range, name), self.url(name)
+        download = HttpDownload(request, self._retries("GET", name), url, start, end, version, self._verifier)
+        self._verifier.note(url, download.entry.version, download.checksum)
+        return download
+
+    def start_check(self, name: str, entry: Entry) -> Check | None:
+        return self._verifier.start(self.url(name), self._checksum(name, entry))
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
         if "/" not in prefix:
@@ -176,6 +185,13 @@ class BucketStore(Store):
         if not split_name(name)[1]:
             cause = f"This names a bucket, not an object; use {self.scheme}://bucket/key"
             raise os_error(code, self.url(name), cause)
+
+    def _checksum(self, name: str, entry: Entry) -> Checksum | None:
+        with contextlib.suppress(KeyError):
+            return self._verifier.recall(self.url(name), entry.version)
+        with contextlib.closing(self.read(name, 0, 1, entry.version)) as download:
+            download.read_into(0, memoryview(bytearray(1)))  # Which leaves the connection fit for reuse.
+            return download.checksum
 
     def _describe_credentials(self) -> str | None:
         raise NotImplementedError

@@ -19,10 +19,13 @@ from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.writing import BlockUpload, put_blob
 from warmfs.stores.base import Draft, Entry, Limits, Page, Upload, clip
 from warmfs.stores.buckets import BucketStore, split_name
+from warmfs.stores.checksums import from_base64
 from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_version, with_prefix
+from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.pages import all_pages
+from warmfs.stores.verifying import Verifier
 
 _CONTAINER = {"restype": "container"}
 _REWRITTEN = re.compile(r"\\|\.(/|\Z)")
@@ -40,11 +43,13 @@ class AzureStore(BucketStore):
         max_whole_copy=50_000 * 4000 * MIB,
         max_copied_part=128 * MIB,
         max_delete_batch=MOST_PER_BATCH,
+        has_checksums=True,
     )
 
     def __init__(self, azure_options: AzureOptions, options: Options, stats: Stats) -> None:
         self._client = Client(azure_options, options, stats)
         self._retries = self._client.retries
+        self._verifier = Verifier(is_on=options.verify_downloads)
         self._is_version_aware = azure_options.version_aware
         self.endpoint = f"az {azure_options.endpoint}"
 
@@ -181,7 +186,12 @@ class AzureStore(BucketStore):
             if reply.status == 416:  # The range is past the end, and this reply names no version.
                 reply.read_all()
                 return Body(describe())
-        return to_body(reply, self.url(name), functools.partial(entry_of, reply.headers))
+        # The MD5 of a blob that can be changed in place is not kept up to date.
+        is_fixed = reply.headers.get("x-ms-blob-type") == "BlockBlob"
+        md5 = reply.headers.get("x-ms-blob-content-md5" if reply.status == 206 else "Content-MD5")
+        correct_status(reply)
+        checksum = from_base64("md5", md5) if is_fixed else None
+        return to_body(reply, self.url(name), functools.partial(entry_of, reply.headers), checksum)
 
     def _identified(self, entry: Entry, headers: Mapping[str, str]) -> Entry:
         return (

@@ -4,10 +4,12 @@ import errno
 
 from warmfs.errors import os_error
 from warmfs.stores.base import Entry, clip
+from warmfs.stores.checksums import Checksum, from_base64
 from warmfs.stores.gcs.client import Client, Request, object_path
 from warmfs.stores.gcs.objects import describe_request, to_entry
 from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_seconds
+from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import as_os_errors
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.transport import Reply
@@ -24,9 +26,10 @@ def request_range(
         query = {"alt": "media"} | ({"generation": generation} if generation else {})
         # Unless gzip is welcome, the server inflates an object that is stored so, and ignores the range.
         headers = {"Range": range_header(start, end), "Accept-Encoding": "gzip"}
-        return client.open_once(
-            Request("GET", name, f"/download{object_path(plain_name)}", query, headers), also=(416,)
-        )
+        request = Request("GET", name, f"/download{object_path(plain_name)}", query, headers)
+        reply = client.open_once(request, also=(416,))
+        correct_status(reply)
+        return reply
 
     def describe() -> Entry:
         return to_entry(name, client.call_once(describe_request(plain_name, generation)))
@@ -37,7 +40,7 @@ def request_range(
             reply.read_all()
             return Body(describe())
         if _GENERATION in reply.headers:
-            return to_body(reply, f"gs://{name}", lambda size: _entry(name, size, reply))
+            return to_body(reply, f"gs://{name}", lambda size: _entry(name, size, reply), _checksum(reply))
         # Some emulators leave it out. A stat before the bytes and one after them do as well.
         reply.close()
         before = describe()
@@ -48,6 +51,14 @@ def request_range(
         if describe().version != before.version:
             raise Transient("the object changed while it was being read")
         return to_body(reply, f"gs://{name}", lambda _: before)
+
+
+def _checksum(reply: Reply) -> Checksum | None:
+    """That of all the stored bytes, whatever the range."""
+    stated = dict(
+        each.strip().partition("=")[::2] for each in reply.headers.get("x-goog-hash", "").split(",")
+    )
+    return from_base64("crc32c", stated.get("crc32c")) or from_base64("md5", stated.get("md5"))
 
 
 def _entry(name: str, size: int, reply: Reply) -> Entry:

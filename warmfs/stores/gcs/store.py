@@ -21,6 +21,7 @@ from warmfs.stores.gcs.signing import signed_url
 from warmfs.stores.http.download import Body
 from warmfs.stores.http.refusals import as_os_errors
 from warmfs.stores.identities import as_text
+from warmfs.stores.verifying import Verifier
 
 _LARGEST_OBJECT = 5 * 1024 * GIB
 
@@ -30,7 +31,10 @@ class GcsStore(BucketStore):
     version_suffix = re.compile(r"(?:#|\?generation=)([0-9]+)\Z")
     version_format = "#{}"
     limits = Limits(
-        max_whole_copy=_LARGEST_OBJECT, max_copied_part=_LARGEST_OBJECT, max_delete_batch=MOST_PER_BATCH
+        max_whole_copy=_LARGEST_OBJECT,
+        max_copied_part=_LARGEST_OBJECT,
+        max_delete_batch=MOST_PER_BATCH,
+        has_checksums=True,
     )
 
     def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
@@ -38,6 +42,7 @@ class GcsStore(BucketStore):
         self._buckets = Buckets(self._client)
         self._directories = Directories(self._client, self._buckets)
         self._retries = self._client.retries
+        self._verifier = Verifier(is_on=options.verify_downloads)
         self._is_version_aware = gcs_options.version_aware
         self.endpoint = f"gs {gcs_options.endpoint_url}"
 

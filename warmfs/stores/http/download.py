@@ -11,10 +11,13 @@ from warmfs.cancellation import raise_if_cancelled
 from warmfs.errors import object_changed, os_error
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, clip, is_changed, is_private
+from warmfs.stores.checksums import Checksum
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply, body_cut_short
+from warmfs.stores.verifying import DamagedDownload, Verifier
 
 _SLOWEST_BYTES_PER_SECOND = 8 * KIB  # Going on over another connection loses nothing.
+_ATTEMPTS_IF_DAMAGED = 8
 _CONTENT_RANGE = re.compile(r"bytes (-?\d+)-(\d+)/(\d+|\*)")
 
 
@@ -24,6 +27,7 @@ class Body(NamedTuple):
     entry: Entry
     reply: Reply | None = None
     start: int = 0
+    checksum: Checksum | None = None  # Of the whole object.
 
 
 def range_header(start: int, end: int) -> str:
@@ -32,14 +36,16 @@ def range_header(start: int, end: int) -> str:
     return f"bytes={start}-{end - 1 if end < ENDLESS else ''}"
 
 
-def to_body(reply: Reply, url: str, describe: Callable[[int], Entry]) -> Body:
+def to_body(
+    reply: Reply, url: str, describe: Callable[[int], Entry], checksum: Checksum | None = None
+) -> Body:
     """`describe(size)` makes the entry. A server may have ignored `Range`, or not know the size."""
     try:
         start, size = _locate(reply, url)
         entry = describe(size)
         if entry.size == UNKNOWN_SIZE and not entry.is_streamed:
             raise os_error(errno.EIO, url, "The server's reply does not say how large the object is")
-        return Body(entry, reply, start)
+        return Body(entry, reply, start, checksum)
     except BaseException:
         reply.close()
         raise
@@ -69,7 +75,10 @@ class HttpDownload:
         start: int,
         end: int,
         version: str | None,
+        verifier: Verifier | None = None,
     ) -> None:
+        self._verifier = verifier
+        self.checksum: Checksum | None = None
         self._request = request
         self._retries = retries
         self._url = url
@@ -87,6 +96,30 @@ class HttpDownload:
         self._checksum = self._reply_checksum = 0
 
     def read_into(self, offset: int, target: memoryview) -> None:
+        """All of an object in one call is checked here, so that it never reaches a cache damaged."""
+        is_whole = not offset and 0 < self.entry.size <= min(len(target), self.end)
+        for attempts_left in reversed(range(_ATTEMPTS_IF_DAMAGED)):
+            self._fill(offset, target)
+            if not (
+                is_whole and self._verifier and (check := self._verifier.start(self._url, self.checksum))
+            ):
+                return
+            self.close()  # Hashing needs no request slot.
+            try:
+                check.add(0, target[: self.entry.size])
+                check.finish()
+                return
+            except DamagedDownload as damage:
+                if not attempts_left:
+                    raise OSError(*damage.args, self._url) from None  # Of a kind that nobody tries again.
+                self._retries.back_off(Transient(str(damage.strerror)))
+
+    def close(self) -> None:
+        reply, self._reply = self._reply, None
+        if reply:
+            reply.close()
+
+    def _fill(self, offset: int, target: memoryview) -> None:
         self.position = offset
         end = offset + len(target)
         while self.position < min(end, self.end):
@@ -94,17 +127,13 @@ class HttpDownload:
             if not (self._reply and self._reply.pace.is_trickling):
                 self._retries.note_progress()
 
-    def close(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply:
-            reply.close()
-
     def _open(self, start: int, end: int, version: str | None) -> Entry:
         body = self._request(start, end, version)
         self._reply, self._reply_position, self._reply_checksum = body.reply, body.start, 0
         if is_changed(version, body.entry):  # Some servers ignore conditions.
             self.close()
             raise object_changed(self._url)
+        self.checksum = self.checksum or body.checksum
         if body.reply and body.entry.is_streamed:
             body.reply.give_up_slot()  # It stays open for as long as its file does.
         elif body.reply and body.reply.status == 206:

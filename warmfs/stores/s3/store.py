@@ -1,22 +1,27 @@
 import contextlib
+import dataclasses
 import errno
 import re
 from collections.abc import Mapping, Sequence
 
-from warmfs.errors import os_error
+from warmfs.errors import object_changed, os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
 from warmfs.stores.base import Draft, Entry, Limits, Page, PendingUpload, Upload
 from warmfs.stores.buckets import BucketStore, split_name
+from warmfs.stores.checksums import Checksum
 from warmfs.stores.http.download import Body, range_header, to_body
 from warmfs.stores.http.headers import to_etag, to_seconds, to_version, with_prefix
-from warmfs.stores.http.refusals import Refused, as_os_errors
-from warmfs.stores.s3 import listings, pending
+from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
+from warmfs.stores.s3 import checksums, listings, pending
 from warmfs.stores.s3.attributes import descriptive
 from warmfs.stores.s3.client import DEFAULT_REGION, Client, Request, build_document, version_query
 from warmfs.stores.s3.deleting import delete_objects
 from warmfs.stores.s3.options import S3Options
 from warmfs.stores.s3.writing import MultipartUpload, copy_object, put_object
+from warmfs.stores.verifying import Verifier
+
+_MOST_MD5_BYTES = 8 * MIB  # For more, asking whether there is a CRC takes less time than an MD5 would.
 
 
 class S3Store(BucketStore):
@@ -27,15 +32,15 @@ class S3Store(BucketStore):
     def __init__(self, s3_options: S3Options, options: Options, stats: Stats) -> None:
         self._client = Client(s3_options, options, stats)
         self._retries = self._client.retries
+        self._verifier = Verifier(is_on=options.verify_downloads)
         self._is_version_aware = s3_options.version_aware
         endpoint = self._client.endpoint
         # China and GovCloud each have bucket names of their own.
         partition = re.match("cn-|us-gov-", self._client.region(""))
         self.endpoint = endpoint.custom_url or (f"s3 {partition[0]}" if partition else "s3")
+        self.limits = Limits(min_part_size=5 * MIB, has_checksums=True)
         if endpoint.is_r2 or s3_options.fixed_upload_size:
-            self.limits = Limits(min_part_size=5 * MIB, first_part_size=32 * MIB, equal_parts=True)
-        else:
-            self.limits = Limits(min_part_size=5 * MIB)
+            self.limits = dataclasses.replace(self.limits, first_part_size=32 * MIB, equal_parts=True)
 
     def stat(self, name: str) -> Entry:
         self._require_key(name, errno.ENOENT)
@@ -56,6 +61,32 @@ class S3Store(BucketStore):
 
     def abort_upload(self, upload: PendingUpload) -> None:
         pending.abort_upload(self._client, upload.name, upload.id)
+
+    def _checksum(self, name: str, entry: Entry) -> Checksum | None:
+        """A reply with a part of an object has none of the whole but the ETag."""
+        with contextlib.suppress(KeyError):
+            known = self._verifier.recall(self.url(name), entry.version)
+            if known and (known.is_crc or entry.size <= _MOST_MD5_BYTES):
+                return known
+        head = self._client.head(*self.split_version(name))
+
+        def ask(query: Mapping[str, str]) -> Mapping[str, str]:
+            headers = {**head.headers, **checksums.ASKING_FOR_CHECKSUMS, "If-Match": to_etag(entry.version)}
+            found = self._client.call(Request("HEAD", head.name, {**head.query, **query}, headers)).headers
+            if to_version(found.get("ETag")) != entry.version and not query:
+                raise object_changed(self.url(name))
+            return found
+
+        def size_of_part(number: int) -> int:
+            with as_os_errors(name, pinned=name), ignoring(400, 403, 416, 501):
+                length = ask({"partNumber": str(number)}).get("Content-Length", "")
+                return int(length) if length.isdecimal() else 0
+            return 0
+
+        with as_os_errors(name, pinned=name), ignoring(400, 403, 416, 501):
+            whole = ask({})
+            return checksums.stated(whole, entry.size, size_of_part) or checksums.from_etag(whole)
+        return super()._checksum(name, entry)
 
     def _describe_credentials(self) -> str | None:
         return self._client.describe_credentials()
@@ -134,6 +165,8 @@ class S3Store(BucketStore):
         headers = {"Range": range_header(start, end)} | self._client.customer_key
         if version:
             headers["If-Match"] = to_etag(version)
+        if not start and self._verifier.is_on:
+            headers |= checksums.ASKING_FOR_CHECKSUMS
         with as_os_errors(name, pinned=name if version else None):
             try:
                 reply = self._client.open_once(Request("GET", plain, version_query(version_id), headers))
@@ -145,7 +178,10 @@ class S3Store(BucketStore):
                 if (length := found.get("Content-Length", "")).isdecimal():
                     return Body(self._entry(name, int(length), found))
                 return Body(self.stat(name) if start else self._entry(name, 0, found))
-        return to_body(reply, self.url(name), lambda size: self._entry(name, size, reply.headers))
+        body = to_body(reply, self.url(name), lambda size: self._entry(name, size, reply.headers))
+        is_whole = reply.headers.get("Content-Length") == str(body.entry.size)
+        stated = checksums.stated(reply.headers, body.entry.size, lambda number: 0) if is_whole else None
+        return body._replace(checksum=stated or checksums.from_etag(reply.headers))
 
     def _entry(self, name: str, size: int, headers: Mapping[str, str]) -> Entry:
         version = to_version(headers.get("ETag"))

@@ -60,10 +60,10 @@ class WebStore(Store):
 
     def stat(self, name: str) -> Entry:
         def attempt() -> Entry:
-            entry, reply, _ = self._settled(name, 0, 1, None)
-            if reply:
-                finish(reply)
-            return entry
+            body = self._settled(name, 0, 1, None)
+            if body.reply:
+                finish(body.reply)
+            return body.entry
 
         return self._client.retries(name).run(attempt)
 
