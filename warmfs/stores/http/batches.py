@@ -9,6 +9,8 @@ from warmfs.stores.http.retries import Transient
 
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
 _BLANK_LINE = re.compile(rb"\r?\n\r?\n")
+# gcp-storage-emulator puts no blank line between a part's own headers and the reply that it wraps.
+_END_OF_WRAPPING = re.compile(rb"\r?\n\r?\n|\r?\n(?=HTTP/1\.)")
 _STATUS = re.compile(r"HTTP/1\.[01] ([2-5][0-9]{2})\b")
 
 
@@ -42,8 +44,8 @@ def decode(content_type: str, body: bytes, count: int) -> list[Result]:
     parts = body.split(f"--{boundary[1]}".encode())[1:-1] if boundary else []
     results = {}
     for position, part in enumerate(parts):
-        _, wrapping, message = _split(part)
-        status_line, headers, content = _split(message.lstrip())
+        _, wrapping, message = _split(part, _END_OF_WRAPPING)
+        status_line, headers, content = _split(message.lstrip(), _BLANK_LINE)
         if status := _STATUS.match(status_line):
             # Google answers the id 3 with `response-3`.
             index = re.search("[0-9]{1,9}", wrapping.get("content-id", ""))
@@ -60,9 +62,9 @@ def _is_about_all(only: Result) -> bool:
     return only.status in (400, 401, 403) or only.status >= 500
 
 
-def _split(message: bytes) -> tuple[str, dict[str, str], bytes]:
+def _split(message: bytes, end_of_head: re.Pattern[bytes]) -> tuple[str, dict[str, str], bytes]:
     """The first line, the headers and the body. The `email` package would follow nested parts without end."""
-    head, *body = _BLANK_LINE.split(message, maxsplit=1)
+    head, *body = end_of_head.split(message, maxsplit=1)
     first, *lines = head.decode("latin-1").split("\n")
     fields = (line.partition(":") for line in lines)
     return first, {name.lower(): value.strip() for name, _, value in fields if value}, b"".join(body)
