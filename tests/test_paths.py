@@ -91,7 +91,7 @@ def test_clean(path, cleaned):
 
 @pytest.mark.parametrize("url", ["gs://b/..", "gs://b/../other/x", "gs://b/a/../../x"])
 def test_clean_never_leaves_a_bucket(url):
-    with pytest.raises(ValueError, match="leads out of gs://b"):
+    with pytest.raises(ValueError, match="leads out of the bucket or host in 'gs://b"):
         paths.clean(url)
 
 

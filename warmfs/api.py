@@ -17,6 +17,7 @@ from warmfs.filesystems.urls import split_scheme
 from warmfs.filesystems.web import WebFileSystem
 from warmfs.filesystems.wrapped import WrappedFileSystem
 from warmfs.options import unquote
+from warmfs.redaction import shortened
 
 _CLOUDS = (S3FileSystem, GcsFileSystem, AzureFileSystem)
 _BY_SCHEME: dict[str, type[WarmFileSystem]] = {
@@ -97,6 +98,6 @@ def _class_of(protocol: str) -> type[WarmFileSystem]:
     scheme = unquote(protocol).lower().removesuffix("://")
     if scheme not in _BY_SCHEME:
         known = ", ".join(sorted(name for name in _BY_SCHEME if not name.startswith("warm")))
-        advice = f"for any other of fsspec's, write warm::{scheme}://..."
-        raise ValueError(f"Unknown protocol {protocol!r}; warmfs has {known}; {advice}")
+        advice = f"for any other of fsspec's, write warm::{scheme if scheme.isalnum() else 'protocol'}://..."
+        raise ValueError(f"Unknown protocol {shortened(protocol)!r}; warmfs has {known}; {advice}")
     return _BY_SCHEME[scheme]

@@ -13,6 +13,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from warmfs.redaction import printable
+
 logger = logging.getLogger("warmfs")
 
 
@@ -26,7 +28,7 @@ class CredentialsError(PermissionError):
 
 def os_error(code: int, url: str, cause: str = "") -> OSError:
     """The built-in subclass for an `errno` code."""
-    return OSError(code, cause or os.strerror(code), url)
+    return OSError(code, printable(cause) or os.strerror(code), url)
 
 
 def object_changed(url: str, cause: str = "") -> ObjectChangedError:
@@ -35,7 +37,7 @@ def object_changed(url: str, cause: str = "") -> ObjectChangedError:
 
 
 def bad_credentials(url: str, cause: str) -> CredentialsError:
-    return CredentialsError(errno.EACCES, cause, url)
+    return CredentialsError(errno.EACCES, printable(cause), url)
 
 
 @contextlib.contextmanager

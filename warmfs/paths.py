@@ -4,6 +4,8 @@ import posixpath
 import re
 from typing import NamedTuple
 
+from warmfs.redaction import shortened
+
 __all__ = ["basename", "build_url", "clean", "dirname", "extension", "is_absolute", "join", "parse_url"]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9.+-]*)://([^/]*)(.*)", re.DOTALL)
@@ -71,7 +73,9 @@ def clean(path: str) -> str:
     if host:
         inside = posixpath.normpath(rest.lstrip("/"))
         if inside.partition("/")[0] == "..":
-            raise ValueError(f"'..' leads out of {scheme}://{host} in {path!r}; name the target directly")
+            raise ValueError(
+                f"'..' leads out of the bucket or host in {shortened(path)!r}; name the target directly"
+            )
         return build_url(scheme, host, "" if inside == "." else inside)
     if scheme and not rest:
         return path

@@ -18,7 +18,6 @@ _WITH_ACCOUNT = re.compile(
     r"(?P<path>/.*|)",
     re.IGNORECASE | re.DOTALL,
 )
-_SAS_IN_URL = re.compile(r"\?(?=.*\bsv=).*\bsig=")
 
 
 class AzureFileSystem(BucketFileSystem):
@@ -27,6 +26,8 @@ class AzureFileSystem(BucketFileSystem):
     _write_arguments = WRITE_PARSERS
     _endpoint_option = "account_host"
     _version_in_url = re.compile(r"\?versionid=[^?&/]+\Z")
+    _signature_in_url = re.compile(r"\A(?=.*\bsv=).*\bsig=")
+    _signature_advice = "This kind of URL holds no SAS; pass it as sas_token=, or use the https:// URL"
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
         azure_options = AzureOptions.parse(given)
@@ -45,8 +46,6 @@ class AzureFileSystem(BucketFileSystem):
 
     @classmethod
     def _to_name(cls, path: str, *, scheme: str) -> str:
-        if _SAS_IN_URL.search(path):
-            raise ValueError("This kind of URL holds no SAS; pass it as sas_token=, or use the https:// URL")
         if match := _WITH_ACCOUNT.fullmatch(path):
             path = match["container"] + match["path"] if match["container"] else match["path"][1:]
         elif re.match(r"[^/@:]+@", path):

@@ -8,13 +8,16 @@ from warmfs.filesystems.base import WarmFileSystem
 from warmfs.filesystems.urls import split_scheme
 from warmfs.stores.buckets import BucketStore, refuse_dot_segments
 
-_CREDENTIALS = re.compile(r"[^/]*@|[^/:]+:[A-Za-z0-9/+=%]{20,}@")  # A secret may hold slashes.
+# A login, whose secret may hold slashes, or a query or connection string in the bucket's place.
+_CREDENTIALS = re.compile(r"[^/]*[@=]|[^/:]+:[A-Za-z0-9/+=%]{20,}@")
 _HOST_AND_PORT = re.compile(r"[^/]+:\d+(/|$)")
 
 
 class BucketFileSystem(WarmFileSystem):
     _endpoint_option: ClassVar[str] = "endpoint_url"
     _version_in_url: ClassVar[re.Pattern[str]]
+    _signature_in_url: ClassVar[re.Pattern[str]]  # Taken for part of a key, it would show in every error.
+    _signature_advice: ClassVar[str] = "This kind of URL holds no signature; use the signed https:// URL"
 
     def metadata(self, path: Any, refresh: bool = False) -> dict[str, str]:
         """What was written as `metadata`. It is never cached."""
@@ -33,6 +36,8 @@ class BucketFileSystem(WarmFileSystem):
     @classmethod
     def _to_name(cls, path: str, *, scheme: str) -> str:
         name = path.strip("/")
+        if cls._signature_in_url.search(name.partition("?")[2]):
+            raise ValueError(cls._signature_advice)
         if _CREDENTIALS.match(name):
             raise ValueError("This kind of URL holds no credentials; pass them as options instead")
         if scheme and name and path.startswith("/"):

@@ -16,6 +16,7 @@ class GcsFileSystem(BucketFileSystem):
     _write_arguments = WRITE_PARSERS
     # `a#1` is a common name, and a real generation is a time in microseconds.
     _version_in_url = re.compile(r"(#[0-9]{16}|\?generation=[0-9]+)\Z")
+    _signature_in_url = re.compile(r"\bX-Goog-Signature=|\bGoogleAccessId=", re.IGNORECASE)
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
         with needing_extra("GCS", "gcs"):

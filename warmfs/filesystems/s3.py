@@ -16,6 +16,7 @@ class S3FileSystem(BucketFileSystem):
     _store_options = S3_OPTION_PARSERS
     _write_arguments = WRITE_PARSERS
     _version_in_url = re.compile(r"\?versionId=[^?&]+\Z")
+    _signature_in_url = re.compile(r"\bX-Amz-Signature=|\bAWSAccessKeyId=", re.IGNORECASE)
 
     def _make_store(self, given: Mapping[str, Any], options: Options, stats: Stats) -> Store:
         with needing_extra("S3", "s3"):

@@ -7,6 +7,7 @@ from typing import Any
 from fsspec.utils import stringify_path
 
 from warmfs.paths import parse_url
+from warmfs.redaction import shortened
 
 # Taken for a local path, one of these would be read or written somewhere unintended.
 _NEARLY_A_URL = re.compile(
@@ -24,7 +25,7 @@ def split_scheme(path: Any) -> tuple[str, str]:
         return scheme.lower(), host + rest
     if _NEARLY_A_URL.match(text) or text.startswith("://"):
         raise ValueError(
-            f"Malformed URL {text.partition('?')[0]!r}: expected scheme://bucket/key, with no spaces or "
+            f"Malformed URL {shortened(text)!r}: expected scheme://bucket/key, with no spaces or "
             "quotes around it. (pathlib drops one of the two slashes; use warmfs.paths.join.)"
         )
     return "", text

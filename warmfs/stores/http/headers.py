@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from warmfs.options import Parser, parse_mapping
+from warmfs.redaction import shortened
 
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SECONDS_OF_DATES = range(-62_135_596_800, 253_402_300_800)  # The years 1 to 9999.
 
 
 def parse_header_value(value: object) -> str:
@@ -28,7 +30,8 @@ def parse_headers(value: object, prefix: str = "") -> dict[str, str]:
     headers = {}
     for name, text in parse_mapping(value).items():
         if not isinstance(name, str) or not _TOKEN.fullmatch(name):
-            raise ValueError(f"{name!r} cannot be the name of a header; use ASCII without spaces or colons")
+            shown = shortened(re.sub(":.+", ":...", name, flags=re.DOTALL)) if isinstance(name, str) else name
+            raise ValueError(f"{shown!r} cannot be the name of a header; use ASCII without spaces or colons")
         try:
             headers[prefix + name.lower()] = parse_header_value(text)
         except ValueError as error:
@@ -56,8 +59,13 @@ def content_md5(data: memoryview) -> str:
 
 
 def to_seconds(date: str | None) -> float | None:
-    parsed = email.utils.parsedate_tz(date or "")
-    return float(email.utils.mktime_tz(parsed)) if parsed else None
+    """None for what is no date, or one that `datetime` cannot hold."""
+    try:
+        parsed = email.utils.parsedate_tz(date or "")
+        seconds = parsed and email.utils.mktime_tz(parsed)
+    except (IndexError, OverflowError, ValueError):
+        return None
+    return float(seconds) if seconds is not None and seconds in _SECONDS_OF_DATES else None
 
 
 def to_version(etag: str | None) -> str:

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import requests
+import urllib3
 
 from warmfs.options import parse_flag, parse_mapping, parse_seconds, parse_text, parse_variable
+from warmfs.redaction import shortened
 
 CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
+_PROXY_SCHEMES = ("http", "https", "socks4", "socks4a", "socks5", "socks5h")
 _LONGEST_TIMEOUT_SECONDS = 86400  # A socket cannot be given `inf`.
 
 
@@ -30,7 +33,13 @@ class Network:
         return self.verify
 
     def proxies_for(self, url: str) -> dict[str, str]:
-        return requests.utils.get_environ_proxies(url) if self.proxies is None else dict(self.proxies)
+        proxies = requests.utils.get_environ_proxies(url) if self.proxies is None else dict(self.proxies)
+        if (proxy := requests.utils.select_proxy(url, proxies)) and not _is_proxy(proxy):
+            raise ValueError(
+                "Bad value for the proxy, in the options or a variable such as HTTPS_PROXY: expected "
+                "http://host:port or http://user:password@host:port, with the password percent-encoded"
+            )
+        return proxies
 
 
 def parse_endpoint(value: object, *, secure: bool = True) -> str:
@@ -47,7 +56,7 @@ def parse_endpoint(value: object, *, secure: bool = True) -> str:
         r"[\w./~-]*", parts.path, re.ASCII
     )
     if not host or not is_plain or parts.scheme not in ("", "http", "https") or host in ("http", "https"):
-        raise ValueError(f"expected a URL such as https://storage.example.com:9000, not {text!r}")
+        raise ValueError(f"expected a URL such as https://storage.example.com:9000, not {shortened(text)!r}")
     scheme = parts.scheme or ("https" if secure and not is_loopback(host) else "http")
     address = f"[{host}]" if ":" in host else host
     if port not in (None, {"http": 80, "https": 443}[scheme]):
@@ -84,6 +93,16 @@ def parse_timeout(value: object) -> float:
     if not seconds:
         raise ValueError("expected a time above zero")
     return min(seconds, _LONGEST_TIMEOUT_SECONDS)
+
+
+def _is_proxy(text: str) -> bool:
+    """Asked before urllib3 is, whose complaint would quote the password."""
+    try:
+        parts = urllib3.util.parse_url(text if "://" in text else f"http://{text}")
+    except ValueError:
+        return False
+    is_login_whole = "@" not in f"{parts.path}{parts.query}{parts.fragment}"
+    return bool(parts.host) and parts.scheme in _PROXY_SCHEMES and is_login_whole
 
 
 def _path(value: object) -> str:

@@ -62,8 +62,9 @@ class Tokens:
             if self._value:  # The issuer has answered before, so this is an outage and no mistake.
                 failure.attempts = None
             raise
-        value = token.value.strip()  # One that a command printed ends in a line break.
-        if not re.fullmatch("[!-~]*", value):
+        # One that a command printed ends in a line break.
+        value = token.value.strip() if isinstance(token.value, str) else None
+        if value is None or not re.fullmatch("[!-~]*", value):
             raise bad_credentials(url, "The access token is not one word of ASCII; check what supplies it")
         life, now = token.expires_at - time.time(), self._clock.now_seconds()
         self._value = value

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ _OURS_TO_SET = ("accept-encoding", "content-length", "if-range", "range")
 
 
 def basic_auth(user: str, password: str) -> dict[str, str]:
+    if re.search(r"[\ud800-\udfff]", user + password):  # A UnicodeEncodeError would carry the password.
+        raise ValueError("the user and password must be valid Unicode")
     return {"authorization": "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()}
 
 

@@ -1,0 +1,28 @@
+import pytest
+
+from warmfs.filesystems.buckets import to_datetime
+from warmfs.stores.http.headers import to_seconds
+
+
+def test_a_date_is_read_in_its_zone():
+    assert to_seconds("Thu, 01 Jan 1970 00:00:00 GMT") == 0
+    assert to_seconds("Thu, 01 Jan 1970 02:00:01 +0100") == 3601
+    assert to_datetime(to_seconds("Fri, 31 Dec 9999 23:59:59 GMT")).year == 9999
+
+
+@pytest.mark.parametrize(
+    "date",
+    [
+        None,
+        " ",
+        "soon",
+        "Sat, 01 Jan 10000 00:00:00 GMT",
+        "Fri, 31 Dec 9999 23:59:59 -0100",
+        f"Sat, 01 Jan {'9' * 30} 00:00:00 GMT",
+        f"Sat, {'9' * 30} Jan 2000 00:00:00 GMT",
+        f"Sat, 01 Jan 2000 00:00:00 +{'9' * 400}",
+    ],
+    ids=lambda date: repr(date)[:40],
+)
+def test_what_no_calendar_holds_is_no_date(date):
+    assert to_seconds(date) is None
