@@ -27,9 +27,10 @@ from warmfs.filesystems.copying import Copier
 from warmfs.filesystems.layers import Readable, add_layers
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.outgoing import Outgoing, is_directory
-from warmfs.filesystems.plans import Route, Step, plan
+from warmfs.filesystems.plans import plan
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.reader import Reader
+from warmfs.filesystems.routes import Route, Step
 from warmfs.filesystems.selection import expand
 from warmfs.filesystems.stream_reader import StreamReader
 from warmfs.filesystems.streams import Stream

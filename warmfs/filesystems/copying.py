@@ -14,9 +14,9 @@ from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.outgoing import describe
 from warmfs.filesystems.parts import PartSizes
-from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.relaying import Outlet, relay
+from warmfs.filesystems.routes import Step
 from warmfs.options import MIB
 from warmfs.stores.base import Condition, Draft, Entry, is_changed
 

@@ -1,34 +1,21 @@
 """Where each source of a `copy`, `mv`, `get` or `put` goes, by fsspec's rules."""
 
-import contextlib
 import errno
-import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fsspec.utils import other_paths
 
 from warmfs.errors import os_error
 from warmfs.filesystems.names import prefix_of
+from warmfs.filesystems.plan_checks import (
+    refuse_escapes,
+    refuse_file_as_directory,
+    refuse_what_folders_cannot_hold,
+    without_collisions,
+)
+from warmfs.filesystems.routes import Route, Step
 from warmfs.filesystems.selection import Place, Selection, select
-from warmfs.filesystems.tree import Tree
-from warmfs.stores.base import Entry, Store
-
-
-class Step(NamedTuple):
-    source: Entry
-    target: str
-
-
-class Route(NamedTuple):
-    source_tree: Tree
-    sources: Place | Sequence[Place]
-    target_tree: Tree
-    targets: Place | Sequence[Place]
-
-    def is_same_place(self, source: str, target: str) -> bool:
-        store = self.source_tree.store
-        return store.endpoint == self.target_tree.store.endpoint and store.is_same_place(source, target)
+from warmfs.stores.base import Store
 
 
 def plan(
@@ -59,11 +46,12 @@ def plan(
         selections = [s._replace(entries=[e for e in s.entries if not e.is_directory]) for s in selections]
     if isinstance(route.targets, Place):
         steps = _into_one(route, sources, selections, route.targets, moving)
+        refuse_escapes(route.source_tree.store, steps, route.targets)
     else:
         steps = _into_each(route.source_tree.store, selections, route.targets)
-    steps = _without_collisions(route, steps)
-    _refuse_escapes(route, steps)
-    _refuse_file_as_directory(route, steps)
+    steps = without_collisions(route, steps)
+    refuse_what_folders_cannot_hold(route, steps)
+    refuse_file_as_directory(route, steps)
     return steps
 
 
@@ -91,8 +79,12 @@ def _into_one(
 
 def _into_each(store: Store, selections: list[Selection], targets: Sequence[Place]) -> list[Step]:
     if len(selections) == len(targets) and all(s.named or not s.entries for s in selections):
-        pairs = zip(selections, targets, strict=True)
-        return [step for each, target in pairs for step in _rebase(each, _spot(store, each, target))]
+        steps: list[Step] = []
+        for selection, target in zip(selections, targets, strict=True):
+            rebased = _rebase(selection, _spot(store, selection, target))
+            refuse_escapes(store, rebased, target)
+            steps += rebased
+        return steps
     entries = [entry for selection in selections for entry in sorted(selection.entries)]
     if len(entries) != len(targets):
         raise ValueError(
@@ -116,40 +108,3 @@ def _rebase(selection: Selection, target: str) -> list[Step]:
         Step(entry, target if entry.name == selection.name else prefix_of(target) + entry.name[inside:])
         for entry in selection.entries
     ]
-
-
-def _without_collisions(route: Route, steps: list[Step]) -> list[Step]:
-    unique: dict[tuple[str, bool], Step] = {}
-    for step in steps:
-        other = unique.setdefault((step.target, step.source.is_directory), step)
-        if other.source.name != step.source.name and not step.source.is_directory:
-            first, second = (route.source_tree.store.url(each.source.name) for each in (other, step))
-            url = route.target_tree.store.url(step.target)
-            raise ValueError(f"Both {first!r} and {second!r} would be written to {url!r}")
-    return list(unique.values())
-
-
-def _refuse_escapes(route: Route, steps: list[Step]) -> None:
-    """Any `..` beyond those that the user typed has come from a listed name."""
-
-    def climbs(name: str) -> int:
-        return name.replace(os.sep, "/").split("/").count("..") if ".." in name else 0
-
-    targets = [route.targets] if isinstance(route.targets, Place) else route.targets
-    typed = max((climbs(target.name) for target in targets), default=0)
-    for source, target in steps:
-        if climbs(target) > typed:
-            url = route.source_tree.store.url(source.name)
-            raise ValueError(f"The name {url!r} could lead out of the target folder; nothing was copied")
-
-
-def _refuse_file_as_directory(route: Route, steps: list[Step]) -> None:
-    """Some stores would accept this, and then hide what lies under the file's name."""
-    if not isinstance(route.targets, Place) or all(
-        step.target == route.targets.name and not step.source.is_directory for step in steps
-    ):
-        return
-    store, name = route.target_tree.store, route.targets.name
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if not store.stat(name).is_directory:
-            raise os_error(errno.ENOTDIR, store.url(name))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 
-from warmfs.filesystems.plans import Step
+from warmfs.filesystems.routes import Step
 from warmfs.filesystems.workers import Workers
 
 R = TypeVar("R")

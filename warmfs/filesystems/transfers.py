@@ -9,9 +9,9 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.directories import mark_directory
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.outgoing import Outgoing
-from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.relaying import Outlet, relay
+from warmfs.filesystems.routes import Step
 from warmfs.filesystems.transactions import Transaction
 from warmfs.options import MIB
 from warmfs.stats import Stats

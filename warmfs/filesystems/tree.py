@@ -4,7 +4,6 @@ A directory exists if it has a marker or anything lies under it. Where a file an
 the name means the file, except to a listing.
 """
 
-import errno
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +11,12 @@ from itertools import islice
 
 from warmfs.cache.metadata import MetadataCache, Ticket
 from warmfs.clock import Clock
-from warmfs.errors import CredentialsError, os_error
+from warmfs.errors import CredentialsError
 from warmfs.filesystems.names import ancestors_of, directory_of, is_root, parent_of, prefix_of
 from warmfs.filesystems.saved_facts import Answer, SavedFacts
 from warmfs.filesystems.workers import Workers
 from warmfs.stores.base import Entry, Page, Store, implied_directory
+from warmfs.stores.pages import all_pages, refuse_strays
 
 MISSING = (FileNotFoundError, NotADirectoryError)
 
@@ -243,17 +243,13 @@ class Tree:
         return found
 
     def _pages(self, prefix: str, *, recursive: bool, first_limit: int | None = None) -> Iterator[Page]:
-        page = self.store.list_page(prefix, recursive=recursive, token=None, limit=first_limit)
-        yield page
-        seen = set()
-        while (token := page.next_token) is not None:
-            if token in seen:
-                raise os_error(
-                    errno.EIO, self.store.url(prefix), "The listing repeats a page and would never end"
-                )
-            seen.add(token)
-            page = self.store.list_page(prefix, recursive=recursive, token=token)
-            yield page
+        def fetch(token: str | None) -> Page:
+            limit = first_limit if token is None else None
+            page = self.store.list_page(prefix, recursive=recursive, token=token, limit=limit)
+            refuse_strays(self.store, prefix, page)
+            return page
+
+        return all_pages(fetch, self.store.url(prefix))
 
 
 class SavingTree(Tree):

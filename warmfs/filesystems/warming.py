@@ -12,9 +12,9 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.lookups import Lookups, Source
 from warmfs.filesystems.names import is_root
-from warmfs.filesystems.plans import Step
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
+from warmfs.filesystems.routes import Step
 from warmfs.filesystems.selection import Place, select
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import Busy, DiskRun

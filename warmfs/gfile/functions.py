@@ -12,8 +12,9 @@ from warmfs.filesystems import directories, patterns
 from warmfs.filesystems.base import WarmFileSystem
 from warmfs.filesystems.local import LocalFileSystem
 from warmfs.filesystems.names import prefix_of
-from warmfs.filesystems.plans import Route, plan
+from warmfs.filesystems.plans import plan
 from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.routes import Route
 from warmfs.filesystems.selection import Place
 from warmfs.filesystems.tree import MISSING
 from warmfs.paths import join as join_url

@@ -1,0 +1,84 @@
+"""The steps that are refused before anything is copied, since they would lose a file or leave the target."""
+
+import contextlib
+import errno
+import re
+
+from warmfs.errors import os_error
+from warmfs.filesystems.names import ancestors_of, prefix_of
+from warmfs.filesystems.routes import Route, Step
+from warmfs.filesystems.selection import Place
+from warmfs.stores.base import Store
+from warmfs.stores.local.store import LocalStore
+from warmfs.stores.wrapped.store import WrappedStore
+
+# Windows, and the servers that run on it, take a backslash for a slash.
+_DOT_SEGMENT = re.compile(r"(^|[/\\])\.\.([/\\]|\Z)|(^|/)\.(/|\Z)")
+
+
+def without_collisions(route: Route, steps: list[Step]) -> list[Step]:
+    unique: dict[tuple[str, bool], Step] = {}
+    for step in steps:
+        other = unique.setdefault((step.target, step.source.is_directory), step)
+        if other.source.name != step.source.name and not step.source.is_directory:
+            raise _collision(route, other, step)
+    return list(unique.values())
+
+
+def refuse_escapes(source_store: Store, steps: list[Step], typed: Place) -> None:
+    """What follows the target that the user typed has come from a listing."""
+    prefix = prefix_of(typed.name)
+    for source, target in steps:
+        if target != typed.name and (
+            not target.startswith(prefix) or _DOT_SEGMENT.search(target[len(prefix) :])
+        ):
+            url = source_store.url(source.name)
+            raise ValueError(f"The name {url!r} could lead out of the target folder; nothing was copied")
+
+
+def refuse_what_folders_cannot_hold(route: Route, steps: list[Step]) -> None:
+    """In a bucket `a`, `a/b` and `a//b` are three objects. A move into a folder would lose one."""
+    if not _leads_into_folders(route):
+        return
+    files: dict[str, Step] = {}
+    directories: set[str] = set()
+    for step in steps:
+        if "\0" in step.target:
+            url = route.target_tree.store.url(step.target)
+            raise ValueError(f"The name {url!r} holds a NUL, which no file's can; nothing was copied")
+        path = re.sub("/+", "/", step.target).rstrip("/")
+        if step.source.is_directory:
+            directories.add(path)
+        elif files.setdefault(path, step) is not step:
+            raise _collision(route, files[path], step)
+        for ancestor in ancestors_of(path):
+            if ancestor in directories:
+                break
+            directories.add(ancestor)
+    for path in sorted(directories & files.keys()):
+        url = route.target_tree.store.url(path)
+        raise ValueError(f"{url!r} would be both a file and a directory; nothing was copied")
+
+
+def refuse_file_as_directory(route: Route, steps: list[Step]) -> None:
+    """Some stores would accept this, and then hide what lies under the file's name."""
+    if not isinstance(route.targets, Place) or all(
+        step.target == route.targets.name and not step.source.is_directory for step in steps
+    ):
+        return
+    store, name = route.target_tree.store, route.targets.name
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if not store.stat(name).is_directory:
+            raise os_error(errno.ENOTDIR, store.url(name))
+
+
+def _collision(route: Route, *steps: Step) -> ValueError:
+    first, second = (route.source_tree.store.url(step.source.name) for step in steps)
+    url = route.target_tree.store.url(steps[-1].target)
+    return ValueError(f"Both {first!r} and {second!r} would be written to {url!r}")
+
+
+def _leads_into_folders(route: Route) -> bool:
+    """A store can hold whatever names it has listed itself."""
+    source, target = route.source_tree.store, route.target_tree.store
+    return isinstance(target, LocalStore | WrappedStore) and source.endpoint != target.endpoint
