@@ -9,6 +9,7 @@ returning None hangs up without a word. Given a function for an endpoint, the pr
 
 import contextlib
 import dataclasses
+import functools
 import http.client
 import math
 import select
@@ -17,6 +18,7 @@ import ssl
 import struct
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -25,6 +27,7 @@ Ending = Literal["close", "reset", "stall", "trickle"]
 NOTHING = -(2**31)  # A place to cut a reply at.
 
 _TRICKLE_SECONDS = 0.05  # Between bytes.
+_STILL_WORKING = b"HTTP/1.1 100 Continue\r\nx-padding: %b\r\n\r\n" % (b"-" * 200)
 
 
 @dataclasses.dataclass
@@ -127,6 +130,7 @@ class FaultProxy(ThreadingHTTPServer):
         self._in_flight = 0
         self.most_in_flight = 0
         self.requests: list[Request] = []
+        self.reassures = False  # While the server works, so that only a fault can make a client time out.
 
     def __enter__(self) -> "FaultProxy":
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -183,12 +187,19 @@ class FaultProxy(ThreadingHTTPServer):
     def handle_error(self, request: object, client_address: object) -> None:
         """Clients hang up on unwanted bodies; a fault that raises shows as a hang-up."""
 
+    @functools.cached_property
+    def _trust(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
     def _forward(self, request: Request) -> Response:
         if callable(self._upstream):
             return self._upstream(request)
         server = urlsplit(self._upstream)
-        kind = http.client.HTTPSConnection if server.scheme == "https" else http.client.HTTPConnection
-        with contextlib.closing(kind(server.netloc, timeout=60)) as connection:
+        if server.scheme == "https":
+            connection = http.client.HTTPSConnection(server.netloc, timeout=60, context=self._trust)
+        else:
+            connection = http.client.HTTPConnection(server.netloc, timeout=60)
+        with contextlib.closing(connection):
             connection.request(request.method, request.target, request.body or None, request.headers)
             reply = connection.getresponse()
             return Response(reply.status, reply.read(), {name.lower(): v for name, v in reply.getheaders()})
@@ -203,13 +214,22 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.command, self.path, headers, self.rfile.read(length), self.client_address[1])
-        response = self.server.answer(request) if len(request.body) == length else None
+        response = self._answer(request) if len(request.body) == length else None
         rest = self._send(response) if response else b""
         if response is None or response.cut_after is not None:
             self.close_connection = True
             self._end(response.ending if response else "close", rest)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = relay
+
+    def _answer(self, request: Request) -> Response | None:
+        if not self.server.reassures:
+            return self.server.answer(request)
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(self.server.answer, request)
+            while wait([answer], _TRICKLE_SECONDS).not_done:
+                self.wfile.write(_STILL_WORKING)
+        return answer.result()
 
     def _end(self, ending: Ending, rest: bytes) -> None:
         if ending == "reset":

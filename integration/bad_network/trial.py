@@ -49,6 +49,7 @@ def _proxy_for(bucket, certificate):
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(certificate)
     with FaultProxy(bucket.endpoint, tls) as proxy:
+        proxy.reassures = True
         yield proxy
 
 

@@ -13,6 +13,7 @@ from azure.core.credentials import AccessToken, AzureNamedKeyCredential, AzureSa
 from azure.storage.blob import generate_account_sas, generate_container_sas
 
 import warmfs
+from integration.buckets import azure_token
 from tests.helpers import random_bytes
 from tools import servers
 from tools.fault_proxy import FaultProxy, Response
@@ -86,21 +87,6 @@ def test_a_url_is_signed_only_with_the_key(connect, bucket, root):
         connect(connection_string=None, sas_token=sas_for(bucket)).sign(f"{root}/a")
 
 
-def issue_token(seconds):
-    """Azurite checks the claims, and not the signature."""
-    now = int(time.time())
-    claims = {
-        "aud": "https://storage.azure.com",
-        "iss": "https://sts.windows.net/tenant/",
-        "jti": uuid.uuid4().hex,
-    }
-    parts = [{"alg": "none", "typ": "JWT"}, claims | {"iat": now - 60, "nbf": now - 60, "exp": now + seconds}]
-    return (
-        ".".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") for part in parts)
-        + "."
-    )
-
-
 @pytest.fixture(scope="module")
 def secure_server(certificates):
     with servers.azurite(certificates[1]) as endpoint:
@@ -120,7 +106,7 @@ def authority(certificates, monkeypatch):
         form = parse_qs(request.body.decode())
         if (form["client_secret"], form["scope"]) != (["right"], ["https://storage.azure.com/.default"]):
             return Response(401, b'{"error": "invalid_client", "error_description": "Invalid client secret"}')
-        granted = {"access_token": issue_token(3600), "expires_in": 3600, "token_type": "Bearer"}
+        granted = {"access_token": azure_token(3600), "expires_in": 3600, "token_type": "Bearer"}
         return Response(200, json.dumps(granted).encode())
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -21,7 +21,7 @@ from warmfs.stores.http.pace import Pace
 class Exchange(NamedTuple):
     """What a connection must know of the request that its thread is making."""
 
-    query: str  # Kept from urllib3, which would log it, and it may be signed.
+    target: str  # What follows the host's slash. It may be signed, and urllib3 would log and recode it.
     connect_seconds: float
     sending: Pace
     reply_silence: float
@@ -69,6 +69,7 @@ class Response(http.client.HTTPResponse):
     def begin(self) -> None:
         super().begin()
         self.incoming.is_in_body = True
+        self.incoming.pace.total = 0  # Headers come again with each attempt, so they are no progress.
 
 
 class _Connection(urllib3.connection.HTTPConnection):
@@ -103,7 +104,7 @@ class _Connection(urllib3.connection.HTTPConnection):
         self.sock.settimeout(CHECK_SECONDS)
 
     def putrequest(self, method: str, url: str, *others: Any, **named: Any) -> None:
-        super().putrequest(method, url + exchange.get().query, *others, **named)
+        super().putrequest(method, url + exchange.get().target, *others, **named)
 
     def send(self, data: Any) -> None:
         if self.sock is None:

@@ -20,13 +20,13 @@ class Pace:
         self.slowest = SLOWEST_BYTES_PER_SECOND
         self.is_trickling = False  # It timed out, and never moved enough for that to be progress.
         self._silence = silence
-        self._total = self._moved = 0
+        self.total = self._moved = 0
         self._waited = self._unchecked = 0.0
 
     def move(self, transfer: Callable[[Any], int], data: Any) -> int:
         while True:
             if self._waited >= self._silence:
-                self.is_trickling = self._total < SLOWEST_BYTES_PER_SECOND * self._silence
+                self.is_trickling = self.total < SLOWEST_BYTES_PER_SECOND * self._silence
                 amount = f"only {self._moved:,} bytes" if self._moved else "nothing"
                 raise TimeoutError(f"{amount} moved in {self._silence:g} s")
             if self._unchecked >= CHECK_SECONDS:
@@ -44,7 +44,7 @@ class Pace:
             self._waited += waited
             self._unchecked += waited
             if count is not None:
-                self._total += count
+                self.total += count
                 self._moved += count
                 if self._moved >= self.slowest * self._silence:
                     self._moved, self._waited = 0, 0.0

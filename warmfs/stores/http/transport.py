@@ -161,21 +161,22 @@ class Transport:
     ) -> Reply:
         """One attempt. `url` is sent exactly as given. Raises `Transient` if no reply comes."""
         request = requests.PreparedRequest()
-        address, mark, query = url.partition("?")
-        request.method, request.url = method, address
+        parts = urlsplit(url)
+        request.method, request.url = method, f"{parts.scheme}://{parts.netloc}/"
+        target = url[len(request.url) - 1 :].removeprefix("/")
         request.headers = requests.structures.CaseInsensitiveDict(headers)
         request.headers.setdefault("User-Agent", "warmfs")
         views = [body] if isinstance(body, memoryview) else body or []
         if body is not None:
             request.headers["Content-Length"] = str(sum(map(len, views)))
             request.body = _pieces(views)  # type: ignore[assignment]
-        host, network = urlsplit(url).netloc, self._network
+        host, network = parts.netloc, self._network
         if host not in self._proxies:
             self._proxies[host] = network.proxies_for(url)
         usual = network.silence_seconds or SILENCE_SECONDS
         connecting = network.connect_seconds or CONNECT_SECONDS
         reply_silence = network.silence_seconds or silence or usual
-        exchange.set(Exchange(mark + query, connecting, Pace(usual, raise_if_cancelled), reply_silence))
+        exchange.set(Exchange(target, connecting, Pace(usual, raise_if_cancelled), reply_silence))
         slots, ticket = self._slots, Slots.ticket()
         try:
             slots.acquire(ticket)
@@ -229,6 +230,8 @@ def _transient(error: BaseException, host: str = "", has_answered: bool = True) 
     timed_out = isinstance(root, TimeoutError)
     kind, code = (TimeoutError, errno.ETIMEDOUT) if timed_out else (ConnectionError, errno.ECONNABORTED)
     never_connected = (urllib3.exceptions.ConnectTimeoutError, ssl.SSLError, urllib3.exceptions.ProxyError)
+    if any(isinstance(link, urllib3.exceptions.LocationValueError) for link in chain):
+        return Transient(f"{host!r} cannot be the name of a host", code=errno.EINVAL, attempts=1)
     speaks_no_http = type(root) is http.client.BadStatusLine
     if not has_answered and (speaks_no_http or any(isinstance(link, never_connected) for link in chain)):
         # More likely a mistyped endpoint than an outage.
