@@ -22,9 +22,11 @@ def all_pages(fetch: Callable[[str | None], Page], url: str) -> Iterator[Page]:
 
 def refuse_strays(store: Store, prefix: str, page: Page) -> None:
     """What a server lists beyond the prefix would otherwise be copied, or deleted, with the rest."""
+    # An unfinished write, which is hidden, is listed as the directory that holds it.
+    directory = prefix.rpartition("/")[0].rstrip("/")
     for entry in page.entries:
         if entry.name.startswith(prefix):
             continue
-        if not entry.is_directory or entry.name.rstrip("/") != prefix.rstrip("/"):
+        if not entry.is_directory or entry.name.rstrip("/") != directory:
             cause = f"The server listed {store.url(entry.name)!r}, which lies outside what was asked for"
             raise os_error(errno.EIO, store.url(prefix), cause)
