@@ -29,7 +29,7 @@ def shortened(typed: str) -> str:
     return start if start == typed else start + "..."
 
 
-def without_secrets(text: str, known: Iterable[str], sent: str) -> str:
+def without_secrets(text: str, known: Iterable[str] = (), sent: str = "") -> str:
     """Without the `known` secrets, those of the request `sent`, and whatever is labelled as one."""
     for secret in known:
         if len(secret) >= _TELLING_LENGTH:

@@ -13,9 +13,8 @@ from warmfs.stores.azure.client import EMPTY, Client, Request, head
 from warmfs.stores.azure.refusals import is_source_unreadable
 from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
 from warmfs.stores.buckets import BucketStore
-from warmfs.stores.http.echoes import without_secrets
 from warmfs.stores.http.headers import to_etag
-from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring
+from warmfs.stores.http.refusals import Refused, as_os_errors, ignoring, one_line
 from warmfs.stores.http.transport import SLOW_OPERATION_SECONDS
 
 _TICK_SECONDS = 0.25
@@ -103,7 +102,7 @@ def _await(client: Client, source: Entry, target: str, progress: Mapping[str, st
     reason = progress.get("x-ms-copy-status-description", "")
     if reason.startswith("412"):
         raise object_changed(f"az://{source.name}")
-    cause = without_secrets(f"The copy ended as {status!r}. {reason}", client.identity.secrets())
+    cause = one_line(f"The copy ended as {status!r}. {reason}", client.identity.secrets())
     raise os_error(errno.EIO, f"az://{target}", cause)
 
 

@@ -12,9 +12,9 @@ from warmfs.errors import CredentialsError, bad_credentials, needing_extra
 from warmfs.stores.azure import signing
 from warmfs.stores.azure.options import AzureOptions, parse_key, parse_sas
 from warmfs.stores.buckets import refuse_dot_segments
-from warmfs.stores.http.echoes import without_secrets
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.network import is_loopback
+from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
 from warmfs.stores.identities import as_text, token_holder, variables
@@ -147,7 +147,7 @@ class Identity:
         try:
             token = credential.get_token(_SCOPE)
         except Exception as error:
-            cause = without_secrets(" ".join(str(error).split()), self.secrets())
+            cause = one_line(" ".join(str(error).split()), self.secrets())
             if _is_outage(error):
                 cause = f"the credentials service failed ({cause})"
                 raise Transient(cause, kind=CredentialsError, attempts=3) from None

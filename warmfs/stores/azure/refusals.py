@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from warmfs.errors import bad_credentials, object_changed
 from warmfs.stores.http import xml
-from warmfs.stores.http.echoes import without_secrets
-from warmfs.stores.http.refusals import Refusal, Refused
+from warmfs.stores.http.refusals import Refusal, Refused, one_line
 
 # A lease refuses with 412 too, and a missing container with 404.
 _FAILED_CONDITIONS = {
@@ -48,7 +47,7 @@ class AzureRefusal(Refusal):
         code, message = ("" if error is None else error.findtext(tag, "") for tag in ("Code", "Message"))
         # The lines after the first hold the request's id and time.
         code, message = headers.get("x-ms-error-code") or code, message.partition("\n")[0]
-        return cls(status, without_secrets(code, secrets), without_secrets(message, secrets))
+        return cls(status, one_line(code, secrets), one_line(message, secrets))
 
     @property
     def is_transient(self) -> bool:

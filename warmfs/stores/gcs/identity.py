@@ -21,7 +21,7 @@ from warmfs.errors import CredentialsError, bad_credentials
 from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.signing import Signer
 from warmfs.stores.gcs.sources import describe_source, is_access_token, read_key_file
-from warmfs.stores.http.echoes import without_secrets
+from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
 
@@ -150,7 +150,7 @@ def _explaining(url: str) -> Iterator[Request]:
         try:
             yield Request(session)
         except Exception as error:  # google-auth takes the form of a token service's reply on trust.
-            cause = without_secrets(
+            cause = one_line(
                 str(error.args[0] if isinstance(error, GoogleAuthError) and error.args else error)
             )
             if isinstance(error, TransportError) or getattr(error, "retryable", False):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from warmfs.errors import bad_credentials
 from warmfs.stores.gcs import resources
-from warmfs.stores.http.echoes import without_secrets
-from warmfs.stores.http.refusals import Refusal
+from warmfs.stores.http.refusals import Refusal, one_line
 
 _CHECKSUM_MISMATCH = re.compile(r"\b(crc32c|md5|md5hash|checksum)\b.*(match|validation)", re.IGNORECASE)
 _THROTTLING = ("rateLimitExceeded", "userRateLimitExceeded")  # Google's APIs send these with 403 too.
@@ -25,9 +24,9 @@ class GcsRefusal(Refusal):
         try:
             error = (resources.parse(body) or {})["error"]
             reason, message = (error.get("errors") or [{}])[0].get("reason", ""), error.get("message", "")
-            return cls(status, without_secrets(reason, secrets), without_secrets(message, secrets))
+            return cls(status, one_line(reason, secrets), one_line(message, secrets))
         except (LookupError, TypeError, AttributeError):  # A download's errors are plain text.
-            return cls(status, "", without_secrets(body.decode(errors="replace"), secrets))
+            return cls(status, "", one_line(body.decode(errors="replace"), secrets))
 
     @property
     def is_transient(self) -> bool:

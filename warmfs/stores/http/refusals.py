@@ -2,16 +2,19 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from warmfs.errors import Translating, object_changed, os_error
+from warmfs.redaction import printable, without_secrets
 from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
+from warmfs.stores.http.connections import exchange
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.transport import Reply
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504, *range(520, 525)}  # The last are Cloudflare's, as on R2.
+_SHOWN_LENGTH = 300
 _ERRNO_BY_STATUS = {
     400: errno.EINVAL,
     401: errno.EACCES,
@@ -89,9 +92,11 @@ def error_body(reply: Reply) -> bytes:
     return body
 
 
-def one_line(text: str) -> str:
-    """A server's words, made safe for a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text[:300]).strip()
+def one_line(text: str, secrets: Iterable[str] = ()) -> str:
+    """A server's words, made safe for a log. It may repeat the request that this thread has just sent."""
+    sent = exchange.get(None)
+    hidden = without_secrets(text, secrets, sent.target if sent else "")
+    return printable(hidden)[:_SHOWN_LENGTH].strip()
 
 
 def as_os_errors(name: str, *, pinned: str | None = None) -> Translating:
