@@ -94,6 +94,19 @@ def test_a_bad_description_is_refused_by_name_before_anything_is_sent(proxy, fs,
     assert proxy.requests == []
 
 
+@pytest.mark.parametrize(
+    "metadata", [{"a": "1\r\nx-evil: 2"}, {"a: 1\r\nx-evil": "2"}], ids=["value", "name"]
+)
+def test_a_line_break_in_metadata_starts_no_header(proxy, fs, bucket, root, metadata):
+    if bucket.protocol == "gs":  # There it travels as JSON.
+        fs.pipe(f"{root}/a", b"", metadata=metadata)
+        assert fs.metadata(f"{root}/a") == metadata
+    else:
+        with pytest.raises(ValueError, match="metadata"):
+            fs.pipe(f"{root}/a", b"", metadata=metadata)
+        assert proxy.requests == []
+
+
 def test_one_connection_is_enough_for_everything(bucket, connect, root, large, tmp_path):
     fs = connect(max_concurrency=1)
     for mode in ("wb", "ab"):

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import threading
 import time
 import traceback
 from urllib.parse import quote, unquote
@@ -14,9 +15,11 @@ from integration.buckets import new_name
 from integration.clouds.azure.test_access import sas_for
 from integration.clouds.azure.test_blobs import is_copy, with_headers
 from integration.clouds.conftest import key_of
+from tests.helpers import WAIT
 from tools import fault_proxy as faults
 from tools.fault_proxy import Response
 from tools.isolation import ACCOUNT
+from warmfs import cancellation
 from warmfs.stores.base import Draft, IfAbsent
 
 
@@ -51,6 +54,40 @@ def test_a_create_only_copy_knows_itself_whatever_the_clocks_say(proxy, fs, root
     store = fs._backend.store
     assert store.copy(store.stat(f"{root}/a"), Draft(f"{root}/b", IfAbsent()))
     assert (fs.cat(f"{root}/b"), fs.metadata(f"{root}/b")) == (b"data", {"run": "1"})
+
+
+def test_a_create_only_copy_does_not_take_a_rivals_for_its_own(proxy, fs, direct, root):
+    fs.pipe(f"{root}/a", b"data")
+    proxy.spoil(lambda *_: direct.cp(f"{root}/a", f"{root}/b"), when=is_copy, times=1)
+    store = fs._backend.store
+    with pytest.raises(FileExistsError):
+        store.copy(store.stat(f"{root}/a"), Draft(f"{root}/b", IfAbsent()))
+
+
+def test_ctrl_c_does_not_wait_for_a_pending_copy_to_be_cleared(proxy, fs, clock, root, monkeypatch):
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    fs.pipe(f"{root}/a", b"data")
+    returned = threading.Event()
+    proxy.spoil(with_headers(copy_status="pending"), when=lambda r: is_copy(r) or is_poll(r))
+    proxy.spoil(lambda request, forward: returned.wait(WAIT) and forward(request), query="copyid")
+    monkeypatch.setattr(clock, "sleep", interrupt)
+    monkeypatch.setattr(cancellation, "_CLEAN_UP_SECONDS", 0)
+    store = fs._backend.store
+    with pytest.raises(KeyboardInterrupt):
+        store.copy(store.stat(f"{root}/a"), Draft(f"{root}/b"))
+    assert "DELETE" not in proxy.methods()
+    returned.set()
+    cancellation._wait_at_exit()
+    assert fs.ls(root) == [f"{root}/a"]
+
+
+def test_a_source_that_the_service_may_not_copy_is_relayed(proxy, fs, root):
+    fs.pipe(f"{root}/a", b"data")
+    proxy.spoil(faults.error(403, "CannotVerifyCopySource"), when=is_copy)
+    fs.mv(f"{root}/a", f"{root}/b")
+    assert fs.cat(f"{root}/*") == {f"{root}/b": b"data"}
 
 
 def test_a_pending_copy_whose_reply_was_lost_is_waited_for(proxy, fs, clock, root):

@@ -3,6 +3,8 @@
 import errno
 import json
 import logging
+import threading
+import time
 import traceback
 from urllib.parse import quote
 
@@ -11,9 +13,12 @@ from google.oauth2.credentials import Credentials
 
 from integration.buckets import GcsBucket, new_name
 from integration.clouds.conftest import key_of, only
+from tests.helpers import WAIT
 from tools import fault_proxy as faults
 from tools.fault_proxy import Response
+from warmfs import cancellation
 from warmfs.errors import CredentialsError
+from warmfs.stores.base import Draft
 
 TOKEN = "ya29.hush-hush-hush-hush"
 
@@ -69,6 +74,15 @@ def test_a_rewrite_that_gets_no_further_ends(proxy, fs, root):
     assert fs.ls(root) == [f"{root}/a"]
 
 
+def test_an_expired_rewrite_starts_over(proxy, fs, root):
+    fs.pipe(f"{root}/a", b"data")
+    begun = document({"done": False, "totalBytesRewritten": "1", "rewriteToken": "old"})
+    proxy.spoil(begun, when=is_rewrite, times=1)
+    proxy.spoil(refusal(410, "gone"), query="rewriteToken")
+    fs.cp(f"{root}/a", f"{root}/b")
+    assert fs.cat(f"{root}/b") == b"data"
+
+
 def test_an_expired_rewrite_is_not_a_missing_file(proxy, fs, root):
     fs.pipe(f"{root}/a", b"data")
     proxy.spoil(refusal(410, "gone"), when=is_rewrite)
@@ -103,6 +117,34 @@ def test_a_bucket_is_made_and_removed_though_the_replies_are_lost(proxy, fs):
     assert fs.isdir(name)
     fs.rmdir(name)
     assert not fs.exists(name)
+
+
+def test_anothers_bucket_is_not_taken_for_one_whose_reply_was_lost(proxy, fs):
+    proxy.spoil(faults.hang_up, method="POST", times=1)
+    proxy.spoil(refusal(409, "conflict", "The requested bucket name is not available."), method="POST")
+    with pytest.raises(FileExistsError):
+        fs.mkdir(new_name())
+
+
+@only("gcs_resumable")
+def test_a_session_that_ends_before_its_last_chunk_is_no_write(proxy, fs, root, large):
+    proxy.spoil(document({"generation": "1"}), method="PUT")
+    with pytest.raises(OSError, match="ended the upload early"):
+        fs.pipe(f"{root}/a", large)
+
+
+def test_ctrl_c_does_not_wait_for_temporary_objects_to_go(proxy, fs, bucket, root, monkeypatch):
+    upload, returned = fs._backend.store.start_upload(Draft(f"{root}/a")), threading.Event()
+    upload.put_part(1, 0, memoryview(b"part"))
+    proxy.spoil(lambda request, forward: returned.wait(WAIT) and forward(request), method="DELETE")
+    monkeypatch.setattr(cancellation, "_CLEAN_UP_SECONDS", 0)
+    scope = cancellation.Scope()
+    scope.call.interrupted_at = time.monotonic()
+    scope.run(lambda: upload._clear(list(upload._temporary)))
+    assert len(bucket.pending_uploads(key_of(root))) == 1
+    returned.set()
+    cancellation._wait_at_exit()
+    assert bucket.pending_uploads(key_of(root)) == []
 
 
 def test_the_longest_name_is_written_in_parts_and_a_longer_one_is_refused_at_once(proxy, fs, root, large):
@@ -155,6 +197,14 @@ def test_what_the_token_service_echoes_is_not_shown(proxy, connect, root, caplog
     with pytest.raises(PermissionError, match="Echo") as caught:
         connect(token=user).cat(f"{root}/a")
     assert "hush" not in shown(caught, caplog)
+
+
+@pytest.mark.parametrize("body", [b"[]", b"welcome", b'{"access_token": 5}'])
+def test_a_token_service_that_grants_nonsense(proxy, connect, root, body):
+    user = {"client_id": "id", "client_secret": "hush", "refresh_token": "hush", "token_uri": proxy.url}
+    proxy.spoil(lambda *_: Response(200, body))
+    with pytest.raises(CredentialsError):
+        connect(token=user).cat(f"{root}/a")
 
 
 def test_a_token_loses_its_line_end_and_one_of_two_lines_is_refused_unshown(proxy, connect, root, caplog):
