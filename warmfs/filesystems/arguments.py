@@ -11,7 +11,7 @@ from warmfs.options import refuse_unknown
 from warmfs.stores.base import Condition, IfAbsent
 
 # What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
-FILESYSTEM_HINTS = {
+_FILESYSTEM_HINTS = {
     "asynchronous",
     "auto_mkdir",
     "batch_size",
@@ -26,6 +26,8 @@ FILESYSTEM_HINTS = {
     "max_paths",
     "use_listings_cache",
 }
+# Meant for aiohttp, and passed whatever the protocol. With these values they ask for what happens anyway.
+_CLIENT_HINTS = [("requote_redirect_url", False), ("trust_env", True)]
 _CALL_HINTS = {
     "batch_size",
     "batchsize",
@@ -43,6 +45,15 @@ _CALL_HINTS = {
 }
 _SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
 VERSION_ARGUMENTS = ("version_id", "generation")
+
+
+def without_hints(options: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in options.items() if name not in _FILESYSTEM_HINTS}
+    if isinstance(client := kept.get("client_kwargs"), Mapping):
+        kept["client_kwargs"] = dict(item for item in client.items() if item not in _CLIENT_HINTS)
+        if not kept["client_kwargs"]:
+            del kept["client_kwargs"]
+    return kept
 
 
 def refuse_arguments(arguments: Mapping[str, Any], known: Collection[str] = ()) -> None:

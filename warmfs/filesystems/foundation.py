@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from fsspec import AbstractFileSystem
 
-from warmfs.filesystems.arguments import FILESYSTEM_HINTS, VERSION_ARGUMENTS, to_places
+from warmfs.filesystems.arguments import VERSION_ARGUMENTS, to_places, without_hints
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.instances import SharedInstances, forget_instances
 from warmfs.filesystems.selection import Place
@@ -30,7 +30,7 @@ class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore
     _strip_protocol = _StripProtocol()
 
     def __init__(self, **options: Any) -> None:
-        refuse_unknown(options.keys() - FILESYSTEM_HINTS, {*OPTION_PARSERS, *self._store_options})
+        refuse_unknown(options, {*OPTION_PARSERS, *self._store_options})
         super().__init__()
         parsed, stats = Options.parse(options), Stats()
         self._backend = Backend(self._make_store(options, parsed, stats), parsed, stats)
@@ -62,8 +62,8 @@ class Foundation(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore
 
     @classmethod
     def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that make one filesystem differ from another."""
-        return dict(options)
+        """The options that make one filesystem differ from another. It is made from these alone."""
+        return without_hints(options)
 
     def _vendor_details(self, entry: Entry) -> Details:
         """A file's facts again, under the keys that users of the store's usual library know."""

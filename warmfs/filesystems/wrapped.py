@@ -34,6 +34,7 @@ class WrappedFileSystem(WarmFileSystem, ChainedFileSystem):  # type: ignore[misc
     @classmethod
     def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         """The filesystem underneath is made first, so that this one is shared exactly as that one is."""
+        options = super()._identifying(options)
         others = {name: value for name, value in options.items() if name not in cls._store_options}
         inner, protocol = options.get("fs"), options.get("target_protocol")
         if (inner is None) == (protocol is None) or not isinstance(inner, fsspec.AbstractFileSystem | None):
