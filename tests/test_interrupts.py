@@ -3,10 +3,16 @@
 import contextlib
 import gc
 import itertools
+import signal
 import sys
+import threading
+
+import pytest
 
 import warmfs
-from tests.helpers import random_bytes, withhold_threads
+from tests.helpers import WAIT, random_bytes, start_fork, withhold_threads
+from warmfs.cancellation import wait_for
+from warmfs.filesystems.workers import Workers
 from warmfs.stores.http.slots import Slots
 
 
@@ -102,3 +108,32 @@ def test_no_claim_on_a_disk_block_is_left_to_block_others(make_fs, root, tmp_pat
         if claims():
             gc.collect()
         assert claims() == []
+
+
+@pytest.mark.parametrize("waits_in", ["batch", "task"])
+def test_a_signal_that_lands_on_a_worker_ends_the_wait_for_it(waits_in):
+    has_begun, is_awaited = threading.Event(), threading.Event()
+
+    def work_until_cancelled():
+        has_begun.set()
+        is_awaited.wait()
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        wait_for(threading.Event().wait)
+
+    def go_to_wait():
+        has_begun.wait()
+        is_awaited.set()
+
+    def wait_in_task(workers):
+        task = workers.submit(work_until_cancelled)
+        go_to_wait()
+        task.wait()
+
+    def child():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.setswitchinterval(WAIT)  # The worker goes on only once this thread is blocked.
+        with pytest.raises(KeyboardInterrupt):
+            waits[waits_in](Workers(2))
+
+    waits = {"batch": lambda workers: workers.both(go_to_wait, work_until_cancelled), "task": wait_in_task}
+    start_fork(child)()

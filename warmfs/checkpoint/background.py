@@ -5,25 +5,8 @@ from collections.abc import Callable
 
 from warmfs import forks
 from warmfs.errors import logger
+from warmfs.filesystems.latch import Latch
 from warmfs.filesystems.outgoing import describe
-
-
-class _Ending:
-    """Unlike an `Event`, it can be waited for by a signal handler that has interrupted a wait for it."""
-
-    def __init__(self) -> None:
-        self.has_come = False
-        self._until = threading.Lock()
-        self._until.acquire()
-
-    def announce(self) -> None:
-        self.has_come = True
-        self._until.release()
-
-    def wait(self) -> None:
-        if not self.has_come:
-            with self._until:
-                pass
 
 
 class Background:
@@ -33,11 +16,11 @@ class Background:
 
     def after_fork(self) -> None:
         """The save goes on in the parent alone."""
-        self._ending: _Ending | None = None
+        self._ending: Latch | None = None
         self._failure: BaseException | None = None
 
     def start(self, subject: str, save: Callable[[], None]) -> None:
-        ending, claim = _Ending(), threading.Lock()
+        ending, claim = Latch(), threading.Lock()
 
         def run() -> None:
             try:
@@ -47,7 +30,7 @@ class Background:
                 error.add_note(f"{subject} failed so.")
                 self._failure = error
             finally:
-                ending.announce()
+                ending.open()
 
         def run_unless_withdrawn() -> None:
             if claim.acquire(blocking=False):
@@ -69,7 +52,7 @@ class Background:
             self.join()
 
     def join(self) -> None:
-        while (ending := self._ending) and not ending.has_come:  # A signal handler may have started another.
+        while (ending := self._ending) and not ending.is_open:  # A signal handler may have started another.
             ending.wait()
 
     def wait(self) -> None:

@@ -11,6 +11,7 @@ from warmfs import forks
 from warmfs.buffers import allocate
 from warmfs.cancellation import Cancelled, Scope, clean_up, current_scope, raise_if_cancelled
 from warmfs.errors import logger, os_error
+from warmfs.filesystems.latch import Latch
 from warmfs.filesystems.workers import Task, Workers
 from warmfs.options import MIB
 from warmfs.stores.base import Draft, Entry, Limits, Store, Upload
@@ -104,7 +105,8 @@ class PartUpload:
         self._scope = Scope(current_scope())
         self._tasks: deque[Task] = deque()
         self._errors: list[BaseException] = []
-        self._starting = threading.Lock()  # The first part to run starts the upload, and the others wait.
+        self._right_to_start = threading.Lock()  # The first part to run takes it, and the others wait.
+        self._start_ended = Latch()
         self._upload: Upload | None = None
         self.count = 0
         self.offset = 0
@@ -217,13 +219,16 @@ class PartUpload:
         self._tasks.popleft()
 
     def _started(self) -> Upload:
-        with self._starting:
-            if self._scope.cancelled:
-                raise Cancelled
-            if self._upload is None:
-                try:
-                    self._upload = self._store.start_upload(self._draft, self._like)
-                except BaseException:
-                    self._scope.cancel()  # Before the next part can try the same.
-                    raise
-            return self._upload
+        if not self._scope.cancelled and self._right_to_start.acquire(blocking=False):
+            try:
+                self._upload = self._store.start_upload(self._draft, self._like)
+            except BaseException:
+                self._scope.cancel()
+                raise
+            finally:
+                self._start_ended.open()
+        while not self._scope.cancelled:
+            if self._upload is not None:
+                return self._upload
+            self._start_ended.wait_briefly()
+        raise Cancelled

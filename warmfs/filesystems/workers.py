@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from warmfs import forks
 from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
+from warmfs.filesystems.latch import Latch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,22 +22,22 @@ class Task:
     def __init__(self, work: Callable[[], None], crew: "_Crew") -> None:
         self._work: Callable[[], None] | None = work
         self._crew = crew
-        self._running = threading.Lock()  # Guards `_work`, and is held while it runs.
-        self._done = threading.Event()
+        self._running = threading.Lock()  # Is taken before `_work` is read, and held while it runs.
+        self._done = Latch()
 
     @property
     def done(self) -> bool:
-        return self._done.is_set()
+        return self._done.is_open
 
     def run(self) -> None:
         if not self._running.locked():
             with self._running:
                 try:
-                    if self._work is not None:
-                        self._work()
+                    if (work := self._work) is not None:
+                        work()
                 finally:
-                    self._work = None
-                    self._done.set()
+                    self._work = work = None
+                    self._done.open()
 
     def hasten(self) -> None:
         """Run here and now, if the task is queued and the threads are all busy."""
@@ -49,8 +50,9 @@ class Task:
 
     def withdraw(self) -> None:
         """Keep the task from starting, or wait for it if it has."""
-        with self._running:
-            self._work = None
+        self._work = None
+        while self._running.locked() and not self.done:
+            self._done.wait_briefly()
 
 
 class _Crew:
