@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from warmfs.cancellation import Scope
+from warmfs.cancellation import clean_up
 from warmfs.checkpoint.admission import Order, Outset, admit
 from warmfs.checkpoint.conditions import Conditions
 from warmfs.checkpoint.errors import UNREADABLE
@@ -89,12 +89,10 @@ class Attempt:
         except BaseException as error:
             has_lost = False
             if self._to_clean:
-                try:
-                    Scope().run(self._clean)
-                    # The winner's retention may have cleared our files before we came to the manifest.
+                clean_up(self._clean)
+                # The winner's retention may have cleared our files before we came to the manifest.
+                with contextlib.suppress(OSError):
                     has_lost = isinstance(error, FileNotFoundError) and self._has_lost()
-                except OSError as other:
-                    logger.warning("What a failed save left could not be removed: %s", other)
             if has_lost:
                 raise self._exists() from None
             raise
@@ -122,8 +120,11 @@ class Attempt:
             delete(self._run.backend, [entry])
 
     def _clean(self) -> None:
-        self._run.delete(self._step, self._to_clean)
-        self._run.remove_if_empty(self._step)
+        try:
+            self._run.delete(self._step, self._to_clean)
+            self._run.remove_if_empty(self._step)
+        except OSError as error:
+            logger.warning("What a failed save left could not be removed: %s", error)
 
     def _has_lost(self) -> bool:
         return (
