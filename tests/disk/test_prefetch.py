@@ -7,6 +7,7 @@ from fsspec.callbacks import Callback
 import warmfs
 from tests.helpers import KIB, MIB, random_bytes
 from tools.disk_usage import usage
+from warmfs.filesystems.fact_records import LISTING, FactRecords
 from warmfs.stores.memory import MemoryStore
 
 NAMES = ["a.npy", "b.npy", "empty.npy", "sub/c.npy", "sub/deep/d.txt", *(f"many/{n}" for n in range(20))]
@@ -32,6 +33,15 @@ def go_offline(monkeypatch):
 
     yield go
     monkeypatch.undo()
+
+
+def test_names_that_look_like_patterns_do_not_each_load_their_directory(connect, store, root, monkeypatch):
+    store.pipe(files := {f"{root}/take [{number}].wav": b"sound" for number in range(10)})
+    connect().prefetch(root)
+    loaded, load = [], FactRecords.load
+    monkeypatch.setattr(FactRecords, "load", lambda self, *key: loaded.append(key) or load(self, *key))
+    assert connect(metadata_ttl="inf").cat(list(files)) == files
+    assert loaded.count((LISTING, root)) <= 1
 
 
 @pytest.mark.parametrize("given", ["directory", "pattern", "list"])

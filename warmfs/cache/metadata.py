@@ -60,7 +60,8 @@ class MetadataCache(Generic[V]):
         with self._lock:
             self._generation += 1
             for key in keys:
-                self._answers.pop(key, None)
+                if key in self._answers:  # Most are not, and `pop` would ask the clock about each.
+                    self._answers.pop(key, None)
 
     def forget_under(self, prefix: str) -> None:
         with self._lock:

@@ -31,6 +31,8 @@ def was_prefetched(tree: Tree, pattern: str, maxdepth: int | None) -> bool:
     """Whether saved listings show, without the store, that it has matches and is no file's name."""
     if not tree.saved or not tree.store.is_pattern(pattern):
         return False
+    if tree.trusted_stat(pattern):  # Or each of many such names would load its whole directory's listing.
+        return False
     fixed = _FIXED_START.findall(pattern)[0]
     literal = fixed + pattern[len(fixed) :].partition("/")[0]
     listed = tree.saved.listing(fixed, recursive=False)
