@@ -10,7 +10,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 
-from tools.bench import checkpoints, eviction, origin
+from tools.bench import checkpoints, eviction, origin, scale
 from tools.bench.disk import DiskBench
 from tools.bench.tables import row, table
 from tools.isolation import isolate
@@ -19,7 +19,8 @@ MIB = 2**20
 SPEED_TARGET = 4
 UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
 
-SECTIONS = ["speed", "memory", "sharing", "disk", "scale", "eviction", "checkpoints"]
+SECTIONS = ["speed", "memory", "sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints"]
+WITH_OWN_DATA = {"scale", "checkpoints"}
 SPEED = {
     "whole_read": "`cat_file`, 512 MiB",
     "half_read": "`cat_file`, 256 MiB, kept in the cache",
@@ -101,8 +102,11 @@ class Bench:
     def disk(self) -> None:
         self._disk.cold_and_warm()
 
-    def scale(self) -> None:
+    def disk_scale(self) -> None:
         self._disk.many_objects()
+
+    def scale(self) -> None:
+        self.misses += scale.run()
 
     def eviction(self) -> None:
         self.misses += eviction.run()
@@ -130,10 +134,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     isolate()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "fsspec", "s3fs", "torch"))
+    peers = [] if arguments.only == "scale" else ["s3fs", "torch"]
+    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "fsspec", *peers))
     print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
     with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
-        if arguments.only != "checkpoints":
+        if arguments.only not in WITH_OWN_DATA:
             subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)
             os.sync()  # Or writing the new files back to disk would compete with the first runs.
         with origin.running("tools.bench.origin", folder) as endpoint:

@@ -1,8 +1,8 @@
 """Just enough of S3, behind a simulated link, and cheap enough not to be what is measured.
 
-It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, and `NAME-7` one of many
-copies. Uploads are checksummed and dropped. Run as a program, it prints its port. GET /report returns and
-resets its counts.
+It serves the files of a folder by sendfile; `NAME.x8` is a file eight times over, `NAME-7` one of many
+copies, and `NAME~7` a copy rotated by 7 bytes. The bucket `near` is read without the link. Uploads are
+checksummed and dropped. Run as a program, it prints its port. GET /report returns and resets its counts.
 """
 
 import base64
@@ -102,7 +102,9 @@ class Connection(Link):
 
     def answer(self, method: str, path: str, query: dict[str, list[str]]) -> None:
         size, checksum = self.receive_body()
-        time.sleep(FIRST_BYTE_SECONDS)
+        self.is_far = not path.startswith("/near/")
+        if self.is_far:
+            time.sleep(FIRST_BYTE_SECONDS)
         if method == "PUT":
             self.accept_part(int(query.get("partNumber", ["1"])[0]), size, checksum)
         elif "uploads" in query:
@@ -138,6 +140,7 @@ class Connection(Link):
         self.reply(200, "", {"ETag": f'"{checksum:x}"'})
 
     def send_object(self, method: str, key: str) -> None:
+        key, _, rotation = key.partition("~")
         name, _, repeats = key.partition("-")[0].partition(".x")
         if name not in self.server.files:
             self.reply(404, "" if method == "HEAD" else xml("Error", "<Code>NoSuchKey</Code>"))
@@ -154,9 +157,11 @@ class Connection(Link):
         )
         started, position = time.monotonic(), start
         while method == "GET" and position < end:
-            count = min(CHUNK, end - position, period - position % period)
-            pace(started, position + count - start)
-            sent = os.sendfile(self.connection.fileno(), file, position % period, count)
+            offset = (position + int(rotation or 0)) % period
+            count = min(CHUNK, end - position, period - offset)
+            if self.is_far:
+                pace(started, position + count - start)
+            sent = os.sendfile(self.connection.fileno(), file, offset, count)
             self.server.report.sent.append(sent)
             position += sent
 

@@ -38,6 +38,19 @@ def make_data(folder: Path) -> None:
     torch.save({f"tensor{index}": torch.rand(shape) for index, shape in enumerate(shapes)}, folder / "model")
 
 
+def was_uploaded(report: dict, period: bytes, size: int) -> bool:
+    """Whether the parts in the origin's report were `size` bytes of `period`, repeated."""
+    offset = 0
+    for _, (length, checksum) in report["parts"]:
+        expected, end = 0, offset + length
+        while offset < end:
+            piece = memoryview(period)[offset % len(period) :][: end - offset]
+            expected, offset = crc(piece, expected), offset + len(piece)
+        if expected != checksum:
+            return False
+    return offset == size
+
+
 class Workloads:
     def __init__(self, fs: fsspec.AbstractFileSystem, folder: Path, endpoint: str) -> None:
         self.fs = fs
@@ -75,7 +88,7 @@ class Workloads:
         with self.fs.open("bench/written", "wb") as file:
             for _ in range(size // len(self.chunk)):
                 file.write(self.chunk)
-        return lambda: self.was_uploaded(self.chunk, size)
+        return lambda: was_uploaded(self.report, self.chunk, size)
 
     def long_write(self) -> Check:
         return self.streamed_write(8 * OBJECT_BYTES)
@@ -86,7 +99,7 @@ class Workloads:
         options = self.fs.storage_options
         source, cache = f"{self.endpoint}/bench/object.x8", {"cache_bytes": options["cache_bytes"]}
         warmfs.copy(source, "s3://bench/written", source_options=cache, target_options=options)
-        return lambda: self.was_uploaded(self.stored(), 8 * OBJECT_BYTES)
+        return lambda: was_uploaded(self.report, self.stored(), 8 * OBJECT_BYTES)
 
     def torch_load(self) -> Check:
         torch = sys.modules["torch"]
@@ -114,18 +127,6 @@ class Workloads:
             return found == [stored[offset : offset + 4096] for offset in offsets]
 
         return check
-
-    def was_uploaded(self, period: bytes, size: int) -> bool:
-        """Whether the parts were `size` bytes of `period`, repeated."""
-        offset = 0
-        for _, (length, checksum) in self.report["parts"]:
-            expected, end = 0, offset + length
-            while offset < end:
-                piece = memoryview(period)[offset % len(period) :][: end - offset]
-                expected, offset = crc(piece, expected), offset + len(piece)
-            if expected != checksum:
-                return False
-        return offset == size
 
     def stored(self, name: str = "object") -> bytes:
         return (self.folder / name).read_bytes()
