@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import itertools
 import signal
 import sys
@@ -12,6 +13,7 @@ import pytest
 import warmfs
 from tests.helpers import WAIT, random_bytes, start_fork, withhold_threads
 from warmfs.cancellation import wait_for
+from warmfs.filesystems import writer
 from warmfs.filesystems.workers import Workers
 from warmfs.stores.http.slots import Slots
 
@@ -137,3 +139,33 @@ def test_a_signal_that_lands_on_a_worker_ends_the_wait_for_it(waits_in):
 
     waits = {"batch": lambda workers: workers.both(go_to_wait, work_until_cancelled), "task": wait_in_task}
     start_fork(child)()
+
+
+def test_an_interrupted_with_block_is_not_committed_by_the_collector(make_fs, root):
+    fs, name, seen = make_fs(), f"{root}/a", []
+
+    def work():
+        try:
+            with fs.open(name, "wb") as file:
+                file.write(b"new")
+        except KeyboardInterrupt:
+            seen.append(fs.cat(name))
+            raise
+
+    fs.pipe(name, b"old")
+    for _ in interrupted_everywhere(work, "warmfs.filesystems.unwinding", "warmfs.filesystems.writer"):
+        assert fs.cat(name) == seen.pop()
+        fs.pipe(name, b"old")
+
+
+def test_text_whose_last_flush_is_interrupted_is_not_committed_without_it(make_fs, root, monkeypatch):
+    def interrupt(data):
+        raise KeyboardInterrupt
+
+    fs = make_fs()
+    file = io.TextIOWrapper(fs.open(f"{root}/a", "wb"))
+    file.write("the end")
+    monkeypatch.setattr(writer, "as_bytes", interrupt)
+    with pytest.raises(OSError, match="Nothing was written: KeyboardInterrupt"):
+        file.close()
+    assert not fs.exists(f"{root}/a")

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, Self
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
@@ -16,6 +16,8 @@ from warmfs.filesystems.unwinding import is_leaving_with_block
 
 class Writer(io.BufferedIOBase):
     """Without `autocommit`, closing sends everything, and `commit` or `discard` decides."""
+
+    _ended = True  # If Ctrl-C cuts its making short, there is nothing to finish.
 
     def __init__(self, fs: Any, outgoing: Outgoing, mode: str, *, autocommit: bool) -> None:
         self.fs = fs
@@ -28,9 +30,10 @@ class Writer(io.BufferedIOBase):
         self._lock = threading.RLock()  # Guards the outgoing object and `_ended`.
         self.is_opening_text = False
         self._closed = False
-        self._ended = False
+        self._is_in_with_block = False
         # A wrapper finished its output because of an exception, and left the closing to the collector.
         self._cut_short = False
+        self._ended = False
         unclosed.track(self)
 
     @property
@@ -54,17 +57,20 @@ class Writer(io.BufferedIOBase):
         return self.is_opening_text
 
     def write(self, data: Any, /) -> int:
-        if isinstance(data, str):
-            raise TypeError("This file takes bytes, not str; open it in mode 'w' to write text")
-        view = as_bytes(data)
-        if self._is_inherited:
-            raise os_error(
-                errno.EBADF, self._outgoing.url, "Only the process that opened a file may write it"
-            )
-        with self._lock:
-            self._check_open()
-            self._cut_short = is_leaving_with_block(self._handled_at_open)
-            self._outgoing.write(view)
+        try:
+            if isinstance(data, str):
+                raise TypeError("This file takes bytes, not str; open it in mode 'w' to write text")
+            view = as_bytes(data)
+            if self._is_inherited:
+                cause = "Only the process that opened a file may write it"
+                raise os_error(errno.EBADF, self._outgoing.url, cause)
+            with self._lock:
+                self._check_open()
+                self._cut_short = is_leaving_with_block(self._handled_at_open)
+                self._outgoing.write(view)
+        except KeyboardInterrupt as error:  # A wrapper whose last flush fails closes the file all the same.
+            self._give_up(error)
+            raise
         return len(view)
 
     def flush(self) -> None:
@@ -72,18 +78,15 @@ class Writer(io.BufferedIOBase):
         self._check_open()
 
     def close(self) -> None:
-        if not self._closed and is_leaving_with_block(self._handled_at_open):
-            self.leave_with_block(*sys.exc_info()[:2])
-        if self._is_inherited:
-            self._closed = True
-            return
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                if self.autocommit:
-                    self.commit()
-                else:
-                    self._outgoing.stage()
+        was_open = not self._closed
+        try:
+            if was_open and is_leaving_with_block(self._handled_at_open):
+                self.leave_with_block(*sys.exc_info()[:2])
+            self._close()
+        except KeyboardInterrupt as error:  # Or the collector would commit what the user has stopped.
+            if was_open:
+                self.discard(describe(error))
+            raise
 
     def commit(self) -> None:
         if self._is_inherited:
@@ -116,12 +119,19 @@ class Writer(io.BufferedIOBase):
     def finish_unclosed(self) -> None:
         if not self.autocommit:
             self.discard("it was never committed")
+        elif self._is_in_with_block:
+            self.discard("its `with` block was cut short")
         elif self._cut_short:
             self.discard("an exception cut its content short, and it was never closed")
         else:
             # A library that opens the file and then fails must not empty the old one.
             self._outgoing.replace_nothing_if_empty()
             self.commit()
+
+    def __enter__(self) -> Self:
+        self._is_in_with_block = True
+        self._check_open()
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.leave_with_block(kind, error)
@@ -141,6 +151,25 @@ class Writer(io.BufferedIOBase):
     @property
     def _is_inherited(self) -> bool:
         return os.getpid() != self._owner
+
+    def _close(self) -> None:
+        if self._is_inherited:
+            self._closed = True
+            return
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                if self.autocommit:
+                    self.commit()
+                else:
+                    self._outgoing.stage()
+
+    def _give_up(self, error: BaseException) -> None:
+        """The file stays open, so that a later `close` tells of the loss."""
+        if not self._is_inherited:
+            with self._lock:
+                if not self._closed:
+                    self._outgoing.discard(describe(error))
 
     def _end(self) -> None:
         self._closed = self._ended = True
