@@ -45,9 +45,8 @@ class Browsing(Foundation):
         return True
 
     def isfile(self, path: Any) -> bool:
-        name, tree = self._strip_protocol(path), self._backend.tree
         try:
-            return not tree.info(name).is_directory
+            return not self._backend.tree.info(self._strip_protocol(path), or_directory=False).is_directory
         except MISSING:
             return False
 

@@ -71,7 +71,8 @@ class Tree:
         self.note_stat(ticket, entry)
         return entry
 
-    def info(self, name: str) -> Entry:
+    def info(self, name: str, *, or_directory: bool = True) -> Entry:
+        """Without `or_directory`, no request is spent on telling a directory from nothing."""
         if found := self._trusted_info(name):
             return found
         try:
@@ -79,6 +80,8 @@ class Tree:
         except (FileNotFoundError, PermissionError) as error:
             if self.saved and isinstance(error, FileNotFoundError):
                 self.saved.notice(name, None)
+            if not or_directory and isinstance(error, FileNotFoundError):
+                raise
             # Credentials for one prefix are refused a stat of the prefix itself, and may still list it.
             return self.directory_instead(name, error)
 
