@@ -19,6 +19,8 @@ from warmfs.filesystems.through_disk import DiskRun
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import Download, Entry
 
+Count = Callable[[int], None]
+
 _REQUEST_BYTES = 16 * MIB
 _SMALL_REQUEST_BYTES = 4 * MIB
 _LARGEST_GAP = 256 * KIB  # Passing over this much takes a tenth of the time of a new request.
@@ -71,7 +73,16 @@ def pieces_of(start: int, tensor: Tensor, block_size: int, bodies: Sequence[Body
             )
 
 
-def fetch(backend: Backend, files: Sequence[File], *, may_use_disk: bool = True) -> None:
+def fetch(
+    backend: Backend, files: Sequence[File], *, may_use_disk: bool = True, count: Count | None = None
+) -> None:
+    """`count` is told the bytes of each request that has ended, on that request's thread."""
+
+    def send(request: _Request) -> None:
+        request.run()
+        if count:
+            count(request.size)
+
     files = [file for file in files if file.pieces]
     uses_disk = may_use_disk and backend.disk is not None
     if uses_disk:  # The stat also shows that these credentials may have what the disk holds.
@@ -80,7 +91,7 @@ def fetch(backend: Backend, files: Sequence[File], *, may_use_disk: bool = True)
     most = min(max(total // backend.workers.limit, _SMALL_REQUEST_BYTES), _REQUEST_BYTES)
     requests = [_Request(backend, file, run, uses_disk) for file in files for run in _runs(file, most)]
     requests.sort(key=lambda request: -request.size)  # The short ones then even out the end.
-    backend.workers.map(_Request.run, requests, most=_MOST_STAGED_BYTES // _SMALL_REQUEST_BYTES)
+    backend.workers.map(send, requests, most=_MOST_STAGED_BYTES // _SMALL_REQUEST_BYTES)
 
 
 def _learn_version(backend: Backend, file: File) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from warmfs.checkpoint.arrays.bodies import Body
 from warmfs.checkpoint.errors import UNREADABLE, DamagedCheckpointError, damaged, if_malformed
-from warmfs.checkpoint.fetching import File, Piece, Unsound, fetch, pieces_of
+from warmfs.checkpoint.fetching import Count, File, Piece, Unsound, fetch, pieces_of
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state.destinations import Destinations
 from warmfs.checkpoint.state.rebuilding import prepare
@@ -37,8 +37,9 @@ def restore(run: Run, step: Step, only: list[Any] | None, into: Any) -> Any:
     return finish()
 
 
-def verify(run: Run, step: Step) -> None:
-    read_tensors(run, step, dict.fromkeys(step.manifest.tensors, ()), with_headers=True, may_use_disk=False)
+def verify(run: Run, step: Step, count: Count | None = None) -> None:
+    unwanted = dict.fromkeys(step.manifest.tensors, ())
+    read_tensors(run, step, unwanted, with_headers=True, may_use_disk=False, count=count)
 
 
 def read_tensors(
@@ -48,6 +49,7 @@ def read_tensors(
     *,
     with_headers: bool = False,
     may_use_disk: bool = True,
+    count: Count | None = None,
 ) -> None:
     files = []
     for shard in step.manifest.shards:
@@ -57,7 +59,7 @@ def read_tensors(
                 pieces += pieces_of(start, tensor, step.manifest.block_size, bodies[tensor.name])
         files.append(File(prefix_of(step.folder) + shard.name, shard.size, pieces))
     try:
-        fetch(run.backend, files, may_use_disk=may_use_disk)
+        fetch(run.backend, files, may_use_disk=may_use_disk, count=count)
     except Unsound as fault:
         if not _still_stands(run, step):
             cause = f"Step {step.number} was removed or replaced while it was being read"

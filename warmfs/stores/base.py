@@ -80,6 +80,16 @@ class PendingUpload(NamedTuple):
     mtime: float | None  # When it was begun.
 
 
+class Connection(NamedTuple):
+    """How a store is reached, in words for people, and with no secret."""
+
+    endpoint: str | None = None
+    region: str | None = None
+    credentials: str | None = None
+    proxy: str | None = None
+    certificates: str | None = None
+
+
 class Page(NamedTuple):
     entries: list[Entry]
     next_token: str | None = None
@@ -180,6 +190,10 @@ class Store(Protocol):
         It may hold secrets. It outlasts tokens, costs no request, and does not raise for bad credentials.
         """
         return None
+
+    def connection(self, name: str) -> Connection:
+        """It may search for credentials, and asks nothing of the store."""
+        return Connection()
 
     def url(self, name: str) -> str:
         """The name as users see it in messages."""

@@ -83,6 +83,9 @@ class Folder:
             os.chmod(self.root, 0o700)
         self.make_directory(WORK)
         self.make_directory(SEATS)
+        self.learn_unit()
+
+    def learn_unit(self) -> None:
         self._unit = min(max(os.statvfs(self.root).f_frsize, _SMALLEST_UNIT), _LARGEST_UNIT)
 
     def make_directory(self, directory: str) -> None:

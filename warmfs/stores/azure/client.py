@@ -12,11 +12,13 @@ from warmfs.stores.azure.identity import Identity, version_query
 from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.refusals import AzureRefusal
 from warmfs.stores.azure.signing import VERSION
+from warmfs.stores.base import Connection
 from warmfs.stores.buckets import split_name
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
 from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.summary import summarise
 from warmfs.stores.http.transport import Reply, Transport
 
 EMPTY = memoryview(b"")
@@ -42,10 +44,13 @@ class Client:
         self.options = azure_options
         self.clock = options.clock
         self.identity = Identity(azure_options, options.clock)
-        network = Network(
+        self._network = Network(
             connect_seconds=azure_options.connection_timeout, silence_seconds=azure_options.read_timeout
         )
-        self._transport = Transport(network, options, stats)
+        self._transport = Transport(self._network, options, stats)
+
+    def connection(self) -> Connection:
+        return summarise(self.options.endpoint, self._network, self.options.origin())
 
     def retries(self, action: str, name: str) -> Retries:
         return self._transport.retries(action, f"az://{name}")

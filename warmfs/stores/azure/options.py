@@ -1,6 +1,7 @@
 """The options that say which account to talk to, and as whom. The names are those of adlfs."""
 
 import base64
+import contextlib
 import inspect
 import re
 from collections.abc import Mapping
@@ -122,6 +123,12 @@ _CONNECTION_PARSERS: dict[str, Parser] = {
     **dict.fromkeys(["assume_container_exists", "blocksize", "socket_timeout", "timeout"], hint),
 }
 AZURE_OPTION_PARSERS = _CONNECTION_PARSERS | _CHAIN_PARSERS | WRITE_PARSERS
+_KINDS = {  # In the order in which they count.
+    "account_key": "the account's key",
+    "sas_token": "a shared access signature",
+    "anon": "none (anon)",
+    "client_secret": "a service principal",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +176,18 @@ class AzureOptions:
         return cls(
             **values, chain=parse_all(given, _CHAIN_PARSERS), headers=parse_attributes(given, WRITE_PARSERS)
         )
+
+    def origin(self) -> str:
+        """Where the credentials come from. For people, and so with no secret."""
+        if self.credential is not None:
+            return "the option credential"
+        for name, kind in _KINDS.items():
+            if value := getattr(self, name):
+                with contextlib.suppress(ValueError):  # With a connection string, variables go unread.
+                    if _from_environment(self.account_name).get(name) == value:
+                        return f"{kind}, from the AZURE_STORAGE_* variables"
+                return f"{kind}, from the options"
+        return "azure-identity's default chain: variables, a managed identity, then az login"
 
 
 def _filled(values: dict[str, Any], environment: Mapping[str, Any]) -> dict[str, Any]:

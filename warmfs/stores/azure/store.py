@@ -17,7 +17,7 @@ from warmfs.stores.azure.deleting import MOST_PER_BATCH, delete_blobs
 from warmfs.stores.azure.identity import version_query
 from warmfs.stores.azure.options import AzureOptions
 from warmfs.stores.azure.writing import BlockUpload, put_blob
-from warmfs.stores.base import Draft, Entry, Limits, Page, Upload, clip
+from warmfs.stores.base import Connection, Draft, Entry, Limits, Page, Upload, clip
 from warmfs.stores.buckets import BucketStore, split_name
 from warmfs.stores.checksums import from_base64
 from warmfs.stores.http.download import Body, range_header, to_body
@@ -73,6 +73,9 @@ class AzureStore(BucketStore):
     def split_version(self, name: str) -> tuple[str, str]:
         plain, version_id = super().split_version(name)
         return plain, unquote(version_id)  # An id is a time, whose colons URLs often escape.
+
+    def connection(self, name: str) -> Connection:
+        return self._client.connection()
 
     def _describe_credentials(self) -> str | None:
         return self._client.identity.describe()

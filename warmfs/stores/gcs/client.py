@@ -9,16 +9,19 @@ from urllib.parse import parse_qs, quote
 from warmfs.errors import CredentialsError
 from warmfs.options import Options
 from warmfs.stats import Stats
+from warmfs.stores.base import Connection
 from warmfs.stores.buckets import refuse_dot_segments, split_name
 from warmfs.stores.gcs import resources
 from warmfs.stores.gcs.identity import HOW_TO_SIGN_IN, Identity
 from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.refusals import GcsRefusal
 from warmfs.stores.gcs.resources import Resource
+from warmfs.stores.gcs.sources import origin_of
 from warmfs.stores.http.headers import with_query
 from warmfs.stores.http.network import Network
 from warmfs.stores.http.refusals import Refusal, Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.summary import summarise
 from warmfs.stores.http.transport import Payload, Reply, Transport
 
 BUCKETS = "/storage/v1/b"
@@ -52,10 +55,14 @@ class Client:
     def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
         self.options = gcs_options
         self.identity = Identity(gcs_options, options.clock)
-        network = Network(
+        self._network = Network(
             proxies=None if gcs_options.trust_env else {}, silence_seconds=gcs_options.requests_timeout
         )
-        self._transport = Transport(network, options, stats)
+        self._transport = Transport(self._network, options, stats)
+
+    def connection(self) -> Connection:
+        origin = origin_of(self.options.token, is_emulated=self.options.is_emulated)
+        return summarise(self.options.endpoint_url, self._network, origin)
 
     def retries(self, action: str, name: str) -> Retries:
         return self._transport.retries(action, f"gs://{name}")

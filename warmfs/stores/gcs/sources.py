@@ -49,12 +49,35 @@ def describe_source(token: Any) -> str | None:
         return None
 
 
+def origin_of(token: Any, *, is_emulated: bool) -> str:
+    """For people, and so with no secret: a key may have been pasted where its file's name belongs."""
+    if token in ("anon", "cloud"):
+        return "none, by the option anon or token" if token == "anon" else "the machine's metadata server"
+    if token not in (None, "google_default"):
+        is_file = isinstance(token, str) and os.path.isfile(os.path.expanduser(token))
+        return f"the key file {token}, by the option token" if is_file else "the option token"
+    if token is None and is_emulated:
+        return "none, since STORAGE_EMULATOR_HOST is set"
+    if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+        found = f"the key file {path}" if os.path.isfile(path) else "a file that does not exist"
+        return f"{found}, by GOOGLE_APPLICATION_CREDENTIALS"
+    if os.path.isfile(path := _gcloud_file()):
+        return f"gcloud's login in {path}"
+    if os.environ.get("NO_GCE_CHECK") != "true":
+        return "the machine's metadata server, if it has one"
+    return "none were found"
+
+
+def _gcloud_file() -> str:
+    folder = os.environ.get("CLOUDSDK_CONFIG", os.path.expanduser("~/.config/gcloud"))
+    return os.path.join(folder, "application_default_credentials.json")
+
+
 def _default(*, is_optional: bool) -> str | None:
     """In the order of `google.auth.default`."""
     if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
         return _key_file(read_key_file(path))
-    folder = os.environ.get("CLOUDSDK_CONFIG", os.path.expanduser("~/.config/gcloud"))
-    if os.path.isfile(path := os.path.join(folder, "application_default_credentials.json")):
+    if os.path.isfile(path := _gcloud_file()):
         return _key_file(read_key_file(path))
     if os.environ.get("NO_GCE_CHECK") != "true":
         return _machine()

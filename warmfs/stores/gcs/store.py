@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from warmfs.errors import os_error
 from warmfs.options import GIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Draft, Entry, Limits, Page, Upload
+from warmfs.stores.base import Connection, Draft, Entry, Limits, Page, Upload
 from warmfs.stores.buckets import BucketStore, split_name, whole_seconds
 from warmfs.stores.gcs.buckets import Buckets, is_cold
 from warmfs.stores.gcs.client import BUCKETS, Client, Request, bucket_path
@@ -63,6 +63,9 @@ class GcsStore(BucketStore):
     def sweep(self, directory: Entry, tag: str = "") -> None:
         if directory.holds_drafts:
             self._directories.clear_parts(directory.name, tag)
+
+    def connection(self, name: str) -> Connection:
+        return self._client.connection()
 
     def _describe_credentials(self) -> str | None:
         options, described = self._client.options, self._client.identity.describe()

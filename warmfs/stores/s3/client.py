@@ -10,11 +10,13 @@ from xml.etree.ElementTree import Element
 from warmfs.errors import CredentialsError
 from warmfs.options import Options
 from warmfs.stats import Stats
+from warmfs.stores.base import Connection
 from warmfs.stores.http import xml
 from warmfs.stores.http.network import Network
 from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import Refused, error_body, ignoring
 from warmfs.stores.http.retries import Retries, Transient
+from warmfs.stores.http.summary import summarise
 from warmfs.stores.http.transport import Reply, Transport
 from warmfs.stores.identities import as_text
 from warmfs.stores.s3 import attributes
@@ -73,13 +75,18 @@ class Client:
             s3_options.region_name or self.endpoint.implied_region or self._identity.region or DEFAULT_REGION
         )
         self._regions: dict[str, str] = {}  # By bucket, where discovery found another.
-        network = Network(
+        self._network = Network(
             verify=True if self._identity.verify is None else self._identity.verify,
             proxies=s3_options.proxies,
             connect_seconds=s3_options.connect_timeout,
             silence_seconds=s3_options.read_timeout,
         )
-        self._transport = Transport(network, options, stats)
+        self._transport = Transport(self._network, options, stats)
+
+    def connection(self, name: str) -> Connection:
+        region = self.region(name)
+        endpoint = self.endpoint.address("", {}, region).rstrip("/")
+        return summarise(endpoint, self._network, self._identity.origin(), region)
 
     def describe_credentials(self) -> str | None:
         """With the headers that decide whether a read is allowed."""

@@ -19,7 +19,7 @@ from warmfs.options import Parser, is_unset, parse_one, parse_text
 from warmfs.stores.http.network import parse_endpoint, parse_verify
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.s3.options import S3Options, parse_region
-from warmfs.stores.s3.sources import describe_keys, describe_source
+from warmfs.stores.s3.sources import describe_keys, describe_source, origin_of
 
 _NO_CREDENTIALS = (
     "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -94,6 +94,16 @@ class Identity:
             return self._source if self._credentials else describe_source(self._new_session())
         except BotoCoreError:
             return None
+
+    def origin(self) -> str:
+        """Where the credentials come from. If they cannot be had, the first request says why."""
+        if self._options.anon:
+            return "none, by the option anon"
+        try:
+            found = self._search()
+            return origin_of(found, self._new_session()) if found else "none were found"
+        except _LOADING_ERRORS:
+            return "could not be loaded"
 
     def forget_credentials(self) -> None:
         """Search afresh next time: another program may have renewed the credentials file."""

@@ -14,12 +14,33 @@ _CONTAINER = ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIA
 _KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN")
 
 
+_ORIGINS = {
+    "explicit": "the options key and secret",
+    "env": "the variables AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "shared-credentials-file": "the profile {profile} in {credentials_file}",
+    "config-file": "the profile {profile} in {config_file}",
+    "assume-role": "the role of the profile {profile}",
+    "assume-role-with-web-identity": "a role, by a web identity token",
+    "sso": "the SSO login of the profile {profile}",
+    "custom-process": "the credential_process of the profile {profile}",
+    "container-role": "the container's role",
+    "iam-role": "the machine's role",
+}
+
+
 class _UnknowableError(Exception):
     pass
 
 
 def describe_keys(key: str | None, secret: str | None, token: str | None) -> str:
     return as_text("keys", *((part or "").strip() for part in (key, secret, token)))
+
+
+def origin_of(credentials: Any, session: Any) -> str:
+    """For people, and so with no secret."""
+    files = {name: session.get_config_variable(name) for name in ("credentials_file", "config_file")}
+    words = _ORIGINS.get(credentials.method, f"botocore's provider {credentials.method}")
+    return words.format(profile=session.profile or "default", **files)
 
 
 def describe_source(session: Any) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from warmfs.errors import object_changed, os_error
 from warmfs.options import MIB, Options
 from warmfs.stats import Stats
-from warmfs.stores.base import Draft, Entry, Limits, Page, PendingUpload, Upload
+from warmfs.stores.base import Connection, Draft, Entry, Limits, Page, PendingUpload, Upload
 from warmfs.stores.buckets import BucketStore, split_name
 from warmfs.stores.checksums import Checksum
 from warmfs.stores.http.download import Body, range_header, to_body
@@ -87,6 +87,9 @@ class S3Store(BucketStore):
             whole = ask({})
             return checksums.stated(whole, entry.size, size_of_part) or checksums.from_etag(whole)
         return super()._checksum(name, entry)
+
+    def connection(self, name: str) -> Connection:
+        return self._client.connection(name)
 
     def _describe_credentials(self) -> str | None:
         return self._client.describe_credentials()

@@ -13,6 +13,7 @@ from warmfs.options import Options
 from warmfs.stats import Stats
 from warmfs.stores.base import (
     ENDLESS,
+    Connection,
     Download,
     Draft,
     Entry,
@@ -26,6 +27,7 @@ from warmfs.stores.base import (
 from warmfs.stores.http.download import Body, HttpDownload, range_header, to_body
 from warmfs.stores.http.refusals import Refused, as_os_errors
 from warmfs.stores.http.retries import Transient
+from warmfs.stores.http.summary import summarise
 from warmfs.stores.http.transport import Reply
 from warmfs.stores.identities import as_text
 from warmfs.stores.web import validators
@@ -43,6 +45,7 @@ class WebStore(Store):
 
     def __init__(self, web_options: WebOptions, options: Options, stats: Stats) -> None:
         self._client = Client(web_options, options, stats)
+        self._options = web_options
         self._identity = as_text(web_options.headers, web_options.network.proxies or None)
         # One URL may give each user or language other bytes, under ETags that only count revisions.
         choosing = {name: text for name, text in web_options.headers.items() if name != "user-agent"}
@@ -54,6 +57,13 @@ class WebStore(Store):
 
     def credentials_identity(self) -> str | None:
         return self._identity  # A password or a signature in a URL is part of the name.
+
+    def connection(self, name: str) -> Connection:
+        address = Address.parse(name)
+        sent = ["the login in the URL"] * bool(address.login)
+        sent += (f"the header {header}" for header in self._options.headers)
+        origin = "/".join(address.url.split("/")[:3])
+        return summarise(origin, self._options.network, ", ".join(sent) or "none")
 
     def url(self, name: str) -> str:
         return redacted(name)
