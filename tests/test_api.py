@@ -26,8 +26,21 @@ def test_the_public_names():
     assert warmfs.cache.__all__ == ["BlockCache"]
 
 
+def test_the_public_names_are_loaded_on_first_use():
+    script = """
+        import sys, warmfs
+        print("fsspec" in sys.modules, set(warmfs.__all__) <= set(dir(warmfs)), hasattr(warmfs, "nothing"))
+        from warmfs import *
+        print(open is sys.modules["warmfs.api"].open, gfile.__name__, "numpy" in sys.modules)
+        print(warmfs.checkpoint.__name__)
+    """
+    lines = run_python(script).stdout.splitlines()
+    assert lines == ["False True False", "True warmfs.gfile False", "warmfs.checkpoint"]
+
+
 def test_imports_point_down():
     layers = {"api": 3, "__init__": 3, "gfile": 3, "checkpoint": 3, "filesystems": 2, "stores": 1, "cache": 1}
+    layers |= {"__main__": 5, "cli": 4}
     package = Path(warmfs.__file__).parent
     for source in package.rglob("*.py"):
         own = source.relative_to(package).parts[0].removesuffix(".py")

@@ -1,10 +1,9 @@
 """A fast fsspec filesystem for object storage, with a bounded block cache."""
 
-import importlib
-from types import ModuleType
+import importlib.util
+from typing import TYPE_CHECKING
 
-from warmfs import cache, gfile, paths
-from warmfs.api import copy, filesystem, open, register
+from warmfs import forks, paths
 from warmfs.clock import FakeClock
 from warmfs.errors import ObjectChangedError
 
@@ -20,9 +19,21 @@ __all__ = [
     "register",
 ]
 
+if TYPE_CHECKING:
+    from warmfs import cache, gfile
+    from warmfs import checkpoint as checkpoint
+    from warmfs.api import copy, filesystem, open, register
+else:
 
-def __getattr__(name: str) -> ModuleType:
-    """`checkpoint` needs NumPy, which is slow to import and only in an extra."""
-    if name == "checkpoint":
-        return importlib.import_module("warmfs.checkpoint")
-    raise AttributeError(f"module 'warmfs' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        """On first use: `warmfs --help` cannot wait for fsspec and requests, and NumPy is in an extra."""
+        is_function = name in ("copy", "filesystem", "open", "register")
+        module_name = f"warmfs.{'api' if is_function else name}"
+        if name.startswith("_") or not name.isidentifier() or not importlib.util.find_spec(module_name):
+            raise AttributeError(f"module 'warmfs' has no attribute {name!r}")
+        with forks.postponed:
+            module = importlib.import_module(module_name)
+        return globals().setdefault(name, getattr(module, name) if is_function else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

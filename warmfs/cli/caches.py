@@ -1,0 +1,79 @@
+"""`cache info`, `cache prune` and `cache clear`."""
+
+import errno
+import math
+import os
+
+import click
+
+from warmfs.cache.disk.upkeep import Upkeep
+from warmfs.cli import settings
+from warmfs.cli.meter import Meter
+from warmfs.cli.output import counted, finite, show, show_json, show_table, size_text, time_text
+from warmfs.errors import os_error
+from warmfs.options import Options
+
+
+def info(folder: str | None, *, as_json: bool) -> None:
+    options, origins = settings.without_a_store(cache_dir=folder)
+    upkeep = _open(options, is_typed=folder is not None)
+    files = upkeep.files()
+    size, fetched = upkeep.cost(files), [file.status.st_mtime for file in files]
+    oldest, newest = time_text(min(fetched, default=None)), time_text(max(fetched, default=None))
+    limit = options.cache_dir_bytes
+    if as_json:
+        facts = {"folder": options.cache_dir, "size": size, "limit": finite(limit), "files": len(files)}
+        show_json(facts | {"oldest": oldest, "newest": newest})
+        return
+    limit_text = "none" if math.isinf(limit) else size_text(limit)
+    show_table(
+        [
+            ("folder", options.cache_dir),
+            ("size", size_text(size)),
+            ("limit", f"{limit_text} ({origins.get('cache_dir_bytes', 'the default')})"),
+            ("files", f"{len(files):,}"),
+            ("oldest", oldest or "-"),
+            ("newest", newest or "-"),
+        ]
+    )
+
+
+def prune(folder: str | None, *, max_bytes: str | None, max_age: str | None, dry_run: bool) -> None:
+    options, origins = settings.without_a_store(
+        cache_dir=folder, cache_dir_bytes=max_bytes, cache_dir_max_age=max_age
+    )
+    upkeep = _open(options, is_typed=folder is not None)
+    # The programs that fill the cache may set its limits in their code, so the defaults mean nothing here.
+    has_size, has_age = "cache_dir_bytes" in origins, "cache_dir_max_age" in origins
+    if not has_size and not has_age:
+        raise click.UsageError("Say what may stay, with --max-bytes or --max-age")
+    most = options.cache_dir_bytes if has_size else math.inf
+    _shrink(upkeep, most, options.cache_dir_max_age if has_age else math.inf, dry_run)
+
+
+def clear(folder: str | None, *, dry_run: bool) -> None:
+    options, _ = settings.without_a_store(cache_dir=folder)
+    _shrink(_open(options, is_typed=folder is not None), 0, math.inf, dry_run)
+
+
+def _open(options: Options, *, is_typed: bool) -> Upkeep:
+    """A folder that the environment names may not have been used yet. One that was typed is a mistake."""
+    if not options.cache_dir:
+        raise click.UsageError("No disk cache is set: name its folder, or set WARMFS_CACHE_DIR")
+    if os.path.lexists(options.cache_dir) and not os.path.isdir(options.cache_dir):
+        raise os_error(errno.ENOTDIR, options.cache_dir)
+    if is_typed and not os.path.isdir(options.cache_dir):
+        raise os_error(errno.ENOENT, options.cache_dir)
+    return Upkeep(options.cache_dir, options.clock)
+
+
+def _shrink(upkeep: Upkeep, max_bytes: float, max_age: float, dry_run: bool) -> None:
+    files = upkeep.files()
+    gone = upkeep.surplus(files, max_bytes, max_age)
+    left = upkeep.cost(files) - upkeep.cost(gone)
+    if not dry_run:
+        with Meter("Deleting", len(gone), in_bytes=False) as meter:
+            gone = upkeep.remove(gone, meter.advance)
+    deleted = f"{counted(len(gone), 'file')}, {size_text(upkeep.cost(gone))}"
+    rest = f"{size_text(left)} {'is in use and stays' if left > max_bytes else 'stays'}"
+    show([f"{'Would delete' if dry_run else 'Deleted'} {deleted}; {rest}"])

@@ -1,0 +1,154 @@
+"""`cp`. A pattern is expanded as a shell would, and each match then goes where `cp` would put it."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+import click
+
+from warmfs.cli import streaming
+from warmfs.cli.failures import Failures
+from warmfs.cli.locations import Location, by_filesystem, locate
+from warmfs.cli.meter import Meter
+from warmfs.cli.output import show
+from warmfs.errors import os_error
+from warmfs.filesystems.local import LocalFileSystem
+from warmfs.filesystems.names import ancestors_of, is_root, prefix_of
+from warmfs.filesystems.patterns import fixed_directory
+from warmfs.filesystems.plans import plan
+from warmfs.filesystems.progress import Progress
+from warmfs.filesystems.routes import Route, Step
+from warmfs.filesystems.selection import Place, select
+from warmfs.stores.base import Entry
+
+
+def cp(urls: Sequence[str], *, recursive: bool, no_clobber: bool, dry_run: bool) -> None:
+    if len(urls) < 2:
+        raise click.UsageError("cp needs a source and a target")
+    *sources, target = locate(urls, ["source"] * (len(urls) - 1) + ["target"], caches_paths=False)
+    if any(map(streaming.is_stream, [*sources, target])):
+        _copy_stream(sources, target, no_clobber=no_clobber, dry_run=dry_run)
+        return
+    with Failures() as failures:
+        plans = [
+            (group, _plan(group, target, recursive=recursive, is_alone=len(sources) == 1))
+            for group in by_filesystem(sources).values()
+        ]
+        _refuse_collisions([step for _, steps in plans for step in steps], target)
+        for group, steps in plans:
+            steps = [step for step in steps if _can_be_copied(group, step.source, failures)]
+            if no_clobber:
+                steps = _without_existing(steps, target)
+            if dry_run:
+                show(
+                    f"Would copy {_url(group, step.source.name)} to {target.url_of(step.target)}"
+                    for step in steps
+                    if not step.source.is_directory
+                )
+            else:
+                _copy(group[0], steps, target, no_clobber=no_clobber)
+
+
+def _copy_stream(sources: list[Location], target: Location, *, no_clobber: bool, dry_run: bool) -> None:
+    is_to_stream = streaming.is_stream(target)
+    if not is_to_stream and (len(sources) > 1 or target.place.has_slash or _is_directory(target)):
+        raise click.UsageError("A pipe has no name of its own, so it needs a file's name as the target")
+    if dry_run:
+        show(f"Would copy {source.url} to {target.url}" for source in sources)
+    elif is_to_stream:
+        streaming.copy_to_stream(sources, target)
+    else:
+        streaming.copy_from_stream(sources[0], target, no_clobber=no_clobber)
+
+
+def _is_directory(location: Location) -> bool:
+    return location.fs._backend.fresh_tree.shows_directory(location.place.name)
+
+
+def _plan(group: list[Location], target: Location, *, recursive: bool, is_alone: bool) -> list[Step]:
+    """`group` has the sources of one filesystem."""
+    tree = group[0].fs._backend.fresh_tree
+    target.fs._backend.store.check_removable(target.place.name)  # Refuses what can only be read.
+    places: list[Place] = []
+    for source, selection in zip(group, select(tree, [each.place for each in group]), strict=True):
+        if is_root(source.place.name):
+            raise os_error(errno.EINVAL, source.url, "Refusing to copy the root; name what is in it")
+        if selection.named is None:
+            is_alone = False
+            places += _matches(source, selection.entries, recursive)
+        elif selection.named.is_directory and not recursive:
+            raise os_error(errno.EISDIR, source.url, "Is a directory; use -r")
+        elif source.place.has_slash and not selection.named.is_directory:
+            cause = "A file has this name; for what lies under it, use a pattern such as '.../*'"
+            raise os_error(errno.ENOTDIR, source.url, cause if _is_directory(source) else "")
+        else:
+            places.append(source.place)
+    route = Route(tree, places[0] if is_alone else places, target.fs._backend.fresh_tree, target.place)
+    steps = plan(route, recursive=recursive, maxdepth=None)
+    named = {place.name for place in places}
+    for step in (step for step in steps if step.source.name in named):
+        _refuse_own_place(route, step, _url(group, step.source.name))
+    return steps
+
+
+def _matches(pattern: Location, entries: list[Entry], recursive: bool) -> list[Place]:
+    top = fixed_directory(pattern.place.name)  # `top/**` matches it, and means what is in it.
+    entries = [entry for entry in entries if not entry.is_directory or (recursive and entry.name != top)]
+    if not entries and not recursive:
+        raise os_error(errno.EISDIR, pattern.url, "Only directories match; use -r")
+    whole = {entry.name for entry in entries if entry.is_directory}  # `**` matches what they hold too.
+    return [
+        Place(entry.name, has_slash=False, is_literal=True)
+        for entry in entries
+        if whole.isdisjoint(ancestors_of(entry.name))
+    ]
+
+
+def _refuse_own_place(route: Route, step: Step, url: str) -> None:
+    source, target = step
+    if route.is_same_place(source.name, target):
+        raise os_error(errno.EINVAL, url, "The source and the target are the same")
+    if source.is_directory and any(route.is_same_place(source.name, each) for each in ancestors_of(target)):
+        raise os_error(errno.EINVAL, url, "Cannot copy a directory into itself")
+
+
+def _refuse_collisions(steps: list[Step], target: Location) -> None:
+    """Each plan has seen only the sources of its own store."""
+    written: set[str] = set()
+    for step in (step for step in steps if not step.source.is_directory):
+        if step.target in written:
+            raise os_error(errno.EINVAL, target.url_of(step.target), "Two sources would be written here")
+        written.add(step.target)
+
+
+def _can_be_copied(group: list[Location], source: Entry, failures: Failures) -> bool:
+    """A named pipe would block for ever, and a link to a directory would become an empty one."""
+    if not isinstance(group[0].fs, LocalFileSystem) or (source.size and not source.is_link):
+        return True
+    if source.is_link and source.is_directory and all(each.place.name != source.name for each in group):
+        kind = "a link to a directory"
+    elif source.is_link and not os.path.exists(source.name):
+        kind = "a broken link"
+    elif streaming.is_special(source.name):
+        kind = "not a regular file"
+    else:
+        return True
+    failures.add(os_error(errno.EINVAL, _url(group, source.name), f"Skipped, since it is {kind}"))
+    return False
+
+
+def _without_existing(steps: list[Step], target: Location) -> list[Step]:
+    found = target.fs._backend.fresh_tree.info_many([step.target for step in steps])
+    return [step for step, there in zip(steps, found, strict=True) if not isinstance(there, Entry)]
+
+
+def _url(group: list[Location], name: str) -> str:
+    holders = (each for each in group if f"{name}/".startswith(prefix_of(each.place.name)))
+    return next(holders, group[0]).url_of(name)
+
+
+def _copy(source: Location, steps: list[Step], target: Location, *, no_clobber: bool) -> None:
+    sizes = {step.source.name: max(step.source.size, 0) for step in steps}
+    copier = source.fs._copier(target.fs, overwrite=not no_clobber)
+    with Meter("Copying", sum(sizes.values()) or None) as meter:
+        copier.copy(steps, Progress(meter.callback(sizes)), ignore_missing=False)

@@ -1,0 +1,83 @@
+"""Errors and warnings, as one line each."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+
+import click
+
+from warmfs.cli.output import complain
+from warmfs.errors import logger
+from warmfs.redaction import without_secrets
+
+EXPECTED = (OSError, ValueError, ImportError)
+
+_ADVICE_TO_PASS = re.compile(r"\b(pass|pass it as) (?=\w+=)", re.IGNORECASE)
+# The library logs these as well as raising them, for the frameworks that swallow errors.
+_ALSO_RAISED = ("Nothing was copied", "Nothing was written")
+
+
+class Reported(Exception):
+    """The command has failed, and has said why."""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        cause = _in_our_terms(error.strerror)
+        return cause if error.filename is None else f"{error.filename}: {cause}"
+    if isinstance(error, click.ClickException):
+        cause = _in_our_terms(error.format_message())
+        if context := getattr(error, "ctx", None):
+            return f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See '{context.command_path} --help'."
+        return cause
+    cause = _in_our_terms(str(error))
+    return cause if isinstance(error, EXPECTED) else f"Unexpected {type(error).__name__}: {cause}"
+
+
+def _in_our_terms(message: str) -> str:
+    return _ADVICE_TO_PASS.sub(r"\1 -o ", without_secrets(message))
+
+
+class Failures:
+    """For a command that goes on after an error, as `ls` does, and fails at the end of this context."""
+
+    def __init__(self) -> None:
+        self._has_failed = False
+
+    def add(self, error: OSError) -> None:
+        self._has_failed = True
+        complain(describe(error))
+
+    @contextlib.contextmanager
+    def going_on(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.add(error)
+
+    def __enter__(self) -> "Failures":
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if self._has_failed and kind is None:
+            raise Reported
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not (message := record.getMessage()).startswith(_ALSO_RAISED):
+            complain(without_secrets(message))
+
+
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    # With no handler at all, Python would print the vendors' warnings raw, tracebacks included.
+    ours, theirs = _Warnings(logging.WARNING), logging.NullHandler()
+    logger.addHandler(ours)
+    logging.root.addHandler(theirs)
+    try:
+        yield
+    finally:
+        logger.removeHandler(ours)
+        logging.root.removeHandler(theirs)

@@ -1,0 +1,136 @@
+"""What `doctor` asks of a store. Each goes past the caches."""
+
+import contextlib
+import errno
+import math
+import os
+import statistics
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from warmfs.buffers import allocate
+from warmfs.cancellation import clean_up
+from warmfs.errors import logger
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.directories import delete
+from warmfs.filesystems.names import prefix_of
+from warmfs.filesystems.ranges import REQUEST_BYTES
+from warmfs.filesystems.transfers import pipe
+from warmfs.options import MIB
+from warmfs.stores.base import Draft, Entry, IfAbsent
+
+_ROUND_TRIPS = 5
+_SIZES = (MIB, 8 * MIB, 64 * MIB)
+_ENOUGH_SECONDS = 1.0  # The next size is tried only after a faster run, so that a slow link is spared.
+_UNSUPPORTED = (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM)
+
+
+class Speed(NamedTuple):
+    size: int
+    seconds: float
+
+
+def latency(backend: Backend, place: Entry) -> float:
+    """The median of the smallest request, on a connection that is open already."""
+    store = backend.store
+
+    def ask() -> object:
+        if place.is_directory:
+            return store.list_page(prefix_of(place.name), recursive=False, token=None, limit=1)
+        return store.stat(place.name)
+
+    return statistics.median(_timed(ask) for _ in range(_ROUND_TRIPS))
+
+
+def sample_file(backend: Backend, place: Entry) -> Entry | None:
+    """The file itself, or the largest on the first page of the directory's listing."""
+    if not place.is_directory:
+        return place if place.size else None
+    if not place.name:  # No listing spans buckets.
+        return None
+    page = backend.store.list_page(prefix_of(place.name), recursive=True, token=None, limit=1000)
+    files = (entry for entry in page.entries if not entry.is_directory and not entry.is_link and entry.size)
+    return max(files, key=lambda entry: entry.size, default=None)
+
+
+def read_speed(backend: Backend, file: Entry) -> Speed:
+    def read_range(start: int, end: int) -> int:
+        with contextlib.closing(backend.store.read(file.name, start, end)) as download:
+            scratch = allocate(MIB)
+            while download.position < (stop := min(end, download.end)):
+                download.read_into(download.position, scratch[: stop - download.position])
+            return download.position - start
+
+    def read(size: int) -> int:
+        step = size if file.is_streamed else REQUEST_BYTES
+        ranges = [(start, min(start + step, size)) for start in range(0, size, step)]
+        return sum(backend.workers.map(lambda edges: read_range(*edges), ranges))
+
+    return _speed(read, math.inf if file.known_size is None else file.size)
+
+
+def write_speed(backend: Backend, name: str) -> Speed:
+    data = memoryview(os.urandom(MIB) * (_SIZES[-1] // MIB))  # A link may compress.
+
+    def write(size: int) -> int:
+        pipe(backend, Draft(name), data[:size], None)
+        return size
+
+    return _speed(write, math.inf)
+
+
+def honours_create_only(backend: Backend, name: str) -> bool:
+    """Whether a new name is accepted and a taken one refused, as a checkpoint's commit needs."""
+    if not backend.store.limits.has_conditions:
+        return False
+    accepted = 0
+    try:
+        for content in (b"first", b"second"):  # An equal one would pass for a retry whose reply was lost.
+            backend.store.put(Draft(name, IfAbsent()), memoryview(content))
+            accepted += 1
+    except FileExistsError:
+        return accepted == 1
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    return False
+
+
+@contextlib.contextmanager
+def scratch_name(backend: Backend, directory: str) -> Iterator[str]:
+    """A new name in `directory`, whose object is deleted afterwards, even after Ctrl-C."""
+    name = f"{prefix_of(directory)}.warmfs-doctor-{uuid.uuid4().hex}"
+    backend.store.check_writable(name)
+    has_succeeded = False
+
+    def remove() -> None:
+        try:
+            delete(backend, [Entry(name)])
+        except OSError as error:
+            with contextlib.suppress(OSError):  # Who may not write has left nothing.
+                if has_succeeded or backend.store.stat(name):
+                    logger.warning("The test object could not be deleted: %s", error)
+
+    try:
+        yield name
+        has_succeeded = True
+    finally:
+        clean_up(remove)
+
+
+def _speed(transfer: Callable[[int], int], most: float) -> Speed:
+    """`transfer` is given a size, and returns how much it has moved."""
+    for size in _SIZES:
+        started = time.perf_counter()
+        speed = Speed(transfer(int(min(size, most))), time.perf_counter() - started)
+        if size >= most or speed.size < size or speed.seconds > _ENOUGH_SECONDS:
+            break
+    return speed
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

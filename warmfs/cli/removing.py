@@ -1,0 +1,109 @@
+"""`rm`. It is stricter than `fs.rm`, since a shell turns a variable that is not set into nothing."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from warmfs.cli.locations import Location, by_filesystem, locate
+from warmfs.cli.meter import Meter
+from warmfs.cli.output import show
+from warmfs.errors import os_error
+from warmfs.filesystems.backend import Backend
+from warmfs.filesystems.directories import delete
+from warmfs.filesystems.local import LocalFileSystem
+from warmfs.filesystems.names import is_root
+from warmfs.filesystems.patterns import fixed_directory
+from warmfs.filesystems.selection import select
+from warmfs.stores.base import Entry
+
+
+def rm(urls: Sequence[str], *, recursive: bool, force: bool, dry_run: bool) -> None:
+    plans = {
+        fs._backend: _plan(fs._backend, locations, recursive=recursive, force=force)
+        for fs, locations in by_filesystem(locate(urls)).items()
+    }
+    files = [url for plan in plans.values() for entry, url in plan.items() if not _is_directory(entry)]
+    if dry_run:
+        show(
+            f"Would delete {url}{'/' * _is_directory(entry)}"
+            for plan in plans.values()
+            for entry, url in plan.items()
+            if not entry.is_implied
+        )
+        return
+    with Meter("Deleting", len(files), in_bytes=False) as meter:
+        for backend, plan in plans.items():
+            _delete(backend, list(plan), meter)
+
+
+def _plan(backend: Backend, locations: list[Location], *, recursive: bool, force: bool) -> dict[Entry, str]:
+    """What is to go, with its URL."""
+    tree = backend.fresh_tree
+    for location in locations:
+        _refuse_too_much(location, location.place.name)
+    # The shell has expanded a plain path already, and what is left of it is a name.
+    places = [each.place._replace(is_literal=each.is_plain_path) for each in locations]
+    selections = select(tree, places, recursive=recursive, enter_links=False, missing_ok=force)
+
+    def entries_of(number: int) -> list[Entry]:
+        location, (name, named, entries) = locations[number], selections[number]
+        if named is None:
+            top = fixed_directory(name)  # `top/**` matches it, and means what is in it.
+            entries = [e for e in entries if not _is_directory(e) or (recursive and e.name != top)]
+            for entry in filter(_is_directory, entries):
+                _refuse_too_much(location, entry.name)
+            if not entries and not recursive and not force:
+                raise os_error(errno.EISDIR, location.url, "Only directories match; use -r")
+        elif _is_directory(named):
+            if not recursive:
+                raise os_error(errno.EISDIR, location.url, "Is a directory; use -r")
+        else:  # In a bucket, a directory may share the file's name.
+            namesake = tree.find(name) if recursive and not named.is_link else []
+            if location.place.has_slash and not namesake:
+                raise os_error(errno.ENOTDIR, location.url)
+            entries = namesake if location.place.has_slash else [*entries, *namesake]
+        return entries
+
+    found = backend.workers.map(entries_of, range(len(locations)))
+    pairs = zip(locations, found, strict=True)
+    plan = {entry: location.url_of(entry.name) for location, entries in pairs for entry in entries}
+    for entry in plan:
+        backend.store.check_removable(entry.name)
+    return plan
+
+
+def _refuse_too_much(location: Location, name: str) -> None:
+    store = location.fs._backend.store
+    if is_root(name):
+        cause = "Refusing to remove the root"
+    elif store.is_bucket(name) and not store.is_pattern(name):
+        cause = f"Refusing to remove a bucket; to empty it, name '{location.url_of(name)}/*'"
+    elif location.typed.rstrip("/").rpartition("/")[2] in (".", ".."):
+        cause = "Refusing to remove '.' or '..'"
+    elif isinstance(location.fs, LocalFileSystem) and _holds_home(name):
+        cause = "Refusing to remove your home directory"
+    else:
+        return
+    raise os_error(errno.EPERM, location.url_of(name), cause)
+
+
+def _holds_home(path: str) -> bool:
+    home = os.path.realpath(os.path.expanduser("~"))
+    return not os.path.islink(path) and f"{home}/".startswith(f"{os.path.realpath(path)}/")
+
+
+def _is_directory(entry: Entry) -> bool:
+    return entry.is_directory and not entry.is_link
+
+
+def _delete(backend: Backend, entries: list[Entry], meter: Meter) -> None:
+    def delete_batch(batch: list[Entry]) -> None:
+        delete(backend, batch)
+        meter.advance(len(batch))
+
+    directories = list(filter(_is_directory, entries))
+    files = [entry._replace(version="") for entry in entries if not _is_directory(entry)]
+    size = backend.store.limits.max_delete_batch
+    backend.workers.map(backend.store.sweep, directories)
+    backend.workers.map(delete_batch, [files[start : start + size] for start in range(0, len(files), size)])
+    delete(backend, directories)
