@@ -3,7 +3,15 @@ import uuid
 import pytest
 
 import warmfs
+from tests.helpers import WAIT
+from warmfs import cancellation
 from warmfs.stores.memory import MemoryStore
+
+
+@pytest.fixture(autouse=True)
+def patient_interrupts(monkeypatch):
+    """Or on a busy machine a test could look at the store while a clean-up was still going on."""
+    monkeypatch.setattr(cancellation, "_CLEAN_UP_SECONDS", WAIT)
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """A failure at every request of a save and its retention pass, in turn."""
 
 import itertools
+import threading
 
 import pytest
 
 from tests.checkpoint.states import assert_same, assert_tidy, state_of
+from tests.helpers import WAIT
+from warmfs import cancellation
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
@@ -68,3 +71,24 @@ def test_a_failure_at_every_request(connect, requests, fs, root, clock, save, fa
             break
     assert is_acknowledged
     assert position > 20
+
+
+def test_ctrl_c_leaves_the_clean_up_to_a_thread_if_the_store_stalls(manager, requests, fs, root, monkeypatch):
+    monkeypatch.setattr(cancellation, "_CLEAN_UP_SECONDS", 0)
+    manager.save(1, state_of(1))
+    before, has_recovered = fs.find(root), threading.Event()
+
+    def interrupt_before_the_commit(kind, name):
+        if kind == "list_page" and "step-00000002" in name and not has_recovered.is_set():
+            raise KeyboardInterrupt
+        if kind == "delete":
+            assert has_recovered.wait(WAIT)
+
+    requests.before = interrupt_before_the_commit
+    with pytest.raises(KeyboardInterrupt):
+        manager.save(2, state_of(2))
+    assert fs.find(root) != before
+    has_recovered.set()
+    for thread in list(cancellation._unfinished):
+        thread.join(WAIT)
+    assert fs.find(root) == before
