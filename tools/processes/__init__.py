@@ -1,1 +1,1 @@
-"""Trials of forks, nested bulk calls and leaks, each in a process of its own. See `__main__`."""
+"""Trials of forks, Ctrl-C, nested bulk calls and leaks, each in a process of its own. See `__main__`."""

@@ -4,13 +4,12 @@ import collections
 import functools
 import http.client
 import os
-import signal
 import sys
 import threading
 import time
 
 import warmfs
-from tools.processes.sites import KIB, PATIENCE_SECONDS, Site, check, expect_progress, start
+from tools.processes.sites import KIB, Site, check, expect_progress, start, wait_for_child
 
 _OBJECT_BYTES = 200 * KIB
 _STEP_BYTES = 20_000
@@ -53,7 +52,7 @@ def _fork_once(site: Site, load: "_Load", fs) -> None:
             writer.close()
         sys.exit()
     load.is_on.clear()
-    _wait_for(child)
+    wait_for_child(child, "A fork")
     with reader:
         check(head + reader.read() == data, "The parent read wrong bytes from a file that a child used")
     check(not fs.exists(upload_name), "A child committed its parent's upload")
@@ -63,14 +62,6 @@ def _fork_once(site: Site, load: "_Load", fs) -> None:
     check(fs.cat(upload_name) == upload, "A child spoilt its parent's upload")
     check(fs.cat(child_name) == child_data, "A child's write was lost")
     fs.rm([upload_name, child_name])
-
-
-def _wait_for(child: int) -> None:
-    timer = threading.Timer(PATIENCE_SECONDS / 2, os.kill, (child, signal.SIGALRM))
-    timer.start()
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    timer.cancel()
-    check(status == 0, "A child hung" if status == -signal.SIGALRM else f"A child ended with status {status}")
 
 
 def _refuse_shared_connections() -> None:

@@ -13,32 +13,37 @@ from pathlib import Path
 import fsspec
 
 import warmfs
+from tools.isolation import connection_string
 
 KIB, MIB = 2**10, 2**20
 PATIENCE_SECONDS = 60
 
 
 class Site:
-    def __init__(self, store: str, port: int, folder: Path, seed: int) -> None:
+    def __init__(self, store: str, server: str, folder: Path, seed: int) -> None:
+        self.is_web = store == "http"  # The GCS fake serves its objects as a web server does.
+        self.store = "gs" if self.is_web else store
+        self.server = server
         self.folder = folder
         self.random = random.Random(seed)
         self.part_size = 5 * MIB if store == "s3" else 64 * KIB
-        self._store = store
-        self._options = {"part_size": self.part_size, "cache_block_size": 16 * KIB}
-        if store == "warm":
-            self.root = f"{folder}/store"
-            self._options["fs"] = fsspec.filesystem("file")
-        else:
-            self.root = f"warmfs-{uuid.uuid4().hex[:12]}"
-            self._options["endpoint_url"] = f"http://127.0.0.1:{port}"
-        if store == "gs":
-            self._options |= {"token": "anon", "project": "project"}
+        self.root = f"{folder}/store" if store == "warm" else f"warmfs-{uuid.uuid4().hex[:12]}"
         self.noise = self.random.randbytes(2 * self.part_size + MIB)
         self.objects: dict[str, bytes] = {}
         self.filesystem().mkdir(self.root)
 
-    def filesystem(self, **options):
-        return warmfs.filesystem(self._store, **{"skip_instance_cache": True} | self._options | options)
+    def filesystem(self, server: str | None = None, **options):
+        """`server` stands in for the store's own, as a proxy does."""
+        usual = {"part_size": self.part_size, "cache_block_size": 16 * KIB, "skip_instance_cache": True}
+        return warmfs.filesystem(self.store, **usual | self._access(server or self.server) | options)
+
+    def _access(self, server: str) -> dict:
+        return {
+            "s3": {"endpoint_url": server},
+            "gs": {"endpoint_url": server, "token": "anon", "project": "project"},
+            "az": {"connection_string": connection_string(server)},
+            "warm": {"fs": fsspec.filesystem("file")},
+        }[self.store]
 
     def disk_options(self) -> dict:
         return {"cache_dir": self.folder / "cache", "cache_dir_bytes": 2 * MIB}
@@ -85,3 +90,11 @@ def start(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     return thread
+
+
+def wait_for_child(child: int, case: str) -> None:
+    timer = threading.Timer(PATIENCE_SECONDS / 2, os.kill, (child, signal.SIGALRM))
+    timer.start()
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    timer.cancel()
+    check(status == 0, f"{case}: the child {'hung' if status == -signal.SIGALRM else f'ended with {status}'}")
