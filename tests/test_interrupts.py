@@ -12,7 +12,8 @@ import pytest
 
 import warmfs
 from tests.helpers import WAIT, random_bytes, start_fork, withhold_threads
-from warmfs.cancellation import wait_for
+from warmfs import cancellation
+from warmfs.cancellation import clean_up, wait_for
 from warmfs.filesystems import writer
 from warmfs.filesystems.workers import Workers
 from warmfs.stores.http.slots import Slots
@@ -169,3 +170,23 @@ def test_text_whose_last_flush_is_interrupted_is_not_committed_without_it(make_f
     with pytest.raises(OSError, match="Nothing was written: KeyboardInterrupt"):
         file.close()
     assert not fs.exists(f"{root}/a")
+
+
+def test_a_clean_up_that_a_worker_began_earlier_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(cancellation, "_CLEAN_UP_SECONDS", 0)
+    has_begun, may_end, has_ended = (threading.Event() for _ in range(3))
+
+    def stall():
+        has_begun.set()
+        may_end.wait(WAIT)
+        has_ended.set()
+
+    def interrupt():
+        assert has_begun.wait(WAIT)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Workers(2).both(interrupt, lambda: clean_up(stall))
+    assert not has_ended.is_set()
+    may_end.set()
+    assert has_ended.wait(WAIT)

@@ -95,7 +95,8 @@ def clean_up(work: Callable[[], object]) -> None:
     """
     scope = _current.get()
     since = (scope and scope.call.interrupted_at) or _interrupted_at()
-    if since is None:
+    # A Ctrl-C that is yet to come stops the main thread by itself, and then waits for the others in its call.
+    if since is None and (scope is None or threading.current_thread() is threading.main_thread()):
         Scope().run(work)
         return
 
@@ -111,7 +112,11 @@ def clean_up(work: Callable[[], object]) -> None:
         thread.start()
     except RuntimeError:  # An interpreter that is exiting starts no threads.
         thread.run()
-    else:
+        return
+    while scope and since is None and thread.is_alive():
+        thread.join(CHECK_SECONDS)
+        since = scope.call.interrupted_at
+    if since is not None:
         thread.join(since + _CLEAN_UP_SECONDS - time.monotonic())
 
 
