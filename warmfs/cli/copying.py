@@ -13,7 +13,7 @@ from warmfs.cli.meter import Meter
 from warmfs.cli.output import show
 from warmfs.errors import os_error
 from warmfs.filesystems.local import LocalFileSystem
-from warmfs.filesystems.names import ancestors_of, is_root, prefix_of
+from warmfs.filesystems.names import ancestors_of, is_root
 from warmfs.filesystems.patterns import fixed_directory
 from warmfs.filesystems.plans import plan
 from warmfs.filesystems.progress import Progress
@@ -22,17 +22,32 @@ from warmfs.filesystems.selection import Place, select
 from warmfs.stores.base import Entry
 
 
+class _Sources:
+    """Those of one filesystem."""
+
+    def __init__(self, locations: list[Location]) -> None:
+        self.locations = locations
+        self.fs = locations[0].fs
+        self.by_name = {each.place.name: each for each in locations}
+
+    def url_of(self, name: str) -> str:
+        holders = (self.by_name[each] for each in (name, *ancestors_of(name)) if each in self.by_name)
+        return next(holders, self.locations[0]).url_of(name)
+
+
 def cp(urls: Sequence[str], *, recursive: bool, no_clobber: bool, dry_run: bool) -> None:
     if len(urls) < 2:
         raise click.UsageError("cp needs a source and a target")
-    *sources, target = locate(urls, ["source"] * (len(urls) - 1) + ["target"], caches_paths=False)
-    if any(map(streaming.is_stream, [*sources, target])):
+    has_stream = any(map(streaming.is_stream, urls))
+    sides = ["source"] * (len(urls) - 1) + ["target"]
+    *sources, target = locate(urls, sides, caches_paths=False, is_relay=not has_stream)
+    if has_stream:
         _copy_stream(sources, target, no_clobber=no_clobber, dry_run=dry_run)
         return
     with Failures() as failures:
         plans = [
             (group, _plan(group, target, recursive=recursive, is_alone=len(sources) == 1))
-            for group in by_filesystem(sources).values()
+            for group in map(_Sources, by_filesystem(sources).values())
         ]
         _refuse_collisions([step for _, steps in plans for step in steps], target)
         for group, steps in plans:
@@ -41,16 +56,16 @@ def cp(urls: Sequence[str], *, recursive: bool, no_clobber: bool, dry_run: bool)
                 steps = _without_existing(steps, target)
             if dry_run:
                 show(
-                    f"Would copy {_url(group, step.source.name)} to {target.url_of(step.target)}"
+                    f"Would copy {group.url_of(step.source.name)} to {target.url_of(step.target)}"
                     for step in steps
                     if not step.source.is_directory
                 )
             else:
-                _copy(group[0], steps, target, no_clobber=no_clobber)
+                _copy(group, steps, target, no_clobber=no_clobber)
 
 
 def _copy_stream(sources: list[Location], target: Location, *, no_clobber: bool, dry_run: bool) -> None:
-    is_to_stream = streaming.is_stream(target)
+    is_to_stream = streaming.is_stream(target.typed)
     if not is_to_stream and (len(sources) > 1 or target.place.has_slash or _is_directory(target)):
         raise click.UsageError("A pipe has no name of its own, so it needs a file's name as the target")
     if dry_run:
@@ -65,12 +80,16 @@ def _is_directory(location: Location) -> bool:
     return location.fs._backend.fresh_tree.shows_directory(location.place.name)
 
 
-def _plan(group: list[Location], target: Location, *, recursive: bool, is_alone: bool) -> list[Step]:
-    """`group` has the sources of one filesystem."""
-    tree = group[0].fs._backend.fresh_tree
+def _plan(group: _Sources, target: Location, *, recursive: bool, is_alone: bool) -> list[Step]:
+    tree = group.fs._backend.fresh_tree
     target.fs._backend.store.check_removable(target.place.name)  # Refuses what can only be read.
     places: list[Place] = []
-    for source, selection in zip(group, select(tree, [each.place for each in group]), strict=True):
+    selections = select(tree, [each.place for each in group.locations])
+    if recursive:
+        pairs = zip(group.locations, selections, strict=True)
+        files = [source for source, each in pairs if each.named and not each.named.is_directory]
+        tree.workers.map(_refuse_namesake, files)
+    for source, selection in zip(group.locations, selections, strict=True):
         if is_root(source.place.name):
             raise os_error(errno.EINVAL, source.url, "Refusing to copy the root; name what is in it")
         if selection.named is None:
@@ -79,16 +98,22 @@ def _plan(group: list[Location], target: Location, *, recursive: bool, is_alone:
         elif selection.named.is_directory and not recursive:
             raise os_error(errno.EISDIR, source.url, "Is a directory; use -r")
         elif source.place.has_slash and not selection.named.is_directory:
-            cause = "A file has this name; for what lies under it, use a pattern such as '.../*'"
-            raise os_error(errno.ENOTDIR, source.url, cause if _is_directory(source) else "")
+            raise os_error(errno.ENOTDIR, source.url)
         else:
             places.append(source.place)
     route = Route(tree, places[0] if is_alone else places, target.fs._backend.fresh_tree, target.place)
     steps = plan(route, recursive=recursive, maxdepth=None)
     named = {place.name for place in places}
     for step in (step for step in steps if step.source.name in named):
-        _refuse_own_place(route, step, _url(group, step.source.name))
+        _refuse_own_place(route, step, group.url_of(step.source.name))
     return steps
+
+
+def _refuse_namesake(file: Location) -> None:
+    """The name means the file, so the directory would be left out without a word."""
+    if _is_directory(file):
+        cause = f"A file and a directory share this name; leave out -r, or name '{file.url}/*'"
+        raise os_error(errno.EINVAL, file.url, cause)
 
 
 def _matches(pattern: Location, entries: list[Entry], recursive: bool) -> list[Place]:
@@ -121,11 +146,11 @@ def _refuse_collisions(steps: list[Step], target: Location) -> None:
         written.add(step.target)
 
 
-def _can_be_copied(group: list[Location], source: Entry, failures: Failures) -> bool:
+def _can_be_copied(group: _Sources, source: Entry, failures: Failures) -> bool:
     """A named pipe would block for ever, and a link to a directory would become an empty one."""
-    if not isinstance(group[0].fs, LocalFileSystem) or (source.size and not source.is_link):
+    if not isinstance(group.fs, LocalFileSystem) or (source.size and not source.is_link):
         return True
-    if source.is_link and source.is_directory and all(each.place.name != source.name for each in group):
+    if source.is_link and source.is_directory and source.name not in group.by_name:
         kind = "a link to a directory"
     elif source.is_link and not os.path.exists(source.name):
         kind = "a broken link"
@@ -133,7 +158,7 @@ def _can_be_copied(group: list[Location], source: Entry, failures: Failures) -> 
         kind = "not a regular file"
     else:
         return True
-    failures.add(os_error(errno.EINVAL, _url(group, source.name), f"Skipped, since it is {kind}"))
+    failures.add(os_error(errno.EINVAL, group.url_of(source.name), f"Skipped, since it is {kind}"))
     return False
 
 
@@ -142,13 +167,8 @@ def _without_existing(steps: list[Step], target: Location) -> list[Step]:
     return [step for step, there in zip(steps, found, strict=True) if not isinstance(there, Entry)]
 
 
-def _url(group: list[Location], name: str) -> str:
-    holders = (each for each in group if f"{name}/".startswith(prefix_of(each.place.name)))
-    return next(holders, group[0]).url_of(name)
-
-
-def _copy(source: Location, steps: list[Step], target: Location, *, no_clobber: bool) -> None:
+def _copy(group: _Sources, steps: list[Step], target: Location, *, no_clobber: bool) -> None:
     sizes = {step.source.name: max(step.source.size, 0) for step in steps}
-    copier = source.fs._copier(target.fs, overwrite=not no_clobber)
+    copier = group.fs._copier(target.fs, overwrite=not no_clobber)
     with Meter("Copying", sum(sizes.values()) or None) as meter:
         copier.copy(steps, Progress(meter.callback(sizes)), ignore_missing=False)

@@ -4,6 +4,8 @@ import contextlib
 import math
 from typing import Any
 
+import click
+
 from warmfs.cli import probes, settings
 from warmfs.cli.failures import Failures, describe
 from warmfs.cli.locations import Location, locate
@@ -36,6 +38,8 @@ class _Report:
 
 def doctor(url: str, *, write: bool, as_json: bool) -> None:
     (location,) = locate([url])
+    if write and not location.place.name:
+        raise click.UsageError("--write needs a bucket to write in")
     report = _Report(as_json)
     report.add("url", location.url, location.url)
     for name, text in location.fs._backend.store.connection(location.place.name)._asdict().items():

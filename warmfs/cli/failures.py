@@ -14,6 +14,8 @@ from warmfs.redaction import without_secrets
 EXPECTED = (OSError, ValueError, ImportError)
 
 _ADVICE_TO_PASS = re.compile(r"\b(pass|pass it as) (?=\w+=)", re.IGNORECASE)
+_ADVICE_TO_CALL = re.compile(r", or create it with fs\.mkdir\(.*\)")
+_EXTRA_ARGUMENTS = re.compile(r"(extra arguments?) \(.*", re.DOTALL)  # As from `-o secret= value`.
 # The library logs these as well as raising them, for the frameworks that swallow errors.
 _ALSO_RAISED = ("Nothing was copied", "Nothing was written")
 
@@ -27,7 +29,7 @@ def describe(error: BaseException) -> str:
         cause = _in_our_terms(error.strerror)
         return cause if error.filename is None else f"{error.filename}: {cause}"
     if isinstance(error, click.ClickException):
-        cause = _in_our_terms(error.format_message())
+        cause = _in_our_terms(_EXTRA_ARGUMENTS.sub(r"\1", error.format_message()))
         if context := getattr(error, "ctx", None):
             return f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See '{context.command_path} --help'."
         return cause
@@ -36,7 +38,7 @@ def describe(error: BaseException) -> str:
 
 
 def _in_our_terms(message: str) -> str:
-    return _ADVICE_TO_PASS.sub(r"\1 -o ", without_secrets(message))
+    return _ADVICE_TO_PASS.sub(r"\1 -o ", _ADVICE_TO_CALL.sub("", without_secrets(message)))
 
 
 class Failures:

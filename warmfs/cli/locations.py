@@ -45,8 +45,13 @@ class Location(NamedTuple):
         return typed_start + name[len(own_start) :] if name.startswith(own_start) else by_the_store
 
 
-def locate(urls: Sequence[str], sides: Sequence[str] = (), *, caches_paths: bool = True) -> list[Location]:
-    """Each store gets the options that it knows. With `sides`, one for each URL, those can be set apart."""
+def locate(
+    urls: Sequence[str], sides: Sequence[str] = (), *, caches_paths: bool = True, is_relay: bool = False
+) -> list[Location]:
+    """Each store gets the options that it knows. With `sides`, one for each URL, those can be set apart.
+
+    A relay reads each byte once, into the parts of the last URL, so a RAM cache would only take memory.
+    """
     with _blaming_usage():
         kinds = list(map(_kind_of, urls))
         known = [_options_of(url, kind) for url, kind in zip(urls, kinds, strict=True)]
@@ -62,6 +67,8 @@ def locate(urls: Sequence[str], sides: Sequence[str] = (), *, caches_paths: bool
                 options |= _of_one_side(sides[number], by_side[sides[number]], names)
             if _is_plain_path(url) and not caches_paths:  # Local files would only crowd the disk cache.
                 options["cache_dir"] = False
+            if is_relay and kinds[number] is not kinds[-1]:  # Equal options let a store copy by itself.
+                options.setdefault("cache_bytes", 0)
             fs = api.locate(path := _as_the_system_reads_it(url), options)
             locations.append(Location(url, fs, fs._places(path)[0]))
         return locations

@@ -36,6 +36,7 @@ def write(data: bytes) -> None:
 
 
 def show(lines: Iterable[str]) -> None:
+    _erase_bars()
     write("".join(escaped(line) + "\n" for line in lines).encode(sys.stdout.encoding, "backslashreplace"))
 
 
@@ -59,9 +60,14 @@ def show_json(document: object) -> None:
 
 def complain(message: str) -> None:
     with contextlib.suppress(OSError):  # There is nowhere left to say so.
-        for erase in bar_erasers:
-            erase()
+        _erase_bars()
         sys.stderr.write(f"warmfs: {escaped(message)}\n")
+
+
+def _erase_bars() -> None:
+    """Each comes back below the new line, with its next step."""
+    for erase in bar_erasers:
+        erase()
 
 
 def finite(value: Any) -> Any:

@@ -30,11 +30,9 @@ def cat(urls: Sequence[str]) -> None:
     send(locate(urls, caches_paths=False), output.write, has_bar=_is_output_a_file())
 
 
-def is_stream(location: Location) -> bool:
+def is_stream(typed: str) -> bool:
     """Taken for a file, a pipe would seem empty, and a device would be replaced."""
-    if location.typed in (*_STANDARD_INPUT, *_STANDARD_OUTPUT):
-        return True
-    return location.is_plain_path and is_special(location.place.name)
+    return typed in (*_STANDARD_INPUT, *_STANDARD_OUTPUT) or is_special(os.path.expanduser(typed))
 
 
 def is_special(path: str) -> bool:
@@ -78,7 +76,7 @@ def send(sources: Sequence[Location], write: Write, *, has_bar: bool) -> None:
 
 
 def _files_of(source: Location) -> list[str]:
-    if is_stream(source):
+    if is_stream(source.typed):
         return [source.place.name]
     tree = source.fs._backend.tree
     if names := expand(tree, [source.place], recursive=False, maxdepth=None, to_read=True):
@@ -91,7 +89,7 @@ def _opened(source: Location, name: str) -> Iterator[IO[bytes]]:
     if source.typed in _STANDARD_INPUT:
         yield sys.stdin.buffer
     else:
-        with open(name, "rb") if is_stream(source) else source.fs.open(name) as file:
+        with open(name, "rb") if is_stream(source.typed) else source.fs.open(name) as file:
             yield file
 
 
