@@ -43,8 +43,9 @@ soak: $(DEV)/test.installed
 kills: $(DEV)/test.installed .venv/minio/bin/minio
 	$(DEV)/bin/python -m tools.kills $(ARGS)
 
-bench: $(BENCH)/installed
-	$(BENCH)/bin/python -m tools.bench $(ARGS)
+# MinIO is installed only for a run that includes its section.
+bench: $(BENCH)/installed $(if $(filter minio,$(ARGS))$(if $(URL)$(filter --only --rows,$(ARGS)),,all),.venv/minio/bin/minio)
+	$(BENCH)/bin/python -m tools.bench $${URL:+--url="$$URL"} $(ARGS)
 
 clean:
 	rm -rf .venv

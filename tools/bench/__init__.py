@@ -1,1 +1,1 @@
-"""warmfs beside s3fs on a simulated cloud link: python -m tools.bench"""
+"""warmfs beside its peers on a simulated cloud link: python -m tools.bench"""

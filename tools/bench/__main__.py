@@ -1,152 +1,143 @@
 """Runs each workload cold, in fresh processes that take turns, and prints medians as Markdown."""
 
 import argparse
-import json
 import os
 import platform
-import statistics
-import subprocess
+import re
 import sys
 import tempfile
-from importlib.metadata import version
+from collections.abc import Callable, Iterable
+from importlib.metadata import distributions
+from pathlib import Path
 
-from tools.bench import checkpoints, eviction, origin, scale
+from tools.bench import ceiling, checkpoints, comparison, costs, eviction, rows, scale, sweep
+from tools.bench.clients import CLIENTS
 from tools.bench.disk import DiskBench
-from tools.bench.tables import row, table
+from tools.bench.runs import Runner
+from tools.bench.stages import Stages
 from tools.isolation import isolate
 
-MIB = 2**20
-SPEED_TARGET = 4
-UNTARGETED = {"half_read"}  # Shows what keeping a copy costs; the larger read passes the cache by.
-
-SECTIONS = ["speed", "memory", "sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints"]
-WITH_OWN_DATA = {"scale", "checkpoints"}
-SPEED = {
-    "whole_read": "`cat_file`, 512 MiB",
-    "half_read": "`cat_file`, 256 MiB, kept in the cache",
-    "streamed_read": "`read(1 MiB)` through 512 MiB",
-    "streamed_write": "`write(4 MiB)` through 512 MiB",
-    "torch_load": "`torch.load`, 384 MiB",
-}
-OVER_HTTP = ("whole_read", "streamed_read")
-# With the most growth allowed: 48 MiB beyond the cache, the parts in flight, or both.
-MEMORY = {
-    "long_read": ("`read(1 MiB)` through 4 GiB", 112 * MIB),
-    "long_write": ("`write(4 MiB)` through 4 GiB", 112 * MIB),
-    "long_copy": ("`warmfs.copy` of 4 GiB from HTTP to S3", 176 * MIB),
-}
-SWEEPS = {
-    "cache_block_size": (["256KiB", "1MiB", "4MiB"], ["streamed_read", "torch_load", "random_reads"]),
-    "max_concurrency": ([8, 16, 32, 64], ["whole_read", "streamed_read", "streamed_write"]),
-}
+SECTIONS = ["peers", "tls", "slow_link", "costs", "ceiling", "minio", "memory"]
+SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints"]
+ON_REQUEST = ["sweep", "settings"]
+PACKAGES = ["warmfs", "fsspec", "s3fs", "gcsfs", "obstore", "s3torchconnector", "pyarrow", "torch"]
+ROWS = rows.PEERS | rows.OTHERS
 
 
 class Bench:
-    def __init__(self, endpoint: str, folder: str, repeats: int) -> None:
-        self.endpoint = endpoint
-        self.folder = folder
-        self.repeats = repeats
-        self.misses: list[str] = []
-        self._disk = DiskBench(endpoint, folder, repeats, self.misses)
+    """A method for each section, which prints its tables and gives the targets that it missed."""
 
-    def measure(self, workload: str, *clients: tuple[str, dict]) -> list[dict[str, float]]:
-        rounds = [[self._run(workload, *client) for client in clients] for _ in range(self.repeats)]
-        return [
-            {field: statistics.median(run[field] for run in runs) for field in runs[0]}
-            | {"most_growth": max(run["growth"] for run in runs)}
-            for runs in zip(*rounds, strict=True)
-        ]
+    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
+        self._arguments = arguments
+        self._runner = Runner(folder, arguments.repeats)
+        self._stages = Stages(folder, arguments.url)
 
-    def speed(self) -> None:
-        table(
-            "Work",
-            "Client",
-            "Seconds",
-            "Speed",
-            "Requests",
-            "MiB fetched",
-            "CPU s",
-            "Origin CPU s",
-            "MiB grown",
-        )
-        rows = [(workload, label, "s3", "s3fs") for workload, label in SPEED.items()]
-        rows += [(workload, f"{SPEED[workload]}, plain HTTP", "http", "fsspec") for workload in OVER_HTTP]
-        for workload, label, protocol, rival in rows:
-            peer, ours = self.measure(workload, (protocol, {}), (f"warm+{protocol}", {}))
-            for title, client, run in [(label, rival, peer), ("", "warmfs", ours)]:
-                row(
-                    title,
-                    client,
-                    f"{run['seconds']:.2f}",
-                    f"{peer['seconds'] / run['seconds']:.1f}x",
-                    f"{run['requests']:.0f}",
-                    f"{run['sent'] / MIB:.0f}",
-                    f"{run['cpu']:.2f}",
-                    f"{run['origin_cpu']:.2f}",
-                    f"{run['growth'] / MIB:.0f}",
-                )
-            if workload not in UNTARGETED and peer["seconds"] < SPEED_TARGET * ours["seconds"]:
-                self.misses.append(f"{label} is less than {SPEED_TARGET}x as fast as {rival}")
+    def peers(self) -> Iterable[str]:
+        chosen = self._choose(rows.OWN_BUCKET) if self._arguments.url else self._choose(ROWS, rows.PEERS)
+        return self._compare(chosen, self._arguments.chart)
 
-    def memory(self) -> None:
-        table("Work, with `cache_bytes` at 64 MiB", "Seconds", "Most MiB grown")
-        for workload, (label, limit) in MEMORY.items():
-            (run,) = self.measure(workload, ("warm+s3", {"cache_bytes": "64MiB"}))
-            row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
-            if run["most_growth"] > limit:
-                self.misses.append(f"{label} grew the process by more than {limit // MIB} MiB")
+    def tls(self) -> Iterable[str]:
+        return self._compare(self._choose(rows.TLS))
 
-    def sharing(self) -> None:
-        self._disk.sharing()
+    def minio(self) -> Iterable[str]:
+        return self._compare(self._choose(rows.MINIO))
 
-    def disk(self) -> None:
-        self._disk.cold_and_warm()
+    def settings(self) -> None:
+        comparison.try_settings(self._runner, self._stages, self._choose(ROWS, rows.PEERS))
 
-    def disk_scale(self) -> None:
-        self._disk.many_objects()
+    def slow_link(self) -> Iterable[str]:
+        return costs.slow_link(self._runner._replace(repeats=min(self._runner.repeats, 3)), self._stages)
 
-    def scale(self) -> None:
-        self.misses += scale.run()
+    def costs(self) -> Iterable[str]:
+        return costs.requests(self._runner, self._stages)
 
-    def eviction(self) -> None:
-        self.misses += eviction.run()
+    def memory(self) -> Iterable[str]:
+        return costs.memory(self._runner, self._stages)
 
-    def checkpoints(self) -> None:
-        self.misses += checkpoints.run(self.repeats)
+    def ceiling(self) -> None:
+        ceiling.show(self._stages, self._runner.repeats)
 
     def sweep(self) -> None:
-        labels = SPEED | {"random_reads": "50 random reads of 4 KiB"}
-        for option, (values, workloads) in SWEEPS.items():
-            table(f"Seconds by `{option}`", *map(str, values))
-            for workload in workloads:
-                runs = self.measure(workload, *(("warm+s3", {option: value}) for value in values))
-                row(labels[workload], *(f"{run['seconds']:.2f}" for run in runs))
+        sweep.show(self._runner, self._stages)
 
-    def _run(self, workload: str, protocol: str, options: dict) -> dict[str, float]:
-        settings = json.dumps(options | {"endpoint_url": self.endpoint})
-        command = [sys.executable, "-m", "tools.bench.workloads", workload, protocol, settings, self.folder]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    def sharing(self) -> Iterable[str]:
+        return self._on_disk(DiskBench.sharing)
+
+    def disk(self) -> Iterable[str]:
+        return self._on_disk(DiskBench.cold_and_warm)
+
+    def disk_scale(self) -> Iterable[str]:
+        return self._on_disk(DiskBench.many_objects)
+
+    def scale(self) -> Iterable[str]:
+        return scale.run()
+
+    def eviction(self) -> Iterable[str]:
+        return eviction.run()
+
+    def checkpoints(self) -> Iterable[str]:
+        return checkpoints.run(self._runner.repeats)
+
+    def _choose(self, offered: dict[str, rows.Row], usual: Iterable[str] = ()) -> list[rows.Row]:
+        names = self._arguments.rows or usual or offered
+        if unknown := [name for name in names if name not in offered]:
+            sys.exit(f"No row {unknown[0]!r} here; choose from {', '.join(offered)}")
+        return [offered[name].without(self._arguments.skip) for name in names]
+
+    def _compare(self, chosen: list[rows.Row], chart_path: Path | None = None) -> list[str]:
+        outcomes = comparison.compare(self._runner, self._stages, chosen)
+        if chart_path and outcomes:
+            from tools.bench import chart  # Matplotlib is slow to import.
+
+            chart.draw(outcomes, chart_path)
+        return [miss for outcome in outcomes for miss in outcome.misses()]
+
+    def _on_disk(self, section: Callable[[DiskBench], None]) -> list[str]:
+        misses: list[str] = []
+        with self._stages.serving("cloud", "object", "small") as site:
+            section(DiskBench(site.endpoint, str(self._runner.folder), self._runner.repeats, misses))
+        return misses
+
+
+def parse_arguments() -> argparse.Namespace:
+    def names(text: str) -> list[str]:
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last two")
+    parser.add_argument("--rows", type=names, help=f"for peers, tls, minio and settings: {','.join(ROWS)}")
+    parser.add_argument("--skip", type=names, default=[], help="peers to leave out, such as s3fs,s3fs-tuned")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="an SVG file for peers to draw")
+    parser.add_argument("--url", help="s3://bucket/prefix: run peers there, with your credentials")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if unknown := set(arguments.skip) - CLIENTS.keys():
+        parser.error(f"--skip knows no {', '.join(sorted(unknown))}")
+    if arguments.url is not None:
+        if not re.fullmatch(r"s3://[^/]+(/.*)?", arguments.url):
+            parser.error("the URL must be s3://bucket or s3://bucket/prefix")
+        if arguments.only not in (None, "peers"):
+            parser.error("only peers can run against a URL")
+    if arguments.url or arguments.rows:
+        arguments.only = arguments.only or "peers"
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=[*SECTIONS, "sweep"], help="default: all but sweep")
-    parser.add_argument("--repeats", type=int, default=5)
-    arguments = parser.parse_args()
-    isolate()
-    peers = [] if arguments.only == "scale" else ["s3fs", "torch"]
-    versions = ", ".join(f"{name} {version(name)}" for name in ("warmfs", "fsspec", *peers))
+    arguments = parse_arguments()
+    if not arguments.url:
+        isolate()
+    installed = {package.name: package.version for package in distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     print(f"{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
     with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
-        if arguments.only not in WITH_OWN_DATA:
-            subprocess.run([sys.executable, "-m", "tools.bench.workloads", folder], check=True)
-            os.sync()  # Or writing the new files back to disk would compete with the first runs.
-        with origin.running("tools.bench.origin", folder) as endpoint:
-            bench = Bench(endpoint, folder, arguments.repeats)
-            for section in [arguments.only] if arguments.only else SECTIONS:
-                getattr(bench, section)()
-    if bench.misses:
-        sys.exit("\n".join(f"Target missed: {miss}" for miss in bench.misses))
+        bench = Bench(arguments, Path(folder))
+        sections = [arguments.only] if arguments.only else SECTIONS
+        misses = [miss for section in sections for miss in getattr(bench, section)() or ()]
+    if misses:
+        sys.exit("\n".join(f"Target missed: {miss}" for miss in misses))
 
 
 if __name__ == "__main__":

@@ -8,16 +8,15 @@ import base64
 import os
 import sys
 import threading
-import time
 import uuid
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-import fastcrc
-
 from tools.bench.arena import Arena, Blob
-from tools.bench.origin import CHUNK, FIRST_BYTE_SECONDS, Link, Server, pace, span, xml
+from tools.bench.link import Link, Server
+from tools.bench.origin import span, xml
+from tools.bench.pacing import Transfer
 
 MIN_PART_BYTES = 5 * 2**20
 _MODIFIED = xml("LastModified", "2026-01-01T00:00:00.000Z")
@@ -43,7 +42,7 @@ class Connection(Link):
         self.key = _key(path)
         self.query = {name: values[0] for name, values in query.items()}
         body, checksum = self.receive_body()
-        time.sleep(FIRST_BYTE_SECONDS)
+        self.server.pacer.wait_for_first_byte()
         try:
             claimed = self.headers.get("x-amz-checksum-crc32c")
             if method == "PUT" and claimed and base64.b64decode(claimed) != checksum.to_bytes(4):
@@ -74,26 +73,10 @@ class Connection(Link):
             raise Refusal(501, "NotImplemented")
 
     def receive_body(self) -> tuple[Blob, int]:
-        size = int(self.headers.get("x-amz-decoded-content-length") or self.headers.get("content-length", 0))
-        arena, started = self.server.arena, time.monotonic()
-        offset, received, checksum = arena.take(size), 0, 0
-        is_chunked = "aws-chunked" in self.headers.get("content-encoding", "")
-        while length := int(self.rfile.readline().partition(b";")[0], 16) if is_chunked else size - received:
-            end = received + length
-            while received < end:
-                piece = arena.memory[offset + received : offset + min(received + CHUNK, end)]
-                if self.rfile.readinto(piece) < len(piece):
-                    raise ConnectionError
-                checksum = fastcrc.crc32.iscsi(piece, checksum)
-                received += len(piece)
-                pace(started, received)
-            if is_chunked:
-                self.rfile.readline()
-        while is_chunked and (trailer := self.rfile.readline().decode().strip()):
-            name, _, value = trailer.partition(":")
-            self.headers[name.lower()] = value.strip()
-        self.server.report.received.append(size)
-        return Blob([(offset, size)]), checksum
+        offset = self.server.arena.take(self.body_size)
+        room = self.server.arena.memory[offset:]
+        checksum = self.receive_checksummed(lambda start, count: room[start : start + count])
+        return Blob([(offset, self.body_size)]), checksum
 
     def document(self, body: Blob) -> ElementTree.Element:
         ((offset, size),) = body.extents
@@ -197,14 +180,14 @@ class Connection(Link):
         self.reply(206 if is_ranged else 200, "", headers | {"Content-Length": str(end - start)})
         if method == "HEAD":
             return
-        started, done = time.monotonic(), 0
+        transfer = Transfer(self.server.pacer)
         for offset, left in blob.between(start, end):
             while left:
-                count = min(CHUNK, left)
-                pace(started, done + count)
+                count = min(transfer.chunk, left)
+                transfer.carry(count)
                 sent = os.sendfile(self.connection.fileno(), self.server.arena.file, offset, count)
                 self.server.report.sent.append(sent)
-                offset, left, done = offset + sent, left - sent, done + sent
+                offset, left = offset + sent, left - sent
 
     def find(self, key: str, condition: str) -> Blob:
         if (blob := self.server.objects.get(key)) is None:

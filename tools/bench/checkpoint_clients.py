@@ -10,16 +10,11 @@ from types import ModuleType
 
 import torch
 
-MIB = 2**20
+from tools.bench.clients import BOTOCORE
+from tools.bench.data import MIB
+
 REGION = "us-east-1"
 CONNECTOR_WRITE_PART, CONNECTOR_READ_PART = 16 * MIB, 5 * MIB
-# Over plain HTTP botocore would take a SHA-256 of every upload, which it is spared over TLS.
-BOTOCORE = {
-    "max_pool_connections": 64,
-    "request_checksum_calculation": "when_required",
-    "response_checksum_validation": "when_required",
-    "s3": {"payload_signing_enabled": False},
-}
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 

@@ -14,7 +14,8 @@ import fsspec
 import s3fs  # noqa: F401
 
 import warmfs.stores.s3.store  # noqa: F401
-from tools.bench.workloads import MIB, crc
+from tools.bench.data import MIB
+from tools.bench.sites import crc
 
 HITS = 1000
 

@@ -12,7 +12,14 @@ def touch_memory(size: int) -> None:
     Without this, a run's time would depend on how much the one before it had just freed.
     """
     with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
-        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+        memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
+
+
+def ready_memory(size: int) -> None:
+    """Touches memory, and has the peak count from now. Only Linux can forget a peak."""
+    if sys.platform == "linux":
+        touch_memory(size)
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory() -> int:

@@ -1,161 +1,185 @@
-"""One timed run in a fresh process: python -m tools.bench.workloads WORKLOAD PROTOCOL OPTIONS FOLDER
+"""One timed run in a fresh process: python -m tools.bench.workloads JOB
 
-Imports and making the client are not timed. Each workload returns a check, to run after the clock stops.
+Each workload readies what it needs, does its work under `self.timed()`, and then says whether the bytes were
+right. Imports, making the client and its first small request are not timed.
 """
 
+import contextlib
 import json
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
-import fastcrc
-import fsspec
-import requests
+from tools.bench.clients import CLIENTS
+from tools.bench.data import COLUMNS, MIB, PIECES
+from tools.bench.memory import peak_memory, ready_memory
+from tools.bench.sites import Site, crc, was_uploaded
 
-from tools.bench.memory import peak_memory
-
-MIB = 2**20
-OBJECT_BYTES = 512 * MIB
-
-Check = Callable[[], bool]
-crc = fastcrc.crc32.iscsi
-
-
-def make_data(folder: Path) -> None:
-    import torch
-
-    generator = random.Random(0)
-    for name, size in [("object", OBJECT_BYTES), ("half", OBJECT_BYTES // 2)]:
-        with open(folder / name, "wb") as file:
-            file.writelines(generator.randbytes(MIB) for _ in range(size // MIB))
-    (folder / "tiny").write_bytes(b"tiny")
-    (folder / "small").write_bytes(generator.randbytes(4000))
-    # 384 MiB in the shapes of a transformer: an embedding, then layers of matrices and small vectors.
-    torch.manual_seed(0)
-    shapes = [(24576, 1024)] + [(3072, 1024), (1024, 1024), (4096, 1024), (1024, 4096), (1024,), (4096,)] * 6
-    torch.save({f"tensor{index}": torch.rand(shape) for index, shape in enumerate(shapes)}, folder / "model")
-
-
-def was_uploaded(report: dict, period: bytes, size: int) -> bool:
-    """Whether the parts in the origin's report were `size` bytes of `period`, repeated."""
-    offset = 0
-    for _, (length, checksum) in report["parts"]:
-        expected, end = 0, offset + length
-        while offset < end:
-            piece = memoryview(period)[offset % len(period) :][: end - offset]
-            expected, offset = crc(piece, expected), offset + len(piece)
-        if expected != checksum:
-            return False
-    return offset == size
+READ_BYTES, COLD_READS = 4096, 50
+CHOSEN_COLUMNS = [COLUMNS[3], COLUMNS[14]]  # Apart, so that no two chunks can share a request for free.
+LONG_REPEATS = 8
 
 
 class Workloads:
-    def __init__(self, fs: fsspec.AbstractFileSystem, folder: Path, endpoint: str) -> None:
-        self.fs = fs
-        self.endpoint = endpoint
-        self.root = f"{endpoint}/bench" if "http" in fs.protocol else "bench"
+    def __init__(self, client: Any, site: Site, folder: Path, seed: int) -> None:
+        self.client = client
+        self.site = site
         self.folder = folder
-        self.chunk = random.Random(1).randbytes(4 * MIB)
-        self.report: dict = {}
+        self.seed = seed
 
-    def whole_read(self, name: str = "object") -> Check:
-        data = self.fs.cat_file(f"{self.root}/{name}")
-        return lambda: data == self.stored(name)
+    @contextlib.contextmanager
+    def timed(self, moved: int) -> Iterator[None]:
+        """`moved` is the bytes that the caller gets or gives."""
+        ready_memory(min(2 * moved, 1024 * MIB))
+        self.site.report(self.seed)
+        before = self.client.stats()
+        memory, cpu, started = peak_memory(), time.process_time(), time.perf_counter()
+        yield
+        self.result = {
+            "seconds": time.perf_counter() - started,
+            "cpu": time.process_time() - cpu,
+            "growth": peak_memory() - memory,
+            "moved": moved,
+        }
+        if report := self.site.report():
+            self.result |= {
+                "requests": report["requests"],
+                "sent": report["sent"],
+                "origin_cpu": report["cpu"],
+            }
+        self.report = report
+        self.result |= {f"own_{name}": count - before[name] for name, count in self.client.stats().items()}
 
-    def half_read(self) -> Check:
-        return self.whole_read("half")
+    def cat(self, name: str) -> bool:
+        with self.timed(self.size(name)):
+            data = self.client.cat(name)
+        with open(self.folder / name, "rb") as stored:
+            view = memoryview(data)
+            pieces = (view[offset : offset + MIB].tobytes() for offset in range(0, len(view), MIB))
+            return all(piece == stored.read(MIB) for piece in pieces) and not stored.read(1)
 
-    def streamed_read(self, repeats: int = 1) -> Check:
-        checksum = 0
-        with self.fs.open(f"{self.root}/object.x{repeats}", "rb") as file:
-            while data := file.read(MIB):
-                checksum = crc(data, checksum)
+    def cat_many(self, _: str) -> bool:
+        with self.timed(sum(map(self.size, PIECES))):
+            found = self.client.cat_many(PIECES)
+        return list(map(bytes, found)) == list(map(self.stored, PIECES))
 
-        def check() -> bool:
-            expected, stored = 0, self.stored()
-            for _ in range(repeats):
-                expected = crc(stored, expected)
-            return checksum == expected
+    def read(self, name: str, repeats: int = 1) -> bool:
+        """Keeping the pieces would swamp time and memory, so the loop uses each: it takes its CRC32C."""
+        key = name if repeats == 1 else f"{name}.x{repeats}"
+        with self.timed(self.size(name) * repeats), self.client.open(key) as file:
+            found = _checksum(file)
+        expected = 0
+        for _ in range(repeats):
+            with open(self.folder / name, "rb") as stored:
+                expected = _checksum(stored, expected)
+        return found == expected
 
-        return check
+    def long_read(self, name: str) -> bool:
+        return self.read(name, LONG_REPEATS)
 
-    def long_read(self) -> Check:
-        return self.streamed_read(repeats=8)
+    def write(self, name: str) -> bool:
+        chunks = self.chunks(name)
+        with self.timed(self.size(name)), self.client.create("written") as file:
+            for chunk in chunks:
+                file.write(chunk)
+        chunks.clear()
+        return self.site.holds("written", self.stored(name), self.report)
 
-    def streamed_write(self, size: int = OBJECT_BYTES) -> Check:
-        with self.fs.open("bench/written", "wb") as file:
-            for _ in range(size // len(self.chunk)):
-                file.write(self.chunk)
-        return lambda: was_uploaded(self.report, self.chunk, size)
+    def long_write(self, name: str) -> bool:
+        chunks, size = self.chunks(name), self.size(name) * LONG_REPEATS
+        with self.timed(size), self.client.create("written") as file:
+            for chunk in chunks * LONG_REPEATS:
+                file.write(chunk)
+        return was_uploaded(self.report, self.stored(name), size)
 
-    def long_write(self) -> Check:
-        return self.streamed_write(8 * OBJECT_BYTES)
-
-    def long_copy(self) -> Check:
+    def long_copy(self, name: str) -> bool:
         import warmfs
 
-        options = self.fs.storage_options
-        source, cache = f"{self.endpoint}/bench/object.x8", {"cache_bytes": options["cache_bytes"]}
-        warmfs.copy(source, "s3://bench/written", source_options=cache, target_options=options)
-        return lambda: was_uploaded(self.report, self.stored(), 8 * OBJECT_BYTES)
-
-    def torch_load(self) -> Check:
-        torch = sys.modules["torch"]
-        with self.fs.open("bench/model", "rb") as file:
-            state = torch.load(file)
-
-        def check() -> bool:
-            expected = torch.load(self.folder / "model")
-            return state.keys() == expected.keys() and all(
-                state[key].equal(expected[key]) for key in expected
+        options, size = self.client.fs.storage_options, self.size(name) * LONG_REPEATS
+        source = f"{self.site.endpoint}/{self.site.root}/{name}.x{LONG_REPEATS}"
+        cache = {"cache_bytes": options["cache_bytes"]}
+        with self.timed(size):
+            warmfs.copy(
+                source, f"s3://{self.site.root}/written", source_options=cache, target_options=options
             )
+        return was_uploaded(self.report, self.stored(name), size)
 
-        return check
+    def torch_load(self, name: str) -> bool:
+        import torch
 
-    def random_reads(self) -> Check:
-        offsets = random.Random(2).sample(range(OBJECT_BYTES - 4096), 50)
-        found = []
-        with self.fs.open("bench/object", "rb") as file:
-            for offset in offsets:
-                file.seek(offset)
-                found.append(file.read(4096))
+        expected = torch.load(self.folder / name, mmap=True)  # First, for the imports that loading makes.
+        with self.timed(self.size(name)), self.client.open(name) as file:
+            state = torch.load(file)
+        return state.keys() == expected.keys() and all(state[key].equal(expected[key]) for key in expected)
 
-        def check() -> bool:
-            stored = self.stored()
-            return found == [stored[offset : offset + 4096] for offset in offsets]
+    def parquet(self, name: str) -> bool:
+        import pyarrow.parquet
 
-        return check
+        expected = pyarrow.parquet.read_table(self.folder / name, columns=CHOSEN_COLUMNS)  # Likewise first.
+        with self.timed(expected.nbytes):
+            table = self.client.read_columns(name, CHOSEN_COLUMNS)
+        return table.equals(expected)
 
-    def stored(self, name: str = "object") -> bytes:
+    def warm_reads(self, name: str) -> bool:
+        """Any use of the bytes would rival the read itself, so the same reads are repeated to check them."""
+        offsets = self.offsets(name, 100_000)
+        with self.client.open(name) as file:
+            _checksum(file)
+        with self.client.open(name) as file:
+            with self.timed(len(offsets) * READ_BYTES):
+                for offset in offsets:
+                    file.seek(offset)
+                    file.read(READ_BYTES)
+            return self.are_stored_at(name, offsets, _read_at(file, offsets))
+
+    def cold_reads(self, name: str) -> bool:
+        """Aligned, so that none spans two blocks."""
+        offsets = [offset - offset % READ_BYTES for offset in self.offsets(name, COLD_READS)]
+        with self.client.open(name) as file, self.timed(COLD_READS * READ_BYTES):
+            found = list(_read_at(file, offsets))
+        return self.are_stored_at(name, offsets, found)
+
+    def offsets(self, name: str, count: int) -> list[int]:
+        return random.Random(2).sample(range(self.size(name) - READ_BYTES), count)
+
+    def are_stored_at(self, name: str, offsets: list[int], found: Iterable[bytes]) -> bool:
+        with open(self.folder / name, "rb") as stored:
+            return all(ours == theirs for ours, theirs in zip(found, _read_at(stored, offsets), strict=True))
+
+    def chunks(self, name: str) -> list[bytes]:
+        with open(self.folder / name, "rb") as file:
+            return list(iter(lambda: file.read(4 * MIB), b""))
+
+    def size(self, name: str) -> int:
+        return (self.folder / name).stat().st_size
+
+    def stored(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()
 
 
-def main(workload: str, protocol: str, options_json: str, folder: str) -> None:
-    options = json.loads(options_json)
-    if workload == "torch_load":
-        import torch  # noqa: F401
-    endpoint = options.pop("endpoint_url") if "http" in protocol else options["endpoint_url"]
-    workloads = Workloads(fsspec.filesystem(protocol, **options), Path(folder), endpoint)
-    workloads.fs.cat_file(f"{workloads.root}/tiny")
-    requests.get(f"{endpoint}/report")
-    memory, cpu, started = peak_memory(), time.process_time(), time.perf_counter()
-    check = getattr(workloads, workload)()
-    result = {
-        "seconds": time.perf_counter() - started,
-        "cpu": time.process_time() - cpu,
-        "growth": peak_memory() - memory,
-    }
-    report = workloads.report = requests.get(f"{endpoint}/report").json()
-    if not check():
-        sys.exit(f"{workload} on {protocol} moved the wrong bytes")
-    print(
-        json.dumps(
-            result | {"requests": report["requests"], "sent": report["sent"], "origin_cpu": report["cpu"]}
-        )
-    )
+def _checksum(file: BinaryIO, checksum: int = 0) -> int:
+    while len(data := file.read(MIB)):
+        checksum = crc(data, checksum)
+    return checksum
+
+
+def _read_at(file: BinaryIO, offsets: list[int]) -> Iterator[bytes]:
+    for offset in offsets:
+        file.seek(offset)
+        yield file.read(READ_BYTES)
+
+
+def main(workload: str, data: str, client: str, settings: dict, site: list, folder: str, seed: int) -> None:
+    place = Site(*site)
+    workloads = Workloads(CLIENTS[client](place, **settings), place, Path(folder), seed)
+    workloads.client.cat("tiny")
+    if not getattr(workloads, workload)(data):
+        sys.exit(f"{workload} on {client} moved the wrong bytes")
+    print(json.dumps(workloads.result), flush=True)
 
 
 if __name__ == "__main__":
-    make_data(Path(sys.argv[1])) if len(sys.argv) == 2 else main(*sys.argv[1:])
+    main(**json.loads(sys.argv[1]))

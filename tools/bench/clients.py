@@ -1,0 +1,253 @@
+"""Each library behind the few calls that the workloads make. `__init__` is not timed, so imports go there."""
+
+import asyncio
+import contextlib
+import io
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import fsspec
+
+from tools.bench.data import MIB, SIZES
+from tools.bench.sites import Site
+
+# Over plain HTTP botocore would take a SHA-256 of every upload, which it is spared over TLS.
+BOTOCORE = {
+    "max_pool_connections": 64,
+    "request_checksum_calculation": "when_required",
+    "response_checksum_validation": "when_required",
+    "s3": {"payload_signing_enabled": False},
+}
+
+
+class Client:
+    def __init__(self, site: Site) -> None:
+        self.root = site.root
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
+
+class Fsspec(Client):
+    def __init__(self, site: Site, fs: fsspec.AbstractFileSystem, **call_options: Any) -> None:
+        super().__init__(site)
+        self.fs = fs
+        self.call_options = call_options
+
+    def cat(self, name: str) -> bytes:
+        return self.fs.cat_file(self.path(name))
+
+    def cat_many(self, names: list[str]) -> list[bytes]:
+        paths = [self.path(name) for name in names]
+        found = self.fs.cat(paths)
+        return [found[path] for path in paths]
+
+    def open(self, name: str) -> BinaryIO:
+        return self.fs.open(self.path(name), "rb", **self.call_options)
+
+    def create(self, name: str) -> BinaryIO:
+        return self.fs.open(self.path(name), "wb", **self.call_options)
+
+    def read_columns(self, name: str, columns: list[str]) -> Any:
+        import pyarrow.parquet
+
+        return pyarrow.parquet.read_table(self.path(name), columns=columns, filesystem=self.fs)
+
+
+class Warmfs(Fsspec):
+    def __init__(self, site: Site, over_http: bool = False, **options: Any) -> None:
+        if over_http:
+            site, fs = _as_web(site), fsspec.filesystem("warm+http", **options)
+        elif site.kind == "gcs":
+            os.environ["STORAGE_EMULATOR_HOST"] = site.endpoint
+            fs = fsspec.filesystem("warm+gs", **options)
+        else:
+            fs = fsspec.filesystem("warm+s3", endpoint_url=site.endpoint, region_name=site.region, **options)
+        super().__init__(site, fs)
+
+    def stats(self) -> dict[str, int]:
+        return self.fs.stats().to_dict()
+
+
+class FsspecHttp(Fsspec):
+    def __init__(self, site: Site) -> None:
+        super().__init__(_as_web(site), fsspec.filesystem("http"))
+
+
+class S3fs(Fsspec):
+    """At its defaults."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, site.s3fs())
+
+
+class TunedS3fs(Fsspec):
+    """With `part`, a file is opened by fetching all of it first."""
+
+    def __init__(self, site: Site, part: int = 0, concurrency: int = 32, **open_options: Any) -> None:
+        fs = site.s3fs(config_kwargs=BOTOCORE, max_concurrency=concurrency)
+        super().__init__(site, fs, **open_options)
+        self.part = part
+
+    def cat(self, name: str) -> bytes:
+        return self.fs.cat_file(self.path(name), chunksize=self.part or None)
+
+    def open(self, name: str) -> BinaryIO:
+        return io.BytesIO(self.cat(name)) if self.part else super().open(name)
+
+
+class Simplecache(Fsspec):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, fsspec.filesystem("simplecache", fs=site.s3fs()))
+
+
+class Gcsfs(Fsspec):
+    def __init__(self, site: Site, **open_options: Any) -> None:
+        os.environ["STORAGE_EMULATOR_HOST"] = site.endpoint
+        super().__init__(site, fsspec.filesystem("gcs", token="anon", project="bench"), **open_options)
+
+
+class Obstore(Client):
+    """With `buffer`, a file is read through obstore's own reader; without, all of it is fetched first."""
+
+    def __init__(
+        self, site: Site, part: int = 8 * MIB, concurrency: int = 32, piece: int = 0, buffer: int = 0
+    ) -> None:
+        import numpy
+        import obstore
+        import pyarrow
+
+        self.numpy, self.obstore, self.pyarrow = numpy, obstore, pyarrow
+        self.part, self.concurrency, self.piece, self.buffer = part, concurrency, piece, buffer
+        bucket, _, prefix = site.root.partition("/")
+        connection: dict[str, Any] = {"allow_http": True, "timeout": "600s"}
+        if authorities := os.environ.get("AWS_CA_BUNDLE"):
+            connection["root_certificate"] = Path(authorities).read_bytes()
+        self.store = obstore.store.S3Store(
+            bucket,
+            prefix=prefix or None,
+            endpoint=site.endpoint,
+            region=site.region,
+            unsigned_payload=True,  # Or it takes a SHA-256 of every upload.
+            client_options=connection,
+        )
+
+    def cat(self, name: str) -> memoryview:
+        """Into one buffer: NumPy's, which has huge pages and is filled without the GIL."""
+        size = self.store.head(name)["size"]
+        whole = self.numpy.empty(size, "u1")
+
+        def fetch(start: int) -> None:
+            reply = self.store.get(name, options={"range": (start, min(start + self.part, size))})
+            for piece in reply.stream(self.piece) if self.piece else [reply.bytes()]:
+                whole[start : start + len(piece)] = self.numpy.frombuffer(piece, "u1")
+                start += len(piece)
+
+        with ThreadPoolExecutor(self.concurrency) as threads:
+            list(threads.map(fetch, range(0, size, self.part)))
+        return whole.data
+
+    def cat_many(self, names: list[str]) -> list[Any]:
+        async def fetch_all() -> list[Any]:
+            slots = asyncio.Semaphore(self.concurrency)
+
+            async def fetch(name: str) -> Any:
+                async with slots:
+                    return await (await self.store.get_async(name)).bytes_async()
+
+            return await asyncio.gather(*map(fetch, names))
+
+        # Not asyncio.run, which can spend longer on the repr of its result than on the work.
+        return asyncio.new_event_loop().run_until_complete(fetch_all())
+
+    def open(self, name: str) -> Any:
+        if self.buffer:
+            return contextlib.closing(self.obstore.open_reader(self.store, name, buffer_size=self.buffer))
+        return self.pyarrow.BufferReader(self.cat(name))
+
+    def create(self, name: str) -> Any:
+        return self.obstore.open_writer(
+            self.store, name, buffer_size=self.part, max_concurrency=self.concurrency
+        )
+
+
+class Connector(Client):
+    """s3torchconnector. With `buffer`, its range-based reader; without, its sequential one."""
+
+    def __init__(self, site: Site, part: int = 8 * MIB, gigabits: float = 10, buffer: int = 0) -> None:
+        from s3torchconnector import S3Checkpoint, S3ClientConfig, S3MapDataset, S3ReaderConstructor
+
+        super().__init__(site)
+        config = S3ClientConfig(throughput_target_gbps=gigabits, part_size=part, force_path_style=True)
+        self.files = S3Checkpoint(site.region, site.endpoint, config)
+        self.dataset = None
+        if buffer:  # Only a dataset takes a reader, and it must know its objects beforehand.
+            self.names = [*SIZES, "model"]
+            self.dataset = S3MapDataset.from_objects(
+                map(self.path, self.names),
+                region=site.region,
+                endpoint=site.endpoint,
+                s3client_config=config,
+                reader_constructor=S3ReaderConstructor.range_based(buffer),
+            )
+
+    def path(self, name: str) -> str:
+        return f"s3://{super().path(name)}"
+
+    def cat(self, name: str) -> bytes:
+        return self.open(name).read()
+
+    def open(self, name: str) -> BinaryIO:
+        if self.dataset is None:
+            return self.files.reader(self.path(name))
+        return self.dataset[self.names.index(name)]
+
+    def create(self, name: str) -> BinaryIO:
+        return self.files.writer(self.path(name))
+
+
+class Pyarrow(Client):
+    """`eagerly` asks for every column chunk at once; otherwise it is `read_table` as it comes."""
+
+    def __init__(self, site: Site, io_threads: int = 8, eagerly: bool = False) -> None:
+        import pyarrow.dataset
+        import pyarrow.fs
+        import pyarrow.parquet
+
+        super().__init__(site)
+        pyarrow.set_io_thread_count(io_threads)
+        self.pyarrow, self.eagerly = pyarrow, eagerly
+        self.fs = pyarrow.fs.S3FileSystem(endpoint_override=site.endpoint, region=site.region)
+
+    def cat(self, name: str) -> bytes:
+        return self.fs.open_input_file(self.path(name)).read()
+
+    def read_columns(self, name: str, columns: list[str]) -> Any:
+        pyarrow = self.pyarrow
+        if not self.eagerly:
+            return pyarrow.parquet.read_table(self.path(name), columns=columns, filesystem=self.fs)
+        scan = pyarrow.dataset.ParquetFragmentScanOptions(cache_options=pyarrow.CacheOptions(lazy=False))
+        parquet = pyarrow.dataset.ParquetFileFormat(default_fragment_scan_options=scan)
+        return parquet.make_fragment(self.path(name), self.fs).to_table(columns=columns)
+
+
+def _as_web(site: Site) -> Site:
+    return site._replace(root=f"{site.endpoint}/{site.root}")
+
+
+CLIENTS = {
+    "warmfs": Warmfs,
+    "fsspec": FsspecHttp,
+    "s3fs": S3fs,
+    "s3fs-tuned": TunedS3fs,
+    "simplecache": Simplecache,
+    "gcsfs": Gcsfs,
+    "obstore": Obstore,
+    "s3torchconnector": Connector,
+    "pyarrow": Pyarrow,
+}
