@@ -38,6 +38,15 @@ def test_the_public_names_are_loaded_on_first_use():
     assert lines == ["False True False", "True warmfs.gfile False", "warmfs.checkpoint"]
 
 
+def test_the_first_use_may_come_at_exit(tmp_path):
+    script = """
+        import atexit, sys, warmfs
+        atexit.register(lambda: warmfs.filesystem("file").pipe(sys.argv[1], b"saved"))
+    """
+    assert run_python(script, tmp_path / "last").stderr == ""
+    assert (tmp_path / "last").read_bytes() == b"saved"
+
+
 def test_imports_point_down():
     layers = {"api": 3, "__init__": 3, "gfile": 3, "checkpoint": 3, "filesystems": 2, "stores": 1, "cache": 1}
     layers |= {"__main__": 5, "cli": 4}

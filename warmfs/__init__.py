@@ -1,5 +1,7 @@
 """A fast fsspec filesystem for object storage, with a bounded block cache."""
 
+# fsspec needs this, and it cannot be imported once Python is exiting, when a last save may be the first use.
+import concurrent.futures.thread  # noqa: F401
 import importlib.util
 from typing import TYPE_CHECKING
 
