@@ -35,19 +35,30 @@ class BucketFileSystem(WarmFileSystem):
 
     @classmethod
     def _to_name(cls, path: str, *, scheme: str) -> str:
+        """Path libraries split fragments with it too, such as `year=2024/a` and `../a`."""
         name = path.strip("/")
+        if scheme:
+            cls._check_bucket(name)
+        if scheme and name and path.startswith("/"):
+            url = f"{scheme}://{path}"
+            raise ValueError(f"Malformed URL {url!r}: the bucket is missing; expected {scheme}://bucket/key")
+        return name
+
+    def _own_name(self, path: Any) -> str:
+        name = super()._own_name(path)
+        self._check_bucket(name)
+        refuse_dot_segments(name)
+        return name
+
+    @classmethod
+    def _check_bucket(cls, name: str) -> None:
         if cls._signature_in_url.search(name.partition("?")[2]):
             raise ValueError(cls._signature_advice)
         if _CREDENTIALS.match(name):
             raise ValueError("This kind of URL holds no credentials; pass them as options instead")
-        if scheme and name and path.startswith("/"):
-            url = f"{scheme}://{path}"
-            raise ValueError(f"Malformed URL {url!r}: the bucket is missing; expected {scheme}://bucket/key")
         if _HOST_AND_PORT.match(name):
             server = name.partition("/")[0]
             raise ValueError(f"{server!r} is a server, not a bucket; pass it as {cls._endpoint_option}=")
-        refuse_dot_segments(name)
-        return name
 
 
 def to_datetime(seconds: float | None) -> datetime.datetime | None:

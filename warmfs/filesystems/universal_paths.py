@@ -1,0 +1,60 @@
+"""universal-pathlib's classes for `warm+` URLs. Only its entry points import this module.
+
+Left alone, it takes the protocol of `warm+s3://` for `warm` when it joins, and a bucket for a directory.
+"""
+
+from typing import Any
+
+import fsspec
+from upath import UPath
+from upath._flavour import WrappedFileSystemFlavour
+from upath.implementations.cloud import CloudPath
+
+from warmfs.filesystems.azure import AzureFileSystem
+from warmfs.filesystems.gcs import GcsFileSystem
+from warmfs.filesystems.local import LocalFileSystem
+from warmfs.filesystems.memory import MemoryFileSystem
+from warmfs.filesystems.s3 import S3FileSystem
+from warmfs.paths import parse_url
+
+_Arguments = tuple[tuple[Any, ...], str, dict[str, Any]]
+
+
+class WarmPath(UPath):  # type: ignore[misc]
+    __slots__ = ()
+
+    @classmethod
+    def _transform_init_args(
+        cls, args: tuple[Any, ...], protocol: str, options: dict[str, Any]
+    ) -> _Arguments:
+        """The protocol travels apart from the paths, where it cannot be misread."""
+        filesystem = fsspec.get_filesystem_class(protocol) if protocol else None
+        paths = []
+        for path in args:
+            if isinstance(path, WarmPath) and path.is_absolute() and path.protocol == protocol:
+                options, path = {**path.storage_options, **options}, path.path
+            elif filesystem and isinstance(path, str) and parse_url(path).scheme == protocol:
+                options = {**filesystem._get_kwargs_from_urls(path), **options}
+                path = filesystem._strip_protocol(path)
+            paths.append(path)
+        transformed: _Arguments = super()._transform_init_args(tuple(paths), protocol, options)
+        return transformed
+
+
+class WarmCloudPath(WarmPath, CloudPath):  # type: ignore[misc]
+    __slots__ = ()
+
+
+def _parse_as_the_plain_schemes() -> None:
+    """The rules of parsing are looked up by protocol, and a subclass has no say in them."""
+    rules = WrappedFileSystemFlavour.protocol_config
+    for filesystem in (S3FileSystem, GcsFileSystem, AzureFileSystem, LocalFileSystem, MemoryFileSystem):
+        for protocol in (each for each in filesystem.protocol if each.startswith("warm+")):
+            fsspec.get_filesystem_class(protocol)  # Only a class that fsspec has loaded is consulted.
+            for protocols in (rules["netloc_is_anchor"], rules["supports_empty_parts"]):
+                if protocol.removeprefix("warm+") in protocols:
+                    protocols.add(protocol)
+    WrappedFileSystemFlavour.from_protocol.cache_clear()  # A chained URL may have asked before.
+
+
+_parse_as_the_plain_schemes()
