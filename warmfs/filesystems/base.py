@@ -13,7 +13,7 @@ from fsspec.utils import isfilelike, stringify_path
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
-from warmfs.filesystems import cat, directories, local_paths, transfers, warming
+from warmfs.filesystems import cat, directories, local_paths, native_threads, transfers, warming
 from warmfs.filesystems.arguments import (
     asks_for_version,
     check_choice,
@@ -42,6 +42,7 @@ from warmfs.stores.base import Attributes, Draft, IfAbsent
 from warmfs.stores.buckets import parse_attributes
 
 _MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
+_ANY_ACCESS = 0o777  # The default of os.mkdir, which wrappers pass on. It restricts nothing.
 
 
 class WarmFileSystem(Browsing):
@@ -83,11 +84,14 @@ class WarmFileSystem(Browsing):
         return layered
 
     def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Readable | Writer:
+        native_threads.note_opening()
         if mode == "rb":
             name = self._name_to_read(path, kwargs)
             self._attributes(kwargs)  # Callers pass the same arguments whatever the mode.
             source = self._lookups.open(name)
-            return StreamReader(self, source) if isinstance(source, Stream) else Reader(self, source)
+            reader = StreamReader(self, source) if isinstance(source, Stream) else Reader(self, source)
+            native_threads.track(reader)
+            return reader
         outgoing = Outgoing.open(self._backend, self._file_name(path), mode[0], self._attributes(kwargs))
         return Writer(self, outgoing, mode, autocommit=autocommit)
 
@@ -302,6 +306,8 @@ class WarmFileSystem(Browsing):
     def mkdir(self, path: Any, create_parents: bool = True, **kwargs: Any) -> None:
         """The one call that creates a bucket, and only when given the bucket itself."""
         exist_ok = kwargs.pop("exist_ok", False)
+        if kwargs.get("mode") == _ANY_ACCESS:
+            del kwargs["mode"]
         refuse_arguments(kwargs)
         name = self._strip_protocol(path)
         if self._backend.store.is_bucket(name) and not self.isdir(name):

@@ -1,0 +1,49 @@
+"""What the libraries in integration/clients rely on, without those libraries."""
+
+import fsspec
+import pytest
+
+import warmfs
+
+FOR_AIOHTTP = {"requote_redirect_url": False, "trust_env": True}
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gs", "az", "https", "file", "memory"])
+@pytest.mark.parametrize("hints", [{"asynchronous": True}, {"client_kwargs": FOR_AIOHTTP}])
+def test_hints_do_not_make_another_filesystem(protocol, hints):
+    assert warmfs.filesystem(protocol, **hints) is warmfs.filesystem(protocol)
+
+
+def test_hints_do_not_make_another_wrapper():
+    assert (
+        fsspec.url_to_fs("warm::memory://a", asynchronous=True)[0] is fsspec.url_to_fs("warm::memory://a")[0]
+    )
+
+
+def test_what_comes_with_a_hint_still_counts():
+    fs = warmfs.filesystem("s3", client_kwargs=FOR_AIOHTTP | {"region_name": "eu-west-1"})
+    assert fs.storage_options == {"client_kwargs": {"region_name": "eu-west-1"}}
+    with pytest.raises(ValueError, match="trust_env"):
+        warmfs.filesystem("s3", client_kwargs={"trust_env": False})
+
+
+def test_mkdir_takes_only_the_mode_that_restricts_nothing(make_fs, root):
+    fs = make_fs()
+    fs.mkdir(f"{root}/open", mode=0o777)
+    with pytest.raises(ValueError, match="mode"):
+        fs.mkdir(f"{root}/private", mode=0o700)
+    assert fs.ls(root) == [f"{root}/open"]
+
+
+def test_isfile_needs_no_listing(make_fs, root):
+    fs = make_fs()
+    assert not fs.isfile(f"{root}/missing")
+    assert fs.stats().requests == 1
+
+
+@pytest.mark.parametrize("fragment", ["year=2024/a", "12:30/a", "bucket/../a"])
+def test_a_class_splits_fragments_that_a_filesystem_refuses(fragment):
+    fs = warmfs.filesystem("s3")
+    assert type(fs)._parent(fragment) == fragment.removesuffix("/a")
+    with pytest.raises(ValueError, match=r"credentials|server|\.\."):
+        fs.info(fragment)
