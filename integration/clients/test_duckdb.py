@@ -1,0 +1,86 @@
+import io
+
+import pytest
+
+pytestmark = pytest.mark.full
+
+FAILS_LATE = "SELECT CASE WHEN i = 300000 THEN error('boom') ELSE i END FROM range(400000) t(i)"
+
+
+@pytest.fixture(autouse=True)
+def no_extensions(monkeypatch):
+    """It would download its own S3 client when it misses one."""
+    import duckdb
+
+    connect, config = (
+        duckdb.connect,
+        {"autoinstall_known_extensions": False, "autoload_known_extensions": False},
+    )
+    monkeypatch.setattr(duckdb, "connect", lambda: connect(config=config))
+
+
+@pytest.fixture
+def database(folder, frame):
+    import duckdb
+    import fsspec
+
+    with duckdb.connect() as connection:
+        connection.register_filesystem(fsspec.url_to_fs(folder.url)[0])
+        connection.register("sales", frame)
+        yield connection
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.csv.gz"])
+def test_a_query_sees_each_copy(database, folder, frame, name):
+    for rows in (300, 7):
+        with folder.served():
+            database.sql(f"COPY (FROM sales LIMIT {rows}) TO '{folder.url}/{name}'")
+        assert folder.names() == [name]
+        with folder.served() as traffic:
+            found = database.sql(f"SELECT sum(price) FROM '{folder.url}/{name}'").fetchall()
+        assert found == [(frame["price"][:rows].sum(),)]
+        assert traffic.requests["GET"] == 1
+
+
+def test_partitions_are_written_and_found_by_pattern(database, folder, frame):
+    import pandas
+
+    how = "FORMAT parquet, PARTITION_BY year, OVERWRITE_OR_IGNORE"
+    for _ in range(2):
+        with folder.served():
+            database.sql(f"COPY sales TO '{folder.url}/sales' ({how})")
+    assert len(pandas.read_parquet(io.BytesIO(folder.get("sales/year=2024/data_0.parquet")))) == 100
+    for pattern in ("*/*.parquet", "**/*.parquet"):
+        source = f"read_parquet('{folder.url}/sales/{pattern}', hive_partitioning = true)"
+        with folder.served():
+            found = database.sql(f"SELECT year, sum(price) FROM {source} GROUP BY year").fetchall()
+        assert dict(found) == frame.groupby("year")["price"].sum().to_dict()
+
+
+def test_sizes_and_times(database, folder):
+    folder.put("a.txt", b"hello")
+    with folder.served():
+        found = database.sql(f"SELECT content, size, epoch(last_modified) FROM read_text('{folder.url}/*')")
+        assert found.fetchall() == [("hello", 5, folder.fs.info(f"{folder.url}/a.txt")["mtime"])]
+
+
+@pytest.mark.parametrize("folder", ["warm+s3"], indirect=True)
+def test_a_failed_copy_keeps_the_old_file(database, folder):
+    import duckdb
+
+    folder.put("a.csv", b"old")
+    # It writes under a temporary name unless it knows the scheme for a remote one.
+    with folder.served(), pytest.raises(duckdb.Error, match="boom"):
+        database.sql(f"COPY ({FAILS_LATE}) TO '{folder.url}/a.csv'")
+    assert folder.get("a.csv") == b"old"
+
+
+def test_the_recipe(recipe, warm_folder, frame):
+    for year, part in frame.groupby("year"):
+        warm_folder.put(f"sales/year={year}/0.parquet", part.drop(columns="year").to_parquet())
+    names = recipe("DuckDB", {"metadata_ttl": 60})
+    names["connection"].close()
+    assert dict(names["totals"]) == frame.groupby("year")["price"].sum().to_dict()
+    assert "dear.parquet" in warm_folder.names()
+    asked = [each for each in warm_folder.proxy.requests if each.path.endswith("/0.parquet")]
+    assert len(asked) <= 2 * 3  # Where each query would make eight requests for each file.

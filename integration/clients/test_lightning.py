@@ -1,0 +1,95 @@
+import csv
+import io
+
+import pytest
+
+from tools import fault_proxy as faults
+
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
+
+LOSSES = [5.0, 1.0, 4.0, 2.0, 0.5, 3.0]  # By epoch.
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@pytest.fixture
+def model_class():
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self, rate=0.1):
+            super().__init__()
+            self.save_hyperparameters()
+            self.weight = torch.nn.Parameter(torch.ones(4))
+            self.epochs_run = []
+
+        def training_step(self, batch):
+            self.epochs_run.append(self.current_epoch)
+            self.log("loss", LOSSES[self.current_epoch])
+            return (self.weight * batch).square().sum()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader([torch.ones(4)])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), self.hparams.rate)
+
+    return Model
+
+
+def fit(model, url, epochs, resume=None, logger=False, **how):
+    from lightning import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    best = ModelCheckpoint(url, "{epoch}", monitor="loss", save_top_k=2, save_last=True)
+    trainer = Trainer(max_epochs=epochs, callbacks=[best], logger=logger, log_every_n_steps=1, **QUIET, **how)
+    trainer.fit(model, ckpt_path=resume)
+    return best
+
+
+def test_the_best_are_kept_and_training_resumes(folder, model_class):
+    with folder.served():
+        best = fit(model_class(0.2), folder.url, epochs=4)
+    assert folder.names() == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    with folder.served():
+        assert model_class.load_from_checkpoint(best.best_model_path).hparams.rate == 0.2
+    resumed, unbroken = model_class(0.2), model_class(0.2)
+    with folder.served():
+        fit(resumed, folder.url, epochs=5, resume=f"{folder.url}/last.ckpt")
+    assert folder.names() == ["epoch=1.ckpt", "epoch=4.ckpt", "last.ckpt"]
+    assert folder.bucket.pending_uploads(folder.path.partition("/")[2]) == []
+    fit(unbroken, "local", epochs=5)
+    assert resumed.epochs_run == [4]
+    assert resumed.weight.equal(unbroken.weight)
+
+
+def test_a_refused_save_keeps_the_old_checkpoint_and_is_logged(warm_folder, model_class, caplog):
+    """Lightning swallows the PermissionError."""
+    folder = warm_folder
+    fit(model_class(), folder.url, epochs=1)
+    old = folder.get("last.ckpt")
+    folder.proxy.spoil(faults.error(403, "AccessDenied"), method="PUT")
+    fit(model_class(), folder.url, epochs=2, resume=f"{folder.url}/last.ckpt")
+    assert folder.get("last.ckpt") == old
+    assert f"Nothing was written to 's3://{folder.path}/last.ckpt'" in caplog.text
+    assert folder.bucket.pending_uploads(folder.path.partition("/")[2]) == []
+
+
+def test_the_csv_logger_numbers_its_runs_and_appends(folder, model_class):
+    from lightning.pytorch.loggers import CSVLogger
+
+    for version in ("version_0", "version_1"):
+        with folder.served():
+            fit(model_class(), None, epochs=2, logger=CSVLogger(folder.url, flush_logs_every_n_steps=1))
+        rows = csv.DictReader(io.StringIO(folder.get(f"lightning_logs/{version}/metrics.csv").decode()))
+        assert [float(row["loss"]) for row in rows] == LOSSES[:2]
+        assert folder.get(f"lightning_logs/{version}/hparams.yaml") == b"rate: 0.1\n"
+        assert f"lightning_logs/{version}/checkpoints/last.ckpt" in folder.names()
+
+
+def test_the_recipe_starts_afresh_and_then_resumes(recipe, warm_folder, model_class):
+    first, second = model_class(), model_class()
+    recipe("PyTorch Lightning", model=first, epochs=2)
+    recipe("PyTorch Lightning", model=second, epochs=5)
+    assert (first.epochs_run, second.epochs_run) == ([0, 1], [2, 3, 4])
+    assert len([key for key in warm_folder.names() if key.endswith(".ckpt")]) == 3

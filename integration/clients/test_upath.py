@@ -1,0 +1,127 @@
+"""universal-pathlib."""
+
+import pickle
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("error::UserWarning")]
+
+PURE_OPERATIONS = [
+    lambda path: [path, path.parts, path.anchor, path.drive, path.name, path.suffix, path.path],
+    lambda path: [path.parent, *path.parents, path.parents[-1].parent],
+    lambda path: [path / "x" / "y=1", path.joinpath("a", "b"), path / "a#b?c", path / "a//b"],
+    lambda path: [type(path)(path, "x"), type(path)(str(path), "x"), path.joinuri("x")],
+    lambda path: [path.with_name("b"), path.with_suffix(".gz"), path / "..", (path / "../x").resolve()],
+    lambda path: [(inner := path.relative_to(path.parents[1])), inner.name, inner.parent, path / inner],
+    lambda path: [path.match("*.csv"), path.is_relative_to(path.parent), path.is_absolute()],
+    lambda path: [dict(path.storage_options), dict(type(path)(path.parent, "x").storage_options)],
+    lambda path: [pickle.loads(pickle.dumps(path)) == path],
+]
+
+
+@pytest.fixture(autouse=True)
+def forget_parsers():
+    """It remembers which filesystem parsed a protocol, and the tests change that."""
+    from upath._flavour import WrappedFileSystemFlavour
+
+    WrappedFileSystemFlavour.from_protocol.cache_clear()
+
+
+def results(url):
+    from upath import UPath
+
+    path = UPath(url, anon=True)
+    return [[str(each).removeprefix("warm+") for each in operation(path)] for operation in PURE_OPERATIONS]
+
+
+@pytest.mark.usefixtures("surroundings")
+@pytest.mark.parametrize("top", ["s3://b", "s3a://b", "gs://b", "az://c", "abfss://c@a.dfs.core.windows.net"])
+def test_paths_behave_as_with_the_usual_library(top):
+    from upath._flavour import WrappedFileSystemFlavour
+
+    import warmfs
+
+    url = f"{top}/year=2024/a.csv"
+    expected = results(url)
+    assert results(f"warm+{url}") == expected
+    warmfs.register()
+    WrappedFileSystemFlavour.from_protocol.cache_clear()
+    assert results(url) == expected
+
+
+def test_paths_of_different_stores_do_not_join():
+    from upath import UPath
+
+    with pytest.raises(ValueError, match="incompatible"):
+        UPath("warm+s3://b/a") / UPath("warm+gs://b/a")
+
+
+def exercise(top):
+    (top / "a/b").mkdir(parents=True)
+    (top / "a/b").mkdir(exist_ok=True)
+    with pytest.raises(FileExistsError):
+        (top / "a/b").mkdir()
+    (top / "a/b/1.txt").write_text("one")
+    (top / "a/2.txt").write_bytes(b"two")
+    (top / "a/3.bin").touch()
+    assert sorted((top / "a").iterdir()) == [top / "a/2.txt", top / "a/3.bin", top / "a/b"]
+    assert list(top.glob("*/*.txt")) == [top / "a/2.txt"]
+    assert sorted(top.rglob("*.txt")) == [top / "a/2.txt", top / "a/b/1.txt"]
+    assert sorted(name for _, _, names in top.walk() for name in names) == ["1.txt", "2.txt", "3.bin"]
+    assert [(top / name).is_dir() for name in ("a", "a/2.txt", "none")] == [True, False, False]
+    assert (top / "a/2.txt").stat().st_size == 3
+    assert (top / "a/2.txt").stat().st_mtime == top.fs.info((top / "a/2.txt").path)["mtime"]
+    assert (top / "a/2.txt").rename(top / "a/4.txt").read_bytes() == b"two"
+    assert ((top / "a/b").copy(top / "c") / "1.txt").read_text() == "one"
+    (top / "a/3.bin").unlink()
+    (top / "a/b").rmdir(recursive=True)
+    assert sorted(str(each.relative_to(top)) for each in top.rglob("*.*")) == ["a/4.txt", "c/1.txt"]
+
+
+def test_files_and_directories(folder):
+    from upath import UPath
+
+    with folder.served():
+        exercise(UPath(folder.url))
+    assert folder.names() == ["a/4.txt", "c/1.txt"]
+
+
+@pytest.mark.parametrize("scheme", ["warm+file", "warm+memory"])
+def test_stores_without_buckets(tmp_path, scheme):
+    from upath import UPath
+
+    exercise(UPath(f"{scheme}://{tmp_path}"))
+
+
+def test_a_bucket_is_listed(folder):
+    from upath import UPath
+
+    folder.put("a", b"")
+    top = UPath(folder.url)
+    with folder.served():
+        assert top in top.parent.iterdir()
+
+
+@pytest.mark.parametrize(
+    "start", ["UPath(url)", "pickle.loads(bytes.fromhex(pickled))"], ids=["url", "pickle"]
+)
+def test_no_import_of_warmfs_is_needed(warm_folder, start):
+    from upath import UPath
+
+    warm_folder.put("a/b.txt", b"found")
+    script = f"""
+        import pickle, sys
+        from upath import UPath
+        url, pickled = sys.argv[1:]
+        path = {start}
+        (file,) = (path / "a").iterdir()
+        print(file.read_text(), file.parent.parent == path, list(path.glob("*/*")) == [file], path.anchor)
+    """
+    ended = run_python(script, warm_folder.url, pickle.dumps(UPath(warm_folder.url)).hex())
+    assert (ended.stdout, ended.stderr) == (f"found True True {warm_folder.bucket.name}/\n", "")
+
+
+def test_the_recipe(recipe):
+    assert recipe("universal-pathlib")["configs"] == {"first": "rate: 0.1"}
