@@ -4,7 +4,13 @@ from typing import Any
 
 import click
 
-from warmfs.cli import settings
+
+def _collect(context: click.Context, parameter: object, assignments: tuple[str, ...]) -> None:
+    if assignments:
+        from warmfs.cli import settings
+
+        settings.collect(context, assignments)
+
 
 _storage_options = click.option(
     "-o",
@@ -12,7 +18,7 @@ _storage_options = click.option(
     metavar="NAME=VALUE",
     multiple=True,
     expose_value=False,
-    callback=settings.collect,
+    callback=_collect,
     help="A storage option, such as profile=dev or anon=true. Repeatable.",
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -16,7 +16,7 @@ _KEY = "warmfs.options"
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z][\w-]{0,39}(?:\.[\w-]+)*)\s*=(.*)", re.DOTALL | re.ASCII)
 
 
-def collect(context: click.Context, parameter: object, assignments: Sequence[str]) -> None:
+def collect(context: click.Context, assignments: Sequence[str]) -> None:
     """Dots nest, and so does JSON. A value may be a secret, so no error repeats one."""
     options = context.meta.setdefault(_KEY, {})
     for assignment in assignments:
