@@ -1,8 +1,10 @@
 import csv
 import io
+import threading
 
 import pytest
 
+from tests.helpers import WAIT
 from tools import fault_proxy as faults
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
@@ -85,6 +87,31 @@ def test_the_csv_logger_numbers_its_runs_and_appends(folder, model_class):
         assert [float(row["loss"]) for row in rows] == LOSSES[:2]
         assert folder.get(f"lightning_logs/{version}/hparams.yaml") == b"rate: 0.1\n"
         assert f"lightning_logs/{version}/checkpoints/last.ckpt" in folder.names()
+
+
+def test_logging_goes_on_during_a_save_in_the_background(warm_folder, model_class):
+    from lightning.pytorch.loggers import CSVLogger
+    from lightning.pytorch.plugins.io import AsyncCheckpointIO
+
+    saving, trained = threading.Event(), threading.Event()
+
+    def hold_back(request, forward):
+        saving.set()
+        trained.wait(WAIT)
+        return forward(request)
+
+    class Overlapping(model_class):
+        def on_train_epoch_start(self):
+            assert self.current_epoch == 0 or saving.wait(WAIT)
+
+        def on_train_end(self):
+            trained.set()
+
+    warm_folder.proxy.spoil(hold_back, method="PUT", when=lambda request: request.path.endswith(".ckpt"))
+    logger = CSVLogger(warm_folder.url, flush_logs_every_n_steps=1)
+    fit(Overlapping(), warm_folder.url, epochs=3, logger=logger, plugins=[AsyncCheckpointIO()])
+    assert warm_folder.get("lightning_logs/version_0/metrics.csv").count(b"\n") == 1 + 3
+    assert "last.ckpt" in warm_folder.names()
 
 
 def test_the_recipe_starts_afresh_and_then_resumes(recipe, warm_folder, model_class):

@@ -38,6 +38,18 @@ def test_a_chunk_costs_one_request(folder):
         assert traffic.requests == requests
 
 
+def test_a_cached_chunk_of_data_that_never_changes_costs_nothing(warm_folder):
+    import zarr
+
+    create(warm_folder)[:] = VALUES
+    with warm_folder.served(metadata_ttl="inf") as traffic:
+        array = zarr.open_array(f"{warm_folder.url}/a", mode="r", storage_options={"metadata_ttl": "inf"})
+        array[:]
+    asked = len(warm_folder.proxy.requests)
+    assert numpy.array_equal(array[:], VALUES)
+    assert (traffic.requests["HEAD"], len(warm_folder.proxy.requests)) == (0, asked)
+
+
 def test_chunks_move_in_parallel(warm_folder):
     array, together = create(warm_folder), threading.Barrier(4, timeout=WAIT)
 

@@ -75,12 +75,12 @@ class WarmFileSystem(Browsing):
             raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
         compression = get_compression(stringify_path(path), compression)
         text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
-        transaction = self._transactions.current() if autocommit is not True else None
+        transaction = self._transactions.current(appending="a" in mode) if autocommit is not True else None
         autocommit = transaction is None if autocommit is None else autocommit
         file = self._open(path, mode.strip("bt") + "b", autocommit=autocommit, **kwargs)
         layered = add_layers(file, compression, text)
         if transaction and isinstance(file, Writer):
-            transaction.files.append(layered)
+            transaction.add_open(layered, file)
         return layered
 
     def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Readable | Writer:

@@ -1,11 +1,12 @@
 """Transactions that nest, and that threads sharing one filesystem can hold at the same time."""
 
 import threading
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from fsspec.transaction import Transaction as BaseTransaction
 
 from warmfs import forks
+from warmfs.filesystems.writer import Writer
 
 
 class Transactions:
@@ -19,9 +20,28 @@ class Transactions:
     def own(self) -> "Transaction | None":
         return self.active.get(threading.get_ident())
 
-    def current(self) -> "Transaction | None":
-        """A thread without one joins the oldest, so that a pool can do a transaction's writing."""
-        return self.own() or next(iter(self.active.copy().values()), None)
+    def current(self, *, appending: bool = False) -> "Transaction | None":
+        """A thread without one joins the oldest, so that a pool can do a transaction's writing.
+
+        The main thread is in no pool. An append is a log's, and the next one could not build on it.
+        """
+        if (own := self.own()) or appending or threading.current_thread() is threading.main_thread():
+            return own
+        return next(iter(self.active.copy().values()), None)
+
+
+class _Pending(Protocol):
+    def commit(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+
+class _OfAnotherThread:
+    """A file that its thread may still be writing when the transaction ends."""
+
+    def __init__(self, file: _Pending, writer: Writer) -> None:
+        self.commit = writer.commit_once_closed
+        self.discard = file.discard
 
 
 class Transaction(BaseTransaction):  # type: ignore[misc]
@@ -32,8 +52,26 @@ class Transaction(BaseTransaction):  # type: ignore[misc]
         self._transactions = transactions
         self._starts: list[int] = []  # How many files there were as each open block began.
         self._thread = 0
+        self._lock = threading.Lock()  # Keeps a file from being added as the outcome is decided.
+        self._has_committed: bool | None = None
+
+    def add(self, file: _Pending) -> None:
+        """Another thread's write can arrive after the end, and then shares the outcome."""
+        with self._lock:
+            if self._has_committed is None:
+                self.files.append(file)
+                return
+        if self._has_committed:
+            file.commit()
+        else:
+            file.discard()
+
+    def add_open(self, file: _Pending, writer: Writer) -> None:
+        """`file` is `writer` with its layers."""
+        self.add(file if threading.get_ident() == self._thread else _OfAnotherThread(file, writer))
 
     def start(self) -> None:
+        self._has_committed = None
         self._starts.append(len(self.files))
         self._thread = threading.get_ident()
         self._transactions.active[self._thread] = self
@@ -43,6 +81,9 @@ class Transaction(BaseTransaction):  # type: ignore[misc]
         is_outermost = not self._starts
         if is_outermost and self._transactions.active.pop(self._thread, None) is None:
             return  # Never started, or inherited by a forked child.
+        if is_outermost:
+            with self._lock:
+                self._has_committed = commit
         try:
             while commit and is_outermost and self.files:
                 self.files.popleft().commit()

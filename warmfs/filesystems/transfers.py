@@ -74,4 +74,4 @@ def _finish(outgoing: Outgoing, transaction: Transaction | None) -> None:
         outgoing.commit()
     else:
         outgoing.stage()
-        transaction.files.append(outgoing)
+        transaction.add(outgoing)

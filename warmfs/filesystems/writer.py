@@ -100,6 +100,12 @@ class Writer(io.BufferedIOBase):
                     self._outgoing.discard(describe(error))
                     raise
 
+    def commit_once_closed(self) -> None:
+        with self._lock:
+            self.autocommit = True
+            if self._closed:
+                self.commit()
+
     def discard(self, reason: str = "it was discarded") -> None:
         if self._is_inherited:
             self._closed = True
