@@ -190,3 +190,18 @@ def test_a_clean_up_that_a_worker_began_earlier_is_not_waited_for(monkeypatch):
     assert not has_ended.is_set()
     may_end.set()
     assert has_ended.wait(WAIT)
+
+
+def test_ctrl_c_is_not_lost_while_a_worker_starts(monkeypatch):
+    def interrupt(condition, state):
+        raise KeyboardInterrupt
+
+    def start(thread):
+        """It waits on an `Event`, which turns an interrupt at this point into a `RuntimeError`."""
+        threading.Event().wait(0)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(threading.Thread, "start", start)
+        patched.setattr(threading.Condition, "_acquire_restore", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            Workers(1).submit(lambda: None)

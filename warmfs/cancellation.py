@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
+from warmfs.threads import try_to_start
+
 T = TypeVar("T")
 
 CHECK_SECONDS = 0.1  # No wait goes on for longer without a look at whether it is still wanted.
@@ -108,9 +110,7 @@ def clean_up(work: Callable[[], object]) -> None:
 
     thread = threading.Thread(target=Scope().run, args=(finish,), name="warmfs-clean-up", daemon=True)
     _unfinished[thread] = time.monotonic() + _EXIT_SECONDS
-    try:
-        thread.start()
-    except RuntimeError:  # An interpreter that is exiting starts no threads.
+    if not try_to_start(thread):
         thread.run()
         return
     while scope and since is None and thread.is_alive():

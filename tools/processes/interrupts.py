@@ -8,7 +8,10 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FrameType
 from typing import NamedTuple
 
 from tools.fault_proxy import FaultProxy, Forward, Request, Response, error
@@ -83,13 +86,17 @@ class _Trial:
     def _run_child(
         self, kind: str, state: str, moment: int, case: str, *, has_disk: bool, exits: bool
     ) -> float:
+        record = self._site.folder / "landing"
+        record.write_text("no place")
         from_child, to_parent = os.pipe()
         from_parent, to_child = os.pipe()
         if (child := os.fork()) == 0:
             signal.alarm(PATIENCE_SECONDS // 2)  # A child that hangs ends before its parent does.
             os.read(from_parent, 1)
             fs = self.transfers.filesystem(has_disk=has_disk)
-            _until_interrupted(lambda: getattr(self.transfers, kind)(fs), lambda: os.write(to_parent, b"."))
+            _until_interrupted(
+                lambda: getattr(self.transfers, kind)(fs), lambda: os.write(to_parent, b"."), record
+            )
             if not exits:
                 os.write(to_parent, b"!")
                 os.read(from_parent, 1)
@@ -105,6 +112,7 @@ class _Trial:
         seconds = time.monotonic() - server.interrupted_at
         server.recover()
         os.write(to_child, b"!")
+        case = f"{case}, landing in\n{record.read_text()}\n"
         wait_for_child(child, case)
         check(seconds < _STALL_SECONDS, f"{case}, waited for the server")
         server.drain()
@@ -133,8 +141,15 @@ class _Trial:
         self._proxy.spoil(fault)
 
 
-def _until_interrupted(transfer: Callable[[], None], tell_of_end: Callable[[], object]) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+def _until_interrupted(transfer: Callable[[], None], tell_of_end: Callable[[], object], record: Path) -> None:
+    """Where the signal lands is put on `record`, for a child that turns out to hang."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        places = [f"{each.f_code.co_filename}:{line}" for each, line in traceback.walk_stack(frame)]
+        record.write_text("\n".join(places))
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
     try:
         transfer()
         tell_of_end()

@@ -68,7 +68,9 @@ class _Jobs:
 
     def save_checkpoints(self) -> int:
         url = self._fs.unstrip_protocol(self._site.new_name())
-        manager = warmfs.checkpoint.CheckpointManager(url, keep_last=1, **self._fs.storage_options)
+        # A `warm::` URL names the filesystem underneath by itself.
+        options = {name: value for name, value in self._fs.storage_options.items() if name != "fs"}
+        manager = warmfs.checkpoint.CheckpointManager(url, keep_last=1, **options)
         state = {name: np.frombuffer(self._site.several_parts(), np.uint8) for name in "ab"}
         for step in (1, 2):
             manager.save(step, state, wait=False)

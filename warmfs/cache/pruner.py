@@ -1,6 +1,5 @@
 """The thread that expires blocks when nobody is reading."""
 
-import contextlib
 import queue
 import threading
 import weakref
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from warmfs import forks
 from warmfs.clock import Clock, watch
 from warmfs.errors import logger
+from warmfs.threads import try_to_start
 
 _INTERVAL_SECONDS = 1.0
 
@@ -37,8 +37,7 @@ class Pruner:
             thread = threading.Thread(
                 target=_run, args=(self._prune, inbox), name="warmfs-pruner", daemon=True
             )
-            with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no threads.
-                thread.start()
+            if try_to_start(thread):
                 self._running = thread, inbox
 
     def stop(self) -> None:

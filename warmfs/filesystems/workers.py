@@ -1,6 +1,5 @@
 """A pool of daemon threads that cannot deadlock: whoever waits for work that has no thread does it itself."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable, MutableSequence, Sequence
@@ -9,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from warmfs import forks
 from warmfs.cancellation import Cancelled, Scope, current_scope, raise_if_cancelled
 from warmfs.filesystems.latch import Latch
+from warmfs.threads import try_to_start
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -74,8 +74,8 @@ class _Crew:
             self._spare -= 1
             self._queue.put(task)
             if self._spare < 0 and self._threads < self._limit:
-                with contextlib.suppress(RuntimeError):  # An interpreter that is exiting starts no threads.
-                    threading.Thread(target=self._serve, name="warmfs-worker", daemon=True).start()
+                thread = threading.Thread(target=self._serve, name="warmfs-worker", daemon=True)
+                if try_to_start(thread):
                     self._threads += 1
                     self._spare += 1
 

@@ -4,9 +4,11 @@ import functools
 import http.client
 import io
 import os
+import queue
 import socket
 import ssl
 import threading
+import weakref
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -14,8 +16,10 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
+from warmfs import forks
 from warmfs.cancellation import CHECK_SECONDS, raise_if_abandoned, raise_if_cancelled, wait_for
 from warmfs.stores.http.pace import Pace
+from warmfs.threads import try_to_start
 
 
 class Exchange(NamedTuple):
@@ -90,9 +94,7 @@ class _Connection(urllib3.connection.HTTPConnection):
                 self.close()
 
         try:
-            try:
-                threading.Thread(target=connect, name="warmfs-connect", daemon=True).start()
-            except RuntimeError:  # An interpreter that is exiting starts no threads.
+            if not try_to_start(threading.Thread(target=connect, name="warmfs-connect", daemon=True)):
                 connect()
             wait_for(done.wait)
         except BaseException:
@@ -132,10 +134,20 @@ class Adapter(HTTPAdapter):
         super().__init__(pool_connections=64, pool_maxsize=connections)
         self._verify = verify
         self._context: ssl.SSLContext | None = None
+        self._queues: weakref.WeakSet[queue.Queue[Any]] = weakref.WeakSet()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        """urllib3 empties every pool at exit, and would wait for ever for a lock that a lost thread held."""
+        for connections in list(self._queues):
+            if connections.mutex.locked():
+                connections.mutex.release()
 
     def get_connection_with_tls_context(self, *arguments: Any, **named: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*arguments, **named)
-        pool.ConnectionCls = _cancellable(pool.ConnectionCls)
+        if not issubclass(pool.ConnectionCls, _Connection):
+            self._queues.add(pool.pool)
+            pool.ConnectionCls = _cancellable(pool.ConnectionCls)
         return pool
 
     def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
