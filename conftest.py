@@ -1,5 +1,7 @@
 """No test reaches past loopback, unless the user names a bucket with --cloud-path."""
 
+import os
+
 import pytest
 
 from tools import allow_cloud
@@ -19,6 +21,8 @@ def pytest_configure(config):
         allow_cloud()
     else:
         isolate()
+    # On a busy machine they would upset exact counts of requests. The tests of hedging turn them on.
+    os.environ["WARMFS_HEDGE_READS"] = "off"
 
 
 @pytest.hookimpl(trylast=True)

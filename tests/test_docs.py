@@ -7,7 +7,7 @@ from integration.peers.differences import DIFFERENCES
 from warmfs import api, paths
 from warmfs.checkpoint import CheckpointManager
 from warmfs.options import OPTION_PARSERS
-from warmfs.stats import Stats
+from warmfs.stats import Snapshot
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -34,7 +34,7 @@ def test_the_checkpoint_manager_works_as_shown_and_is_all_described():
 
 def test_every_option_and_statistic_is_described():
     options, migrating = ((DOCS / f"{name}.md").read_text() for name in ("options", "migrating"))
-    names = [*OPTION_PARSERS, *Stats().to_dict()]
+    names = [*OPTION_PARSERS, *Snapshot().to_dict()]
     for cls in set(api._BY_SCHEME.values()):
         names += [*cls._store_options, *cls._write_arguments]
     names = [re.sub(r"exclude_\w+_credential", "exclude_*_credential", name) for name in names]

@@ -234,6 +234,7 @@ _VARIABLE_PARSERS: dict[str, Parser] = {
     "max_concurrency": _concurrency,
     "part_size": _size,
     "verify_downloads": parse_flag,
+    "hedge_reads": parse_flag,
 }
 OPTION_PARSERS = _VARIABLE_PARSERS | {"clock": _clock}
 
@@ -252,6 +253,7 @@ class Options:
     max_concurrency: int = 32
     part_size: int | None = None
     verify_downloads: bool = True
+    hedge_reads: bool = True
     clock: Clock = SYSTEM_CLOCK
 
     @classmethod

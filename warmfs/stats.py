@@ -1,28 +1,93 @@
 """What a filesystem has done."""
 
-from dataclasses import asdict, dataclass
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_RECENT_REQUESTS = 1000
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+class Latencies:
+    """The seconds that recent requests waited for their replies."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[float] = deque(maxlen=_RECENT_REQUESTS)
+        self.add = self._seconds.append
+
+    def __len__(self) -> int:
+        return len(self._seconds)
+
+    def percentiles(self, *ranks: int) -> list[float]:
+        """By nearest rank. There must be a latency."""
+        ordered = sorted(self._seconds)
+        return [ordered[(len(ordered) * rank - 1) // 100] for rank in ranks]
 
 
 @dataclass(slots=True, kw_only=True)
-class Stats:
-    """Counts since the filesystem was made. Evictions and sizes describe the caches, which may be shared."""
-
+class _Counts:
     requests: int = 0
     retries: int = 0
+    hedges: int = 0
     bytes_served: int = 0
     bytes_fetched: int = 0
     bytes_uploaded: int = 0
+    read_ahead_wasted: int = 0
     ram_hits: int = 0
     ram_misses: int = 0
-    ram_evictions: int = 0
-    ram_bytes: int = 0
     disk_hits: int = 0
     disk_misses: int = 0
+
+
+@dataclass(slots=True, kw_only=True, repr=False)
+class Snapshot(_Counts):
+    """Counts since the filesystem was made. Evictions and sizes describe the caches, which may be shared."""
+
+    ram_evictions: int = 0
+    ram_bytes: int = 0
     disk_evictions: int = 0
     disk_bytes: int = 0
+    latency_p50: float | None = None
+    latency_p90: float | None = None
+    latency_p99: float | None = None
 
-    def to_dict(self) -> dict[str, int]:
-        return asdict(self)
+    def to_dict(self) -> dict[str, float | None]:
+        return dataclasses.asdict(self)
 
-    def __str__(self) -> str:
-        return "\n".join(f"{name:<16}{value:>16,}" for name, value in self.to_dict().items())
+    def __repr__(self) -> str:
+        def tiers(label: str, name: str, show: Callable[[int], str] = "{:,}".format) -> tuple[str, ...]:
+            return label, show(getattr(self, f"ram_{name}")), show(getattr(self, f"disk_{name}"))
+
+        latencies = self.latency_p50, self.latency_p90, self.latency_p99
+        rows = [
+            ("cache", "RAM", "disk"),
+            *(tiers(f"  {name}", name) for name in ("hits", "misses", "evictions")),
+            tiers("  holds", "bytes", show_size),
+            ("bytes", "served", "fetched", "uploaded"),
+            ("", *map(show_size, (self.bytes_served, self.bytes_fetched, self.bytes_uploaded))),
+            ("  read ahead in vain", "", show_size(self.read_ahead_wasted)),
+            ("requests", "all", "retries", "hedges"),
+            ("", f"{self.requests:,}", f"{self.retries:,}", f"{self.hedges:,}"),
+            ("latency", "p50", "p90", "p99"),
+            ("", *("-" if each is None else f"{each * 1000:,.1f} ms" for each in latencies)),
+        ]
+        return "\n".join(f"{label:<20}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in rows)
+
+
+@dataclass(slots=True, kw_only=True)
+class Stats(_Counts):
+    """The running counts."""
+
+    latencies: Latencies = field(default_factory=Latencies)
+
+    def snapshot(self) -> Snapshot:
+        taken = Snapshot(**{each.name: getattr(self, each.name) for each in dataclasses.fields(_Counts)})
+        if self.latencies:
+            taken.latency_p50, taken.latency_p90, taken.latency_p99 = self.latencies.percentiles(50, 90, 99)
+        return taken
+
+
+def show_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    return f"{size / 1024**power:,.{1 if power else 0}f} {_UNITS[power]}"

@@ -60,6 +60,7 @@ def run_trial(bucket, certificate, scratch, operations, seed):
         options = _sign_in(bucket, proxy.url) | {"clock": Hurried(), "part_size": bucket.part_size}
         options |= {"cache_bytes": 16 * bucket.part_size, "cache_block_size": 64 * KIB}
         options |= {"cache_dir": scratch / "cache"} if seed % 2 else {}
+        options |= {"hedge_reads": seed % 3 > 0}
         workload = Workload(bucket, options, uuid.uuid4().hex, scratch, seed)
         proxy.spoil(weather)
         for done in range(1, operations + 1):

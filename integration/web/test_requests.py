@@ -179,7 +179,7 @@ def test_certificates_come_from_the_environment(nginx_tls, certificates, monkeyp
     with pytest.raises(ConnectionError, match=r"CERTIFICATE_VERIFY_FAILED.*REQUESTS_CA_BUNDLE"):
         warmfs.open(url)
     with pytest.warns(Warning, match="Unverified"):
-        assert warmfs.open(url, ssl=False).read() == DATA
+        assert warmfs.open(url, ssl=False, skip_instance_cache=True).read() == DATA
     monkeypatch.setenv(variable, str(certificates[0]))
     assert warmfs.open(url).read() == DATA
 

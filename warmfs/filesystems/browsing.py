@@ -1,6 +1,5 @@
 """The half of fsspec's interface that only looks: listings and metadata."""
 
-import dataclasses
 import datetime
 import errno
 from collections.abc import Callable, Iterator, Mapping
@@ -17,15 +16,16 @@ from warmfs.filesystems.foundation import Details, Foundation
 from warmfs.filesystems.names import prefix_of
 from warmfs.filesystems.selection import expand
 from warmfs.filesystems.tree import MISSING, Tree, check_depth
-from warmfs.stats import Stats
+from warmfs.stats import Snapshot
 from warmfs.stores.base import Entry
 
 
 class Browsing(Foundation):
-    def stats(self) -> Stats:
+    def stats(self) -> Snapshot:
         """A snapshot of what this filesystem has done."""
         pool, disk = self._backend.pool, self._backend.disk
-        stats = dataclasses.replace(self._backend.stats, ram_evictions=pool.evictions, ram_bytes=pool.size)
+        stats = self._backend.stats.snapshot()
+        stats.ram_evictions, stats.ram_bytes = pool.evictions, pool.size
         if disk:
             stats.disk_evictions, stats.disk_bytes = disk.space.evictions, disk.space.account.peek()
         return stats

@@ -1,165 +1,87 @@
-"""Pooled connections on which no wait outlasts a cancellation."""
+"""A socket on which no wait outlasts a cancellation."""
 
-import functools
-import http.client
 import io
-import os
-import queue
 import socket
-import ssl
-import threading
-import weakref
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import requests
 import urllib3
-from requests.adapters import HTTPAdapter
 
-from warmfs import forks
-from warmfs.cancellation import CHECK_SECONDS, raise_if_abandoned, raise_if_cancelled, wait_for
+from warmfs.cancellation import CHECK_SECONDS
 from warmfs.stores.http.pace import Pace
-from warmfs.threads import try_to_start
+
+_FIRST_BYTES = 16 * 1024  # A whole record of TLS.
 
 
-class Exchange(NamedTuple):
-    """What a connection must know of the request that its thread is making."""
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._early = b""  # Of a reply, taken while waiting for it.
+        self._wait_at_most(CHECK_SECONDS)
 
-    target: str  # What follows the host's slash. It may be signed, and urllib3 would log and recode it.
-    connect_seconds: float
-    sending: Pace
-    reply_silence: float
+    def is_dropped(self) -> bool:
+        """While idle. Whatever the server has sent unasked is a goodbye."""
+        return urllib3.util.wait_for_read(self._socket, timeout=0)
 
+    def send(self, pieces: Iterable[memoryview], pace: Pace) -> None:
+        for piece in pieces:
+            if isinstance(self._socket, socket.socket):
+                while piece:
+                    piece = piece[pace.move(self._socket.send, piece) :]
+            else:  # TLS inside a proxy's TLS cannot take up a send that has timed out.
+                self._wait_at_most(pace.silence)
+                self._socket.sendall(piece)
+                self._wait_at_most(CHECK_SECONDS)
 
-exchange: ContextVar[Exchange] = ContextVar("warmfs_exchange")
+    def is_answered_within(self, seconds: float) -> bool:
+        """Or hung up on. Being readable would not tell, since TLS sends messages of its own."""
+        self._wait_at_most(seconds)
+        try:
+            self._early = self._early or self._socket.recv(_FIRST_BYTES)
+        except OSError as error:
+            return not isinstance(error, TimeoutError) or bool(error.errno)
+        finally:
+            self._wait_at_most(CHECK_SECONDS)
+        return True
+
+    def receive_into(self, buffer: memoryview) -> int:
+        if not self._early:
+            return self._socket.recv_into(buffer)
+        early, self._early = self._early[: len(buffer)], self._early[len(buffer) :]
+        buffer[: len(early)] = early
+        return len(early)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    __del__ = close
+
+    def _wait_at_most(self, seconds: float) -> None:
+        if self._socket.gettimeout() != seconds:
+            self._socket.settimeout(seconds)
 
 
 class Incoming(io.RawIOBase):
     """A reply's bytes. A body that fails seems to end, since a buffer drops what came before an error."""
 
-    def __init__(self, sock: socket.socket, keeper: io.IOBase, pace: Pace) -> None:
+    def __init__(self, connection: Connection, pace: Pace) -> None:
         self.pace = pace
         self.is_in_body = False
         self.failure: OSError | None = None
-        self._receive = sock.recv_into
-        self._keeper = keeper  # Holds the socket open for a reply that outlives its connection.
+        self._receive = connection.receive_into
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            count = 0 if self.failure else self.pace.move(self._receive, buffer)
+            return 0 if self.failure else self.pace.move(self._receive, buffer)
         except OSError as error:
             if not self.is_in_body:
                 raise
-            self.failure, count = error.with_traceback(None), 0
-        if not count and not self.is_in_body:  # http.client would take half of the headers for all.
-            raise http.client.RemoteDisconnected("the server hung up before it had answered")
-        return count
+            self.failure = error.with_traceback(None)
+            return 0
 
-    def close(self) -> None:
-        self._keeper.close()
-        super().close()
-
-
-class Response(http.client.HTTPResponse):
-    def __init__(self, sock: socket.socket, method: str | None = None) -> None:
-        super().__init__(sock, method=method)
-        check = raise_if_cancelled if method in ("GET", "HEAD") else raise_if_abandoned
-        self.incoming = Incoming(sock, self.fp.detach(), Pace(exchange.get().reply_silence, check))
-        self.fp = io.BufferedReader(self.incoming)
-
-    def begin(self) -> None:
-        super().begin()
-        self.incoming.is_in_body = True
-        self.incoming.pace.total = 0  # Headers come again with each attempt, so they are no progress.
-
-
-class _Connection(urllib3.connection.HTTPConnection):
-    def connect(self) -> None:
-        """On a thread that can be left behind, since nothing interrupts a name lookup or a handshake."""
-        self.timeout = exchange.get().connect_seconds
-        self.response_class = http.client.HTTPResponse  # A proxy's tunnel is dug under that time-out.
-        done, unwanted = threading.Event(), threading.Event()
-        errors: list[BaseException] = []
-
-        def connect() -> None:
-            try:
-                super(_Connection, self).connect()
-            except BaseException as error:
-                errors.append(error)
-            done.set()
-            if unwanted.is_set():
-                self.close()
-
-        try:
-            if not try_to_start(threading.Thread(target=connect, name="warmfs-connect", daemon=True)):
-                connect()
-            wait_for(done.wait)
-        except BaseException:
-            unwanted.set()
-            raise
-        if errors:
-            raise errors.pop()
-        self.response_class, self.timeout = Response, CHECK_SECONDS
-        self.sock.settimeout(CHECK_SECONDS)
-
-    def putrequest(self, method: str, url: str, *others: Any, **named: Any) -> None:
-        super().putrequest(method, url + exchange.get().target, *others, **named)
-
-    def send(self, data: Any) -> None:
-        if self.sock is None:
-            self.connect()
-        if self.response_class is not Response:
-            super().send(data)
-        elif isinstance(self.sock, socket.socket):
-            view, pace = memoryview(data), exchange.get().sending
-            while view:
-                view = view[pace.move(self.sock.send, view) :]
-        else:  # TLS inside a proxy's TLS cannot take up a send that has timed out.
-            self.sock.settimeout(exchange.get().reply_silence)
-            super().send(data)
-
-
-@functools.cache
-def _cancellable(kind: type) -> type:
-    return kind if issubclass(kind, _Connection) else type(kind.__name__, (_Connection, kind), {})
-
-
-class Adapter(HTTPAdapter):
-    """Loads the trusted certificates once, not for each of dozens of connections."""
-
-    def __init__(self, connections: int, verify: bool | str) -> None:
-        super().__init__(pool_connections=64, pool_maxsize=connections)
-        self._verify = verify
-        self._context: ssl.SSLContext | None = None
-        self._queues: weakref.WeakSet[queue.Queue[Any]] = weakref.WeakSet()
-        forks.reset_in_children(self)
-
-    def after_fork(self) -> None:
-        """urllib3 empties every pool at exit, and would wait for ever for a lock that a lost thread held."""
-        for connections in list(self._queues):
-            if connections.mutex.locked():
-                connections.mutex.release()
-
-    def get_connection_with_tls_context(self, *arguments: Any, **named: Any) -> Any:
-        pool: Any = super().get_connection_with_tls_context(*arguments, **named)
-        if not issubclass(pool.ConnectionCls, _Connection):
-            self._queues.add(pool.pool)
-            pool.ConnectionCls = _cancellable(pool.ConnectionCls)
-        return pool
-
-    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
-        host, pool = super().build_connection_pool_key_attributes(request, bool(self._verify), cert)
-        if host["scheme"] == "https" and self._verify:
-            if self._context is None:
-                trusted = requests.utils.DEFAULT_CA_BUNDLE_PATH if self._verify is True else self._verify
-                context = urllib3.util.create_urllib3_context()
-                context.load_verify_locations(**{"capath" if os.path.isdir(trusted) else "cafile": trusted})
-                self._context = context
-            pool["ssl_context"] = self._context
-        return host, pool
-
-    def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        pass
+    def makefile(self, mode: str) -> "io.BufferedReader[Incoming]":
+        """What http.client asks of a socket."""
+        return io.BufferedReader(self, _FIRST_BYTES)

@@ -12,8 +12,10 @@ from warmfs.errors import object_changed, os_error
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, clip, is_changed, is_private
 from warmfs.stores.checksums import Checksum
+from warmfs.stores.http.failures import body_cut_short
+from warmfs.stores.http.hedging import Stalled
 from warmfs.stores.http.retries import Retries, Transient
-from warmfs.stores.http.transport import Reply, body_cut_short
+from warmfs.stores.http.transport import Reply
 from warmfs.stores.verifying import DamagedDownload, Verifier
 
 _SLOWEST_BYTES_PER_SECOND = 8 * KIB  # Going on over another connection loses nothing.
@@ -123,7 +125,10 @@ class HttpDownload:
         self.position = offset
         end = offset + len(target)
         while self.position < min(end, self.end):
-            self._retries.run(lambda: self._receive(target[self.position - offset :][:MIB]))
+            try:
+                self._retries.run(lambda: self._receive(target[self.position - offset :][:MIB]))
+            except Stalled:
+                continue
             if not (self._reply and self._reply.pace.is_trickling):
                 self._retries.note_progress()
 
@@ -138,6 +143,7 @@ class HttpDownload:
             body.reply.give_up_slot()  # It stays open for as long as its file does.
         elif body.reply and body.reply.status == 206:
             body.reply.pace.slowest = _SLOWEST_BYTES_PER_SECOND
+            body.reply.watch_for_stalls()
         return body.entry
 
     def _receive(self, target: memoryview) -> None:

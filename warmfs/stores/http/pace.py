@@ -19,16 +19,17 @@ class Pace:
         self._check = check
         self.slowest = SLOWEST_BYTES_PER_SECOND
         self.is_trickling = False  # It timed out, and never moved enough for that to be progress.
-        self._silence = silence
+        self.silence = silence
+        self.on_silence: Callable[[int], None] | None = None  # Is given `total` after each empty slice.
         self.total = self._moved = 0
         self._waited = self._unchecked = 0.0
 
     def move(self, transfer: Callable[[Any], int], data: Any) -> int:
         while True:
-            if self._waited >= self._silence:
-                self.is_trickling = self.total < SLOWEST_BYTES_PER_SECOND * self._silence
+            if self._waited >= self.silence:
+                self.is_trickling = self.total < SLOWEST_BYTES_PER_SECOND * self.silence
                 amount = f"only {self._moved:,} bytes" if self._moved else "nothing"
-                raise TimeoutError(f"{amount} moved in {self._silence:g} s")
+                raise TimeoutError(f"{amount} moved in {self.silence:g} s")
             if self._unchecked >= CHECK_SECONDS:
                 self._unchecked = 0.0
                 self._check()
@@ -39,6 +40,8 @@ class Pace:
                 if error.errno:  # The system's own verdict, not the end of a slice.
                     raise
                 count = None
+                if self.on_silence:
+                    self.on_silence(self.total)
             # A process that was suspended has not been kept waiting.
             waited = min(time.monotonic() - start, 2 * CHECK_SECONDS)
             self._waited += waited
@@ -46,6 +49,6 @@ class Pace:
             if count is not None:
                 self.total += count
                 self._moved += count
-                if self._moved >= self.slowest * self._silence:
+                if self._moved >= self.slowest * self.silence:
                     self._moved, self._waited = 0, 0.0
                 return count

@@ -9,9 +9,8 @@ from typing import ClassVar
 from warmfs.errors import Translating, object_changed, os_error
 from warmfs.redaction import printable, without_secrets
 from warmfs.stores.base import Draft, Entry, IfVersion, condition_failed
-from warmfs.stores.http.connections import exchange
 from warmfs.stores.http.retries import Retries, Transient
-from warmfs.stores.http.transport import Reply
+from warmfs.stores.http.transport import Reply, sent_target
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504, *range(520, 525)}  # The last are Cloudflare's, as on R2.
 _SHOWN_LENGTH = 300
@@ -94,8 +93,7 @@ def error_body(reply: Reply) -> bytes:
 
 def one_line(text: str, secrets: Iterable[str] = ()) -> str:
     """A server's words, made safe for a log. It may repeat the request that this thread has just sent."""
-    sent = exchange.get(None)
-    hidden = without_secrets(text, secrets, sent.target if sent else "")
+    hidden = without_secrets(text, secrets, sent_target.get())
     return printable(hidden)[:_SHOWN_LENGTH].strip()
 
 

@@ -53,6 +53,9 @@ class Slots:
                 self._limit = max(self._limit / 2, min(_FEWEST, self._most))
                 self._served.update(dict.fromkeys(self._served, False))
 
+    def is_lowered(self) -> bool:
+        return self._limit < self._most
+
     def _admit(self) -> None:
         while self._waiting and len(self._served) < int(self._limit):
             ticket = self._waiting[0]

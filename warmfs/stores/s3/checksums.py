@@ -23,6 +23,8 @@ def from_etag(headers: Mapping[str, str]) -> Checksum | None:
 
 def stated(headers: Mapping[str, str], size: int, size_of_part: Callable[[int], int]) -> Checksum | None:
     """From a reply about the whole object, since one about a part has that part's."""
+    if not any(name.lower().startswith("x-amz-checksum-") for name in headers):
+        return None
     for algorithm in DIGEST_BYTES:
         text, _, parts = headers.get(f"x-amz-checksum-{algorithm}", "").partition("-")
         if not (checksum := from_base64(algorithm, text)):

@@ -1,4 +1,4 @@
-"""Everything that botocore does for us: configuration files, credentials and signatures."""
+"""Everything that botocore does for us: configuration files, credentials and signed URLs."""
 
 import errno
 import logging
@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 import botocore.session
-from botocore.auth import UNSIGNED_PAYLOAD, S3SigV4Auth, S3SigV4QueryAuth
+from botocore.auth import S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.credentials import Credentials, ReadOnlyCredentials, RefreshableCredentials
@@ -19,6 +19,7 @@ from warmfs.options import Parser, is_unset, parse_one, parse_text
 from warmfs.stores.http.network import parse_endpoint, parse_verify
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.s3.options import S3Options, parse_region
+from warmfs.stores.s3.signing import Keys, signed_headers
 from warmfs.stores.s3.sources import describe_keys, describe_source, origin_of
 
 _NO_CREDENTIALS = (
@@ -40,12 +41,6 @@ def _add_signature(signer: Any, request: Any) -> None:
         signer.add_auth(request)
     finally:
         _signing.is_ours = False
-
-
-class _HeaderSigner(S3SigV4Auth):  # type: ignore[misc]
-    def payload(self, request: Any) -> Any:
-        # The signed checksum header covers the body, at a fraction of the cost of SHA-256.
-        return UNSIGNED_PAYLOAD
 
 
 class Identity:
@@ -73,9 +68,7 @@ class Identity:
     ) -> dict[str, str]:
         if self._options.anon:
             return headers
-        request = AWSRequest(method, address, headers)
-        _add_signature(_HeaderSigner(self._current(url), "s3", region), request)
-        return dict(request.headers.items())
+        return signed_headers(method, address, headers, region, Keys(*self._current(url)[:3]))
 
     def presign(self, address: str, region: str, seconds: int, url: str) -> str:
         if self._options.anon:

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 from warmfs.stores.web.options import basic_auth
 
 _KEPT_AS_TYPED = "%/:?@!$&'()*+,;=[]~"  # A signature covers the escapes as they are.
-_BARE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")  # For one, urllib3 escapes all of a path's escapes again.
+_BARE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _SHOWN = re.compile(r"(?P<scheme>[\w+]*://|)([^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<mark>[?#]?)")
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
