@@ -75,7 +75,7 @@ def test_no_block_that_was_being_read_ahead_stays_pending(make_fs, root):
         with fs.open(f"{root}/a") as file:
             assert b"".join(file.read(16) for _ in range(4)) == data
 
-    for _ in interrupted_everywhere(work, "warmfs.filesystems.readahead"):
+    for _ in interrupted_everywhere(work, "warmfs.filesystems.readahead", "warmfs.filesystems.prefetcher"):
         assert fs.cat(f"{root}/a") == data
         fs._backend.pool.drop_all()
 

@@ -109,11 +109,10 @@ def test_read_ahead_replaces_blocks_that_were_lost(make_fs, store, ranges):
     assert len(ranges) < 10
 
 
-@pytest.mark.parametrize("pattern", ["random", "strided", "backwards", "header and body"])
+@pytest.mark.parametrize("pattern", ["random", "header and body"])
 def test_read_ahead_stays_out_of_other_patterns(make_fs, store, ranges, pattern):
     fs, (path, data) = make_fs(cache_block_size=BLOCK), store("a", 256 * BLOCK)
-    blocks = {"strided": range(0, 256, 4), "backwards": range(63, -1, -1)}.get(pattern)
-    blocks = blocks or random.Random(0).sample(range(0, 256, 2), 64)
+    blocks = random.Random(0).sample(range(0, 256, 2), 64)
     with fs.open(path) as file:
         for index in blocks:
             start = file.seek(index * BLOCK + 100)

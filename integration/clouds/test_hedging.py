@@ -94,3 +94,11 @@ def test_what_is_not_hedged(proxy, connect, bucket, clock, path, case):
     proxy.spoil(slow)
     fs.pipe(path, b"new") if case == "write" else fs.cat(path)
     assert fs.stats().hedges == 0
+
+
+def test_latency_is_the_wait_for_a_reply(proxy, connect, clock, path):
+    fs, delays = connect(cache_bytes=0), iter([1, 3, 2])
+    proxy.spoil(lambda request, forward: clock.sleep(next(delays)) or forward(request))
+    for _ in range(3):
+        fs.cat(path)
+    assert (fs.stats().latency_p50, fs.stats().latency_p99) == (2, 3)

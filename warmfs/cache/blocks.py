@@ -44,6 +44,8 @@ class Block:
         "gate",
         "hasten",
         "index",
+        "is_popular",
+        "is_touched",
         "left_at",
         "memory",
         "served",
@@ -61,6 +63,8 @@ class Block:
         self.left_at = NEVER
         self.used = False  # Its next use makes it hot.
         self.served = False  # Its next use counts as a hit.
+        self.is_popular = False  # It has been hot, so a reader may note a use by setting the next alone.
+        self.is_touched = False  # Set without the lock. The use counts when the block is about to go.
         # Runs the block's fetch here and now if it is still queued, so that waiting cannot deadlock.
         self.hasten: Callable[[], None] | None = None
         self.gate: threading.Lock | None = threading.Lock()  # Held while the block is pending.

@@ -97,8 +97,12 @@ class EvictionOrder:
             return
         self.remove(block)
         (self._hot if block.used else self._once).add(block)
-        block.used = True
+        block.is_popular, block.used = block.used, True
         while self._hot.cost > self._max_bytes * _HOT_SHARE and (coolest := self._hot.oldest()):
+            if coolest.is_touched:
+                coolest.is_touched = False
+                self._hot.move_to_end(coolest)
+                continue
             self._hot.discard(coolest)
             self._once.add(coolest)
 
@@ -117,6 +121,12 @@ class EvictionOrder:
         return self._spent.cost + self._once.cost + (self._hot.cost if hot_too else 0)
 
     def next_victim(self, spare_since: float, *, hot_too: bool) -> Block | None:
+        while (victim := self._least_wanted(spare_since, hot_too)) and victim.is_touched:
+            victim.is_touched = False
+            self.use(victim)
+        return victim
+
+    def _least_wanted(self, spare_since: float, hot_too: bool) -> Block | None:
         # A reader that stays away while the whole cache turns over counts as gone.
         lately = min(spare_since, self.traffic - self._max_bytes)
         victim = self._spent.oldest_left_before(lately) or self._once.oldest_left_before(lately)

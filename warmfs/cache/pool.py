@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Concatenate, ParamSpec, TypeVar
 
 from warmfs import forks
@@ -71,6 +71,11 @@ class BlockPool:
         """The block, ready or pending. Takes no lock."""
         file = self._files.get(key)
         return (file.ready.get(index) or file.pending.get(index)) if file else None
+
+    def ready_blocks(self, key: FileKey) -> Mapping[int, Block]:
+        """By index, and kept up to date for as long as the file has any."""
+        file = self._files.get(key)
+        return file.ready if file else {}
 
     def newest(self, name: Hashable) -> FileKey | None:
         """The last version of a file of which blocks were claimed, if any remain."""

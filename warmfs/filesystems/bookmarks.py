@@ -11,11 +11,11 @@ class Bookmarks:
     These are hints: threads that share a file take no lock.
     """
 
-    __slots__ = ("_hop", "_others", "end", "turn")
+    __slots__ = ("_hop", "end", "others", "turn")
 
     def __init__(self, hop: int, now: float) -> None:
         self._hop = hop  # A read that skips no more is still in sequence.
-        self._others: dict[int, float] = {}
+        self.others: dict[int, float] = {}
         self.end = 0  # Where the current sequence stopped.
         self.turn = now  # The pool's traffic at that time; infinite after a jump.
 
@@ -23,10 +23,10 @@ class Bookmarks:
         """Call before each read."""
         if 0 <= start - self.end <= self._hop:
             return
-        if len(self._others) >= _MOST_PLACES:  # Only jumps leave so many behind.
-            self._others.clear()
+        if len(self.others) >= _MOST_PLACES:  # Only jumps leave so many behind.
+            self.others.clear()
         if self.turn < math.inf:
-            self._others[self.end] = self.turn
-        self.turn = self._others.pop(start, math.inf)
+            self.others[self.end] = self.turn
+        self.turn = self.others.pop(start, math.inf)
         if self.turn < math.inf:
             self.end = start

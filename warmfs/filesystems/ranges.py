@@ -144,6 +144,10 @@ class ObjectVersion:
             raise
         return busy
 
+    def reads_on_at(self, start: int) -> bool:
+        """Whether an earlier read has stopped there."""
+        return start in self._mark.others
+
     def disk_has(self, index: int, *, follows_one: bool) -> bool:
         """If so, it starts to load. A block that `follows_one` of this version is taken to be of it too."""
         start = index * self._block_size

@@ -1,11 +1,10 @@
-"""Fetching what a sequential reader is about to want. A random reader triggers nothing."""
+"""Fetching what a reader is about to want, if it reads in sequence or by strides. Else nothing is."""
 
-from collections import deque
+import math
 
-from warmfs.cache.blocks import Block
-from warmfs.cancellation import Cancelled, Scope
-from warmfs.errors import logger
-from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, join_adjacent
+from warmfs.filesystems.prefetcher import Prefetcher
+from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
+from warmfs.filesystems.strides import Strides, Visit
 from warmfs.options import KIB, MIB
 
 _SMALL_HOP_BYTES = 64 * KIB  # Archives are read in order, but hop over headers and padding.
@@ -14,6 +13,9 @@ _CAUTIOUS_FACTOR = 2
 _CONFIDENT_FACTOR = 8
 _CONFIDENT_BYTES = 4 * MIB
 _REQUESTS_PER_WINDOW = 8
+_STRIDES_PER_VISIT = 4  # Each visit that keeps to a pattern lets it be foreseen so much further.
+_MOST_STRIDES = 16
+_MOST_VISITS_UNFORESEEN = 8  # In a row, before the patterns count as ended.
 
 
 class ReadAhead:
@@ -27,9 +29,11 @@ class ReadAhead:
         self._start = self._end = 0  # The latest read.
         self._frontier = 0  # The first block that has not been asked for.
         self._next_check = 0  # The position at which there may be enough to ask for.
-        self._held: deque[Block] = deque()
-        self._on_disk: set[int] = set()  # Blocks of the window that are, or that another process brings.
-        self._scope: Scope | None = None
+        self._window: Prefetcher | None = None
+        self._strides = Strides()
+        self._visit: Visit | None = None
+        self._foreseen: Prefetcher | None = None
+        self._unforeseen = 0
 
     def observe(self, start: int, end: int) -> None:
         """Call before each read."""
@@ -38,104 +42,91 @@ class ReadAhead:
             self.streak = max(self.streak + self._end - self._start - abs(gap), 0)
         else:
             self.streak = 0
-            if self._scope:
-                self.stop()
+            if self._window:
+                self._close_window()
+            self._jump(start, end)
         self._start, self._end = start, end
         if self.streak * _CAUTIOUS_FACTOR >= self._block_size and end >= self._next_check:
             self._top_up()
 
+    def extend(self, size: int) -> None:
+        """For reads that were not observed. If they were in sequence, the next one will seem so."""
+        self._end += size
+
     def after_large_read(self) -> None:
         """The read has freed room that was not there before it."""
-        if self._scope and self._end >= self._next_check:
+        if self._window and self._end >= self._next_check:
             self._top_up()
 
     def stop(self) -> None:
-        scope, self._scope = self._scope, None
-        if scope:
-            scope.cancel()
-            self._release(before=self._block_count)
-            self._pool.end_read_ahead(id(self))
+        self._close_window()
+        self._end_patterns()
+
+    def _close_window(self) -> None:
+        window, self._window = self._window, None
+        if window:
+            window.stop()
         self._frontier = self._next_check = 0
-        self._on_disk = set()
+
+    def _end_patterns(self) -> None:
+        foreseen, self._foreseen = self._foreseen, None
+        if foreseen:
+            foreseen.stop()
 
     def _top_up(self) -> None:
         block_size = self._block_size
-        self._scope = scope = self._scope or Scope()
-        self._release(before=self._start // block_size)
-        following = -(-self._end // block_size)
+        self._window = window = self._window or Prefetcher(self._source)
+        current, following = self._start // block_size, -(-self._end // block_size)
+        window.release_while(lambda block: block.index < current)
         # Blocks that were asked for can be lost: to the pruner, a failed request or a fork.
-        is_lost = not self._pool.find(self._source.key, following) and following not in self._on_disk
-        self._on_disk.difference_update(range(self._start // block_size, following))
+        is_lost = not self._pool.find(self._source.key, following) and following not in window.on_disk
+        window.on_disk.difference_update(range(current, following))
         self._frontier = following if is_lost else max(self._frontier, following)
         if self._frontier >= self._block_count:
-            self._pool.end_read_ahead(id(self))
+            window.leave_share()
             self._next_check = following * block_size + 1
             return
-        window = min(
-            self.streak * (_CONFIDENT_FACTOR if self.streak >= _CONFIDENT_BYTES else _CAUTIOUS_FACTOR),
-            self._source.backend.workers.limit * max(REQUEST_BYTES, block_size),
-            self._pool.share_of_read_ahead(id(self)),
-        )
-        per_request = max(int(min(window / _REQUESTS_PER_WINDOW, REQUEST_BYTES)) // block_size, 1)
-        limit = following + int(window) // block_size
+        factor = _CONFIDENT_FACTOR if self.streak >= _CONFIDENT_BYTES else _CAUTIOUS_FACTOR
+        size = min(self.streak * factor, window.share())
+        per_request = max(int(min(size / _REQUESTS_PER_WINDOW, REQUEST_BYTES)) // block_size, 1)
+        limit = following + int(size) // block_size
         has_room = True
         while has_room and self._frontier < self._block_count and self._frontier + per_request <= limit:
             stop = self._frontier + per_request
             if self._source.disk:  # So that all processes cut the object alike.
                 stop -= stop % per_request
-            has_room = self._request(min(stop, self._block_count), scope)
+            stop = min(stop, self._block_count)
+            self._frontier = window.request(self._frontier, stop)
+            has_room = self._frontier >= stop
         self._next_check = following * block_size + 1 if has_room else self._end
 
-    def _request(self, stop: int, scope: Scope) -> bool:
-        """Ask for the missing blocks from the frontier to `stop`. False if the cache ran out of room."""
-        if not self._pool.has_room_ahead((stop - self._frontier) * self._block_size):
-            return False
-        claims: list[Block] = []
-        try:
-            pieces, is_on_disk = [], False
-            while self._frontier < stop:
-                if is_on_disk := self._source.disk_has(self._frontier, follows_one=is_on_disk):
-                    self._on_disk.add(self._frontier)
-                elif not (found := self._source.claim(self._frontier, claims, ahead=True)):
-                    break
-                elif isinstance(found, Piece):
-                    pieces.append(found)
-                self._frontier += 1
-            for run in join_adjacent(pieces, float("inf")):
-                self._submit(run, scope)
-        except BaseException:
-            self._pool.abandon(block for block in claims if not block.hasten)
-            raise
-        self._held += claims
-        return self._frontier >= stop
+    def _jump(self, start: int, end: int) -> None:
+        if self._visit:
+            self._visit.end, self._visit = max(self._end, self._visit.end), None
+        last = self._pool.find(self._source.key, (end - 1) // self._block_size)
+        if last and last.served:  # It has been here before.
+            return
+        # One of several streams follows only itself, however evenly they are spaced.
+        longest = 2 * max(self._block_size, end - start) if self._source.reads_on_at(start) else math.inf
+        self._visit = visit = self._strides.note(start, end, longest)
+        self._unforeseen = 0 if visit.confidence else self._unforeseen + 1
+        if visit.confidence:
+            self._foresee(visit)
+        elif self._unforeseen > _MOST_VISITS_UNFORESEEN:
+            self._end_patterns()
 
-    def _submit(self, run: list[Piece], scope: Scope) -> None:
-        source, pool, on_disk = self._source, self._pool, self._on_disk
-        blocks = [piece.block for piece in run if piece.block]
-
-        def fetch() -> None:
-            try:
-                busy = scope.run(lambda: [] if scope.cancelled else source.fetch(run))
-                on_disk.update(piece.block.index for piece in busy if piece.block)
-            except Cancelled:
-                pass
-            except Exception as error:  # The reader meets it again if it does want these bytes.
-                logger.debug("Reading ahead failed: %s", error)
-            finally:
-                pool.abandon(blocks)
-
-        task = source.backend.workers.submit(fetch)
-
-        def hasten() -> None:
-            try:
-                task.hasten()
-            except BaseException:
-                pool.abandon(blocks)  # On the reader's thread, Ctrl-C can come before `fetch` has begun.
-                raise
-
-        for block in blocks:
-            block.hasten = hasten
-
-    def _release(self, before: int) -> None:
-        while self._held and self._held[0].index < before:
-            self._pool.release(self._held.popleft())
+    def _foresee(self, visit: Visit) -> None:
+        block_size, size = self._block_size, visit.size
+        self._foreseen = foreseen = self._foreseen or Prefetcher(self._source)
+        foreseen.release_while(lambda block: block.served or (block.data is None and not block.gate))
+        foreseen.on_disk.clear()
+        # Half, since its reader may have another pattern.
+        affordable = foreseen.share() / 2 // (size + block_size)
+        while visit.foreseen < min(visit.confidence * _STRIDES_PER_VISIT, _MOST_STRIDES, affordable):
+            start = visit.start + (visit.foreseen + 1) * visit.stride
+            if not 0 <= start < self._source.entry.size:
+                return
+            stop = min(-(-(start + size) // block_size), self._block_count)
+            if foreseen.request(start // block_size, stop) < stop:
+                return
+            visit.foreseen += 1

@@ -3,9 +3,11 @@
 import errno
 import io
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from warmfs.buffers import as_bytes
+from warmfs.cache.blocks import Block
 from warmfs.errors import object_changed, os_error
 from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
@@ -52,6 +54,8 @@ class Described:
 
 
 class Reader(Described, io.BufferedIOBase):
+    __slots__ = ("_block_size", "_cached", "_is_ready", "_position", "_stats", "_unobserved")  # For speed.
+
     mode = "rb"
 
     def __init__(self, fs: Any, source: ObjectVersion, position: int = 0, *, verified: bool = True) -> None:
@@ -68,6 +72,9 @@ class Reader(Described, io.BufferedIOBase):
         self._lines = b""
         self._is_unread = True
         self._check: checking.StreamCheck | None = None
+        self._stats = source.backend.stats
+        self._cached: Mapping[int, Block] = {}  # Empty unless a hit may skip all else.
+        self._unobserved = 0  # Bytes of such hits since the last read that did not.
 
     def readable(self) -> bool:
         self._check_open()
@@ -82,6 +89,9 @@ class Reader(Described, io.BufferedIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if not whence and self._is_ready and type(offset) is int and offset >= 0:
+            self._position = offset
+            return offset
         if not self._is_ready:
             self._check_open()
         position = operator.index(offset)
@@ -98,6 +108,20 @@ class Reader(Described, io.BufferedIOBase):
         return position
 
     def read(self, size: int | None = -1, /) -> bytes:
+        # A hit inside a popular block takes no lock. A read in sequence leaves this path at each new block.
+        start = self._position
+        block = self._cached.get(start // self._block_size)
+        if block and block.is_popular and type(size) is int and size > 0:
+            data, offset = block.data, start % self._block_size
+            if offset and data is not None:
+                found = data[offset : offset + size].tobytes()
+                if len(found) == size and block.data is data and self._position == start:
+                    self._position = start + size
+                    self._unobserved += size
+                    self._stats.ram_hits += 1
+                    self._stats.bytes_served += size
+                    block.is_touched = True
+                    return found
         start, end = self._advance(size)
         if start == end:
             return b""
@@ -126,7 +150,7 @@ class Reader(Described, io.BufferedIOBase):
             if self._is_unread and self._begin(start, end):
                 checking.read_whole(self._source, view[:end])
                 return end
-            self._ahead.observe(start, end)
+            self._observe(start, end)
             self._source.read_into(start, view[: end - start], self._ahead.streak)
             if self._check:
                 self._follow(start, view[: end - start])
@@ -159,7 +183,7 @@ class Reader(Described, io.BufferedIOBase):
 
     def close(self) -> None:
         self._is_ready = False
-        self._lines = b""
+        self._lines, self._cached = b"", {}
         if hasattr(self, "_ahead"):  # A file is closed when collected, even if Ctrl-C cut its making short.
             self._ahead.stop()
         super().close()
@@ -187,13 +211,21 @@ class Reader(Described, io.BufferedIOBase):
             return bytes(self.cache._fetch(start, end))
         if self._is_unread and self._begin(start, end):
             return filled_bytes(end, lambda view: checking.read_whole(self._source, view))
-        self._ahead.observe(start, end)
+        self._observe(start, end)
         data = self._source.read(start, end, self._ahead.streak)
         if end - start > self._block_size:
             self._ahead.after_large_read()
         if self._check:
             self._follow(start, data)
+        elif not self._cached and self._is_ready:
+            self._cached = self._source.backend.pool.ready_blocks(self._source.key)
         return data
+
+    def _observe(self, start: int, end: int) -> None:
+        if unobserved := self._unobserved:
+            self._unobserved = 0
+            self._ahead.extend(unobserved)
+        self._ahead.observe(start, end)
 
     def _begin(self, start: int, end: int) -> bool:
         """Decide how the file's bytes will be checked. True if this first read is to check them all."""

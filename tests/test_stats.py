@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+from warmfs.stats import Snapshot, Stats, show_size
+
+
+def test_percentiles_are_of_the_last_thousand_requests():
+    stats = Stats()
+    for milliseconds in [5000] * 50 + list(range(1000, 0, -1)):
+        stats.latencies.add(milliseconds / 1000)
+    taken = stats.snapshot()
+    assert (taken.latency_p50, taken.latency_p90, taken.latency_p99) == (0.5, 0.9, 0.99)
+
+
+def test_a_snapshot_stands_still_and_is_plain_data(make_fs, root):
+    fs = make_fs()
+    before = fs.stats()
+    fs.pipe(f"{root}/a", b"abc")
+    fs.cat(f"{root}/a")
+    assert before == Snapshot()
+    found = json.loads(json.dumps(fs.stats().to_dict()))
+    assert {name: value for name, value in found.items() if value} == {
+        "requests": 2,
+        "ram_misses": 1,
+        **dict.fromkeys(["bytes_served", "bytes_fetched", "bytes_uploaded", "ram_bytes"], 3),
+    }
+
+
+def test_the_table_shows_every_figure():
+    for name in Snapshot().to_dict():
+        shown = "777,000.0 ms" if name.startswith("latency") else "777"
+        assert str(Snapshot(**{name: 777})).count(shown) == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "text"),
+    [(0, "0 B"), (1023, "1,023 B"), (1536, "1.5 KiB"), (2**30, "1.0 GiB"), (2**60, "1,024.0 PiB")],
+)
+def test_sizes(size, text):
+    assert show_size(size) == text
