@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from warmfs.stats import Snapshot, Stats, show_size
+from warmfs.stats import Snapshot, Stats
+from warmfs.units import size_text
 
 
 def test_percentiles_are_of_the_last_thousand_requests():
@@ -35,7 +36,7 @@ def test_the_table_shows_every_figure():
 
 @pytest.mark.parametrize(
     ("size", "text"),
-    [(0, "0 B"), (1023, "1,023 B"), (1536, "1.5 KiB"), (2**30, "1.0 GiB"), (2**60, "1,024.0 PiB")],
+    [(0, "0 B"), (1023, "1023 B"), (1536, "1.5 KiB"), (2**30, "1.0 GiB"), (2**60, "1024.0 PiB")],
 )
 def test_sizes(size, text):
-    assert show_size(size) == text
+    assert size_text(size) == text

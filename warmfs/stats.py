@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from warmfs.units import size_text
+
 _RECENT_REQUESTS = 1000
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
 class Latencies:
@@ -63,10 +64,10 @@ class Snapshot(_Counts):
         rows = [
             ("cache", "RAM", "disk"),
             *(tiers(f"  {name}", name) for name in ("hits", "misses", "evictions")),
-            tiers("  holds", "bytes", show_size),
+            tiers("  holds", "bytes", size_text),
             ("bytes", "served", "fetched", "uploaded"),
-            ("", *map(show_size, (self.bytes_served, self.bytes_fetched, self.bytes_uploaded))),
-            ("  read ahead in vain", "", show_size(self.read_ahead_wasted)),
+            ("", *map(size_text, (self.bytes_served, self.bytes_fetched, self.bytes_uploaded))),
+            ("  read ahead in vain", "", size_text(self.read_ahead_wasted)),
             ("requests", "all", "retries", "hedges"),
             ("", f"{self.requests:,}", f"{self.retries:,}", f"{self.hedges:,}"),
             ("latency", "p50", "p90", "p99"),
@@ -86,8 +87,3 @@ class Stats(_Counts):
         if self.latencies:
             taken.latency_p50, taken.latency_p90, taken.latency_p99 = self.latencies.percentiles(50, 90, 99)
         return taken
-
-
-def show_size(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{size / 1024**power:,.{1 if power else 0}f} {_UNITS[power]}"

@@ -9,9 +9,10 @@ import click
 from warmfs.cache.disk.upkeep import Upkeep
 from warmfs.cli import settings
 from warmfs.cli.meter import Meter
-from warmfs.cli.output import counted, finite, show, show_json, show_table, size_text, time_text
+from warmfs.cli.output import counted, finite, show, show_json, show_table, time_text
 from warmfs.errors import os_error
 from warmfs.options import Options
+from warmfs.units import size_text
 
 
 def info(folder: str | None, *, as_json: bool) -> None:

@@ -14,8 +14,9 @@ from warmfs.cli import states
 from warmfs.cli.failures import Failures
 from warmfs.cli.locations import locate
 from warmfs.cli.meter import Meter
-from warmfs.cli.output import counted, finite, show, show_json, show_table, size_text, time_text
+from warmfs.cli.output import counted, finite, show, show_json, show_table, time_text
 from warmfs.errors import os_error
+from warmfs.units import size_text
 
 
 def list_steps(url: str, *, as_json: bool) -> None:

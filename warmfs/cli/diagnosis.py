@@ -9,12 +9,13 @@ import click
 from warmfs.cli import probes, settings
 from warmfs.cli.failures import Failures, describe
 from warmfs.cli.locations import Location, locate
-from warmfs.cli.output import finite, show, show_json, size_text
+from warmfs.cli.output import finite, show, show_json
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.directories import delete
 from warmfs.filesystems.names import is_root, parent_of
 from warmfs.options import MIB, OPTION_PARSERS, Options
 from warmfs.stores.base import Connection, Entry, implied_directory
+from warmfs.units import size_text
 
 _LABEL_WIDTH = 19
 _MEASURES = ("latency", "read", "write", "create_only")

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from warmfs.cli.failures import Failures
 from warmfs.cli.locations import Location, locate
-from warmfs.cli.output import show, show_json, show_table, size_text, time_text
+from warmfs.cli.output import show, show_json, show_table, time_text
 from warmfs.errors import os_error
 from warmfs.filesystems.selection import select
 from warmfs.filesystems.tree import MISSING
 from warmfs.stores.base import Entry
+from warmfs.units import size_text
 
 
 def ls(urls: Sequence[str], *, is_long: bool, is_human: bool, recursive: bool, as_json: bool) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 # Controls, line separators, bidirectional marks, and the surrogates that stand for undecodable bytes.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 
 bar_erasers: list[Callable[[], None]] = []  # Of the progress bars that are on the screen.
 
@@ -73,16 +72,6 @@ def _erase_bars() -> None:
 def finite(value: Any) -> Any:
     """JSON has neither NaN nor infinity."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def size_text(size: float) -> str:
-    if size < 1024:
-        return f"{size:.0f} B"
-    for unit in _UNITS:
-        size /= 1024
-        if round(size, 1) < 1024 or unit == _UNITS[-1]:
-            break
-    return f"{size:.1f} {unit}"
 
 
 def time_text(seconds: float | None) -> str | None:

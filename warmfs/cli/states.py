@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from warmfs.checkpoint.format.checks import shown
 from warmfs.checkpoint.format.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
 from warmfs.checkpoint.state.keys import Path, children_of, text_of
-from warmfs.cli.output import counted, size_text
+from warmfs.cli.output import counted
+from warmfs.units import size_text
 
 _MOST_PLAIN_ITEMS = 8  # Of a list without tensors. A random generator's state has hundreds.
 _MOST_PLAIN_KEYS = 64
