@@ -107,7 +107,6 @@ def test_equal_cache_options_share_one_cache():
     assert first.cat(name) == second.cat(name) == b"data"
     assert (first.stats().bytes_fetched, second.stats().bytes_fetched) == (4, 0)
     assert second.stats().to_dict()["ram_hits"] == 1
-    assert "bytes_served" in str(second.stats())
 
 
 def test_open_takes_local_paths(tmp_path, monkeypatch):

@@ -60,7 +60,8 @@ def test_an_etag_is_of_one_target_however_that_is_signed(fs, url, query, fetches
 
 
 @pytest.mark.parametrize(
-    ("location", "message"), [("/data.bin", "more than 20"), ("file:///etc/passwd", "no HTTP")]
+    ("location", "message"),
+    [("/data.bin", "more than 20"), ("file:///etc/passwd", "no HTTP"), ("ftp://127.0.0.1:1/", "no HTTP")],
 )
 def test_a_redirect_that_leads_nowhere(fs, server, url, location, message):
     server.spoil(redirect(location))

@@ -24,7 +24,8 @@ class Address(NamedTuple):
     def parse(cls, url: str) -> "Address":
         try:
             parts = urlsplit(url)
-            host, port = parts.hostname, parts.port or _DEFAULT_PORTS[parts.scheme]
+            usual_port = _DEFAULT_PORTS[parts.scheme]
+            host, port = parts.hostname, parts.port or usual_port
         except (KeyError, ValueError):
             host = None
         if not host or not url.isprintable() or " " in host:
