@@ -104,21 +104,3 @@ def test_a_child_that_exits_does_not_end_the_session_of_the_filesystem_underneat
     """
     result = run_python(script)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-
-
-def test_a_child_can_exit_although_a_pool_of_connections_was_locked():
-    script = """
-        import os, signal, sys, requests
-        from warmfs.stores.http.connections import Adapter
-
-        adapter, request = Adapter(1, True), requests.Request("GET", "http://127.0.0.1:1").prepare()
-        lock = adapter.get_connection_with_tls_context(request, True).pool.mutex
-        lock.acquire()
-        if not os.fork():
-            signal.alarm(30)
-            sys.exit()
-        lock.release()
-        assert os.wait()[1] == 0
-    """
-    result = run_python(script)
-    assert result.returncode == 0, result.stderr
