@@ -70,6 +70,7 @@ class _Jobs:
         url = self._fs.unstrip_protocol(self._site.new_name())
         # A `warm::` URL names the filesystem underneath by itself.
         options = {name: value for name, value in self._fs.storage_options.items() if name != "fs"}
+        options["single_writer"] = self._site.store == "warm"  # Which has no conditional writes.
         manager = warmfs.checkpoint.CheckpointManager(url, keep_last=1, **options)
         state = {name: np.frombuffer(self._site.several_parts(), np.uint8) for name in "ab"}
         for step in (1, 2):

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 
+from warmfs import forks
 from warmfs.cancellation import CHECK_SECONDS, raise_if_cancelled
 
 _FEWEST = 2  # So that one stalled request does not hold up all.
@@ -17,8 +18,13 @@ class Slots:
 
     def __init__(self, count: int) -> None:
         self._most = count
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        """A reply that a child inherits gives its ticket back when it is collected."""
         self._lock = threading.RLock()  # Guards all that follows.
-        self._limit = float(count)
+        self._limit = float(self._most)
         self._waiting: deque[threading.Lock] = deque()
         self._served: dict[threading.Lock, bool] = {}  # And whether it came in under the present limit.
 
