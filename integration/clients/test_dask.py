@@ -10,6 +10,12 @@ import warmfs
 pytestmark = pytest.mark.full
 
 
+def listening_addresses():
+    import psutil
+
+    return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+
 @pytest.fixture(scope="module")
 def cluster():
     from distributed import Client, LocalCluster
@@ -25,6 +31,8 @@ def cluster():
         ) as cluster,
         Client(cluster) as client,
     ):
+        for addresses in [listening_addresses(), *client.run(listening_addresses).values()]:
+            assert addresses == {"127.0.0.1"}
         yield client
 
 
