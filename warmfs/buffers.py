@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 _SMALLEST_MAPPING = 128 * 1024
@@ -25,10 +27,26 @@ def advise_huge_pages(address: int, size: int) -> None:
     """For untouched memory that another library allocated. Filling it then takes far fewer page faults."""
     start, end = address + -address % _HUGE_PAGE, (address + size) // _HUGE_PAGE * _HUGE_PAGE
     if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+
+
+def ready_for_filling(view: memoryview) -> None:
+    """For a caller's buffer, which is most often new."""
+    if len(view) >= 2 * _HUGE_PAGE:
+        advise_huge_pages(ctypes.addressof(ctypes.c_char.from_buffer(view)), len(view))
+
+
+def allocate_together(sizes: Sequence[int]) -> list[memoryview]:
+    """Buffers that are all about to be filled. The system puts them side by side, on shared huge pages."""
+    return [allocate(size, huge_pages=sum(sizes) >= _HUGE_PAGE) for size in sizes]
 
 
 def as_bytes(data: Any) -> memoryview:
     """Any contiguous buffer, such as an array, as a flat view of its bytes."""
     view = memoryview(data)
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 
 from warmfs.buffers import allocate
-from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
+from warmfs.filesystems.ranges import REQUEST_BYTES, Arrival, ObjectVersion
 from warmfs.options import KIB, MIB
 from warmfs.stores.verifying import Check, DamagedDownload
 
@@ -44,23 +44,39 @@ def finish_check(source: ObjectVersion, check: Check) -> None:
         raise
 
 
-def fill_checked(source: ObjectVersion, view: memoryview, fill: Callable[[], None]) -> None:
+def fill_checked(source: ObjectVersion, view: memoryview, fill: Callable[[Arrival], None]) -> None:
+    """`view` is for all of the object. A CRC takes in what it can while the rest is on its way."""
+    checks: list[Check | None] = []
+    taken: dict[int, int] = {}  # The ends of those pieces, by their starts.
+
+    def take(start: int, data: memoryview) -> None:
+        if checks and (check := checks[0]) and check.checksum.is_crc:
+            check.add(start, data)
+            taken[start] = start + len(data)
+
     if source.entry.size > REQUEST_BYTES:
-        _, check = source.backend.workers.both(fill, lambda: start_check(source))
+        source.backend.workers.both(lambda: fill(take), lambda: checks.append(start_check(source)))
     else:
-        fill()
-        check = start_check(source)
-    if check:
-        check.add(0, view)
+        fill(take)
+        checks.append(start_check(source))
+    if check := checks[0]:
+        position = 0
+        for start, end in [*sorted(taken.items()), (len(view), 0)]:
+            check.add(position, view[position:start])
+            position = end
         finish_check(source, check)
 
 
 def read_whole(source: ObjectVersion, view: memoryview) -> None:
     """Starts over if the bytes arrive damaged."""
+
+    def fill(on_arrival: Arrival) -> None:
+        source.read_into(0, view, on_arrival=on_arrival)
+
     for _ in range(_RESTARTS):
         with contextlib.suppress(DamagedDownload):
-            return fill_checked(source, view, lambda: source.read_into(0, view))
-    return fill_checked(source, view, lambda: source.read_into(0, view))
+            return fill_checked(source, view, fill)
+    return fill_checked(source, view, fill)
 
 
 def check_cached(source: ObjectVersion) -> None:

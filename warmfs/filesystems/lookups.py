@@ -4,6 +4,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from warmfs import forks
@@ -12,7 +13,7 @@ from warmfs.cancellation import wait_for
 from warmfs.errors import os_error
 from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, filled_bytes
+from warmfs.filesystems.ranges import REQUEST_BYTES, Arrival, ObjectVersion, Piece, filled_bytes
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import FirstRequest
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
@@ -189,11 +190,11 @@ class Lookups:
 def _read_found(source: ObjectVersion, found: _Found, span: slice) -> bytes:
     start, end, _ = span.indices(source.entry.size)
 
-    def fill(view: memoryview) -> None:
-        source.read_into(start, view, 0, found.opened, found.on_claimed)
+    def fill(view: memoryview, on_arrival: Arrival | None = None) -> None:
+        source.read_into(start, view, 0, found.opened, found.on_claimed, on_arrival)
 
     if end - start == source.entry.size and checking.is_due(source):
-        return filled_bytes(end, lambda view: checking.fill_checked(source, view, lambda: fill(view)))
+        return filled_bytes(end, lambda view: checking.fill_checked(source, view, partial(fill, view)))
     return filled_bytes(end - start, fill) if start < end else b""
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from warmfs.buffers import allocate
+from warmfs.buffers import allocate, allocate_together, ready_for_filling
 from warmfs.cache.blocks import NEVER, Block, FileKey
 from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES
 from warmfs.errors import ObjectChangedError
@@ -24,6 +24,11 @@ _DIRECT_BYTES = 128 * KIB
 _READS_WORTH_A_BLOCK = 8
 
 
+Arrival = Callable[
+    [int, memoryview], None
+]  # Is given bytes that a request has just brought, and their offset.
+
+
 class Piece(NamedTuple):
     """Bytes to fetch: a whole claimed block or, with no block, just what the caller wants of one."""
 
@@ -36,6 +41,7 @@ class _Target(NamedTuple):
     start: int
     end: int
     view: memoryview
+    on_arrival: Arrival | None
 
 
 class ObjectVersion:
@@ -81,10 +87,12 @@ class ObjectVersion:
         streak: int = 0,
         opened: Download | None = None,
         on_claimed: Callable[[], None] | None = None,
+        on_arrival: Arrival | None = None,
     ) -> None:
         """Fill `view`. `opened` is a download that may hold some of the bytes; its owner closes it."""
         self._mark.go_to(start)
-        target = _Target(start, start + len(view), view)
+        ready_for_filling(view)
+        target = _Target(start, start + len(view), view, on_arrival)
         streak += len(view)
         wanted: Iterable[int] = range(start // self._block_size, -(-target.end // self._block_size))
         is_direct = not opened and self._is_direct(len(view))
@@ -130,6 +138,7 @@ class ObjectVersion:
     ) -> list[Piece]:
         """Fetch adjacent pieces in one request. Returns those that another process is bringing to disk."""
         busy = []
+        _give_memory(run)
         try:
             with contextlib.closing(opened or self._open(run[0].start, run[-1].end, may_wait)) as download:
                 for piece in run:
@@ -221,11 +230,15 @@ class ObjectVersion:
         start, end, block = piece
         if block is None:
             assert target is not None, "a piece that is not kept was asked for by someone"
-            download.read_into(start, target.view[start - target.start : end - target.start])
+            data = target.view[start - target.start : end - target.start]
+        else:
+            data = block.memory or allocate(end - start)
+        download.read_into(start, data)
+        if target and target.on_arrival:
+            target.on_arrival(start, data)
+        if block is None:
             self._stats.ram_misses += 1
             return
-        data = block.memory or allocate(end - start)
-        download.read_into(start, data)
         if target:  # Once published, the block may be evicted.
             _copy_overlap(data, start, target)
         self._pool.publish(block, data)
@@ -289,3 +302,9 @@ def filled_bytes(size: int, fill: Callable[[memoryview], None]) -> bytes:
 def _copy_overlap(data: memoryview, data_start: int, target: _Target) -> None:
     start, end = max(data_start, target.start), min(data_start + len(data), target.end)
     target.view[start - target.start : end - target.start] = data[start - data_start : end - data_start]
+
+
+def _give_memory(run: list[Piece]) -> None:
+    lacking = {block: end - start for start, end, block in run if block and not block.memory}
+    for block, memory in zip(lacking, allocate_together([*lacking.values()]), strict=True):
+        block.memory = memory

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from warmfs import forks
-from warmfs.cancellation import wait_for
+from warmfs.cancellation import raise_if_cancelled, wait_for
+from warmfs.options import MIB
 
+_LONGEST_STEP = 8 * MIB  # Ctrl-C cannot end one.
 DIGEST_BYTES = {
     "crc32c": 4,
     "crc32": 4,
@@ -64,7 +66,7 @@ class _CrcTally:
 
     def __init__(self, checksum: Checksum) -> None:
         self._checksum = checksum
-        self._crc = _crc_model(checksum.algorithm)
+        self._crc = _crc_function(checksum.algorithm)
         self._part_size = checksum.part_size or 2**63
         self._runs: dict[int, tuple[int, int]] = {}  # The start and the CRC of each, by its end.
 
@@ -72,10 +74,11 @@ class _CrcTally:
         view = memoryview(data)
         while view:
             within = offset % self._part_size
-            piece, view = view[: self._part_size - within], view[self._part_size - within :]
+            size = min(self._part_size - within, _LONGEST_STEP)
+            piece, view = view[:size], view[size:]
             start, value = self._runs.pop(offset, (offset, 0)) if within else (offset, 0)
             offset += len(piece)
-            self._runs[offset] = start, self._crc.calc(piece, value)
+            self._runs[offset] = start, self._crc(piece, value)
 
     def digest(self) -> bytes:
         parts = []
@@ -83,10 +86,10 @@ class _CrcTally:
             joined = 0
             for end in ends:
                 start, value = self._runs[end]
-                joined = self._crc.combine(joined, value, end - start)
+                joined = join_crcs(self._checksum.algorithm, joined, value, end - start)
             parts.append(joined.to_bytes(len(self._checksum.digest)))
         if self._checksum.part_size:
-            return int(self._crc.calc(b"".join(parts))).to_bytes(len(self._checksum.digest))
+            return self._crc(memoryview(b"".join(parts)), 0).to_bytes(len(self._checksum.digest))
         return parts[0]
 
 
@@ -102,13 +105,29 @@ class _HashTally:
         if offset != self._position:
             turn = self._turns.setdefault(offset, threading.Event())
             wait_for(lambda seconds: offset == self._position or turn.wait(seconds))
-        self._hash.update(data)
+        for start in range(0, len(data), _LONGEST_STEP):
+            raise_if_cancelled()
+            self._hash.update(memoryview(data)[start : start + _LONGEST_STEP])
         self._position += len(data)
         if following := self._turns.pop(self._position, None):
             following.set()
 
     def digest(self) -> bytes:
         return self._hash.digest()
+
+
+def join_crcs(algorithm: str, first: int, second: int, second_size: int) -> int:
+    return int(_crc_model(algorithm).combine(first, second, second_size))
+
+
+@functools.cache
+def _crc_function(algorithm: str) -> Callable[[memoryview, int], int]:
+    """fastcrc is several times as fast and lets other threads run, but lacks one, and cannot join any."""
+    with forks.postponed:
+        import fastcrc
+
+    faster = {"crc32c": fastcrc.crc32.iscsi, "crc32": fastcrc.crc32.iso_hdlc}
+    return faster.get(algorithm) or _crc_model(algorithm).calc
 
 
 @functools.cache
