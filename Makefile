@@ -36,8 +36,10 @@ lint: $(DEV)/lint.installed
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 
-soak: $(DEV)/test.installed
+soak: $(DEV)/integration.installed $(SERVERS)
 	$(DEV)/bin/python -m tools.model
+	$(DEV)/bin/python -m integration.bad_network
+	$(DEV)/bin/python -m tools.processes
 	$(DEV)/bin/python -m tools.soak $(ARGS)
 
 kills: $(DEV)/test.installed .venv/minio/bin/minio
