@@ -10,11 +10,10 @@ def _adaptive(block: int, concurrency: int, ahead: int) -> dict:
 
 
 _OBSTORE_WHOLE = [
-    {"part": 8 * MIB, "piece": MIB},
-    {"part": 8 * MIB},
-    {"part": 4 * MIB},
-    {"part": 16 * MIB, "piece": MIB},
     {"part": 16 * MIB, "piece": MIB // 4},
+    {"part": 16 * MIB, "piece": MIB},
+    {"part": 16 * MIB},
+    {"part": 8 * MIB},
 ]
 _CONNECTOR_READS = [
     {"part": 5 * MIB},
@@ -28,7 +27,7 @@ _S3FS_WHOLE = [{"part": 8 * MIB, "concurrency": 64}, {"part": 16 * MIB, "concurr
 TRIED = {
     ("obstore", "cat"): _OBSTORE_WHOLE,
     ("obstore", "read"): [{"buffer": 64 * MIB}, {"buffer": 16 * MIB}],
-    ("obstore", "write"): [{"part": 8 * MIB}, {"part": 5 * MIB}, {"part": 16 * MIB}],
+    ("obstore", "write"): [{"part": 16 * MIB}, {"part": 8 * MIB}, {"part": 5 * MIB}],
     ("obstore", "torch_load"): _OBSTORE_WHOLE,
     ("obstore", "cat_many"): [{"concurrency": 128}],
     ("s3torchconnector", "cat"): _CONNECTOR_READS,
@@ -46,10 +45,10 @@ TRIED = {
     ("s3fs-tuned", "write"): [{"block_size": 128 * MIB}, {"block_size": 50 * MIB}],
     ("s3fs-tuned", "torch_load"): _S3FS_WHOLE,
     ("gcsfs", "read"): [
-        {"concurrency": 32},
-        {"concurrency": 16},
-        {"concurrency": 32, "max_prefetch_size": 512 * MIB},
         {"concurrency": 32, "cache_type": "readahead", "block_size": 256 * MIB},
+        {"concurrency": 32, "cache_type": "readahead", "block_size": 128 * MIB},
+        {"concurrency": 64, "cache_type": "all"},
+        {"concurrency": 32, "max_prefetch_size": 512 * MIB},
         {},
     ],
     ("gcsfs", "write"): [{"block_size": 64 * MIB}, {"block_size": 256 * MIB}, {}],

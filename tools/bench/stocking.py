@@ -6,6 +6,7 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import botocore.session
 
@@ -34,14 +35,33 @@ def borrowed(url: str) -> Iterator[Site]:
     try:
         yield Site("bucket", client.meta.endpoint_url, f"{bucket}/{prefix}", region)
     finally:
-        for page in client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{prefix}/"):
-            if keys := [{"Key": entry["Key"]} for entry in page.get("Contents", ())]:
-                for failure in client.delete_objects(Bucket=bucket, Delete={"Objects": keys}).get(
-                    "Errors", ()
-                ):
-                    print(f"Could not remove {failure['Key']}: {failure['Message']}", file=sys.stderr)
-        for pending in client.list_multipart_uploads(Bucket=bucket, Prefix=f"{prefix}/").get("Uploads", ()):
-            client.abort_multipart_upload(Bucket=bucket, Key=pending["Key"], UploadId=pending["UploadId"])
+        _remove(client, bucket, f"{prefix}/")
+
+
+def _remove(client: Any, bucket: str, prefix: str) -> None:
+    """Old versions and unfinished uploads are billed too."""
+    place = {"Bucket": bucket, "Prefix": prefix}
+    try:
+        pages = list(client.get_paginator("list_object_versions").paginate(**place))
+    except client.exceptions.ClientError:  # Not every store has versions, nor may every user list them.
+        pages = list(client.get_paginator("list_objects_v2").paginate(**place))
+    for page in pages:
+        entries = [
+            entry for kind in ("Versions", "DeleteMarkers", "Contents") for entry in page.get(kind, ())
+        ]
+        if objects := list(map(_identify, entries)):
+            for failure in client.delete_objects(Bucket=bucket, Delete={"Objects": objects}).get(
+                "Errors", ()
+            ):
+                print(f"Could not remove {failure['Key']}: {failure['Message']}", file=sys.stderr)
+    for pending in client.list_multipart_uploads(**place).get("Uploads", ()):
+        client.abort_multipart_upload(Bucket=bucket, Key=pending["Key"], UploadId=pending["UploadId"])
+
+
+def _identify(entry: dict) -> dict[str, str]:
+    """Naming a version takes a further permission, so it is named only in a bucket that keeps them."""
+    version = entry.get("VersionId", "null")
+    return {"Key": entry["Key"]} | ({} if version == "null" else {"VersionId": version})
 
 
 def _export_credentials(session: botocore.session.Session) -> None:
