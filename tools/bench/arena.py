@@ -38,7 +38,8 @@ class Arena:
 class Blob:
     extents: list[Extent]
     headers: dict[str, str] = field(default_factory=dict)
-    etag: str = field(default_factory=lambda: f'"{uuid.uuid4().hex}"')
+    # With a count of parts, or clients would take it for an MD5.
+    etag: str = field(default_factory=lambda: f'"{uuid.uuid4().hex}-1"')
 
     @property
     def size(self) -> int:

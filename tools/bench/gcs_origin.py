@@ -1,12 +1,15 @@
 """The project's GCS fake behind the link: python -m tools.bench.gcs_origin FOLDER [LINK]
 
-The fake decides every answer. Only its HTTP layer is replaced, by one that paces and counts.
+The fake decides every answer. Only its HTTP layer is replaced, by one that paces and counts, and that
+receives large bodies into memory touched beforehand. Those last only until the next report.
 """
 
 import mmap
 import sys
 from pathlib import Path
 
+from tools.bench.arena import Arena
+from tools.bench.data import MIB, SIZES
 from tools.bench.link import Link, Server
 from tools.bench.pacing import Transfer
 from tools.gcs_fake import routes
@@ -15,13 +18,13 @@ from tools.gcs_fake.service import Service
 from tools.gcs_fake.storage import Bucket
 
 BUCKET = "bench"
-_HUGE_PAGE, _MARGIN = 2 * 2**20, 16 * 1024
+_LARGE, _MARGIN = MIB, 16 * 1024
 # The fake would take an upload's MD5 while the client waits; the service does so as the bytes arrive.
 _ALL_BUT_MD5 = "fields=kind,id,bucket,name,size,generation,metageneration,etag,crc32c,contentType,updated"
 
 
 class Pages(mmap.mmap):
-    """A large body in huge pages, whose first touch costs far less, with what the fake asks of bytes."""
+    """A large body in the arena, with what the fake asks of bytes."""
 
     def find(self, boundary: bytes, start: int) -> int:
         """Only near the ends, since a search through the data would cost more than receiving it."""
@@ -35,6 +38,7 @@ class Pages(mmap.mmap):
 class GcsOrigin(Server):
     def __init__(self, folder: str, shape: str = "cloud") -> None:
         super().__init__(Connection, shape)
+        self.arena = Arena(SIZES["object"] * 3 // 2)  # With room for retries.
         self.service = Service()
         self.service.add_bucket(Bucket(BUCKET, self.service.now()))
         for name in ("object", "tiny"):  # The reply holds the MD5, so no download waits for it.
@@ -63,14 +67,17 @@ class Connection(Link):
                 self.server.report.sent.append(len(chunk))
 
     def receive_body(self) -> bytes | Pages:
-        if self.body_size < _HUGE_PAGE:
+        if self.body_size < _LARGE:
             return b"".join(self.receive(lambda _, count: memoryview(bytearray(count))))
-        body = Pages(-1, self.body_size, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":
-            body.madvise(mmap.MADV_HUGEPAGE)
-        for _ in self.receive(lambda offset, count: memoryview(body)[offset : offset + count]):
+        arena = self.server.arena
+        start = arena.take(self.body_size + -self.body_size % mmap.PAGESIZE)
+        for _ in self.receive(lambda offset, count: arena.memory[start + offset :][:count]):
             pass
-        return body
+        return Pages(arena.file, self.body_size, offset=start)
+
+    def send_report(self) -> None:
+        self.server.arena.clear()
+        super().send_report()
 
 
 if __name__ == "__main__":
