@@ -13,9 +13,10 @@ import pytest
 import warmfs
 from tests.helpers import WAIT, random_bytes, start_fork, withhold_threads
 from warmfs import cancellation
-from warmfs.cancellation import clean_up, wait_for
+from warmfs.cancellation import clean_up, raise_if_abandoned, wait_for
 from warmfs.filesystems import writer
 from warmfs.filesystems.workers import Workers
+from warmfs.stores import memory
 from warmfs.stores.http.slots import Slots
 
 
@@ -205,3 +206,24 @@ def test_ctrl_c_is_not_lost_while_a_worker_starts(monkeypatch):
         patched.setattr(threading.Condition, "_acquire_restore", interrupt)
         with pytest.raises(KeyboardInterrupt):
             Workers(1).submit(lambda: None)
+
+
+def test_an_upload_that_starts_after_ctrl_c_is_aborted(make_fs, root, monkeypatch):
+    is_asked, is_interrupted, aborted = threading.Event(), threading.Event(), []
+    start, cancel = memory.MemoryStore.start_upload, cancellation.Scope.cancel
+
+    def start_late(*arguments):
+        is_asked.set()
+        assert is_interrupted.wait(WAIT)
+        raise_if_abandoned()
+        return start(*arguments)
+
+    monkeypatch.setattr(cancellation, "_REPLY_SECONDS", -1)
+    monkeypatch.setattr(cancellation.Scope, "cancel", lambda scope: (cancel(scope), is_interrupted.set()))
+    monkeypatch.setattr(memory.MemoryStore, "start_upload", start_late)
+    monkeypatch.setattr(memory._Upload, "abort", lambda upload: aborted.append(upload))
+    with contextlib.suppress(KeyboardInterrupt), make_fs(part_size=4).open(f"{root}/a", "wb") as file:
+        file.write(b"three parts")
+        assert is_asked.wait(WAIT)
+        raise KeyboardInterrupt
+    assert len(aborted) == 1

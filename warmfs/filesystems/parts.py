@@ -11,7 +11,7 @@ from warmfs import forks
 from warmfs.buffers import allocate
 from warmfs.cancellation import Cancelled, Scope, clean_up, current_scope, raise_if_cancelled
 from warmfs.errors import logger, os_error
-from warmfs.filesystems.latch import Latch
+from warmfs.filesystems.upload_start import UploadStart
 from warmfs.filesystems.workers import Task, Workers
 from warmfs.options import MIB
 from warmfs.stores.base import Draft, Entry, Limits, Store, Upload
@@ -98,16 +98,12 @@ class PartUpload:
         self._store = store
         self._workers = workers
         self._buffers = buffers
-        self._draft = draft
         self._name = draft.name
         self._sizes = sizes
-        self._like = like
         self._scope = Scope(current_scope())
         self._tasks: deque[Task] = deque()
         self._errors: list[BaseException] = []
-        self._right_to_start = threading.Lock()  # The first part to run takes it, and the others wait.
-        self._start_ended = Latch()
-        self._upload: Upload | None = None
+        self._start = UploadStart(lambda: store.start_upload(draft, like))
         self.count = 0
         self.offset = 0
 
@@ -166,7 +162,7 @@ class PartUpload:
 
     def complete(self) -> None:
         self.drain()
-        self._started().complete()
+        self._scope.run(self._start.result).complete()
 
     def abort(self) -> None:
         self._scope.cancel()
@@ -178,7 +174,7 @@ class PartUpload:
             self._tasks[0].run()  # If it has not started, it now only gives its buffer back.
             self._tasks.popleft().withdraw()
         self._buffers.drop_spares()
-        upload, self._upload = self._upload, None
+        upload = self._start.withdraw()
         try:
             if upload:
                 upload.abort()
@@ -200,7 +196,7 @@ class PartUpload:
 
         def send() -> None:
             try:
-                self._scope.run(lambda: work(self._started(), number, offset))
+                self._scope.run(lambda: work(self._start.result(), number, offset))
             except Cancelled:
                 pass
             except BaseException as error:
@@ -217,18 +213,3 @@ class PartUpload:
     def _wait_for_oldest(self) -> None:
         self._tasks[0].wait()
         self._tasks.popleft()
-
-    def _started(self) -> Upload:
-        if not self._scope.cancelled and self._right_to_start.acquire(blocking=False):
-            try:
-                self._upload = self._store.start_upload(self._draft, self._like)
-            except BaseException:
-                self._scope.cancel()
-                raise
-            finally:
-                self._start_ended.open()
-        while not self._scope.cancelled:
-            if self._upload is not None:
-                return self._upload
-            self._start_ended.wait_briefly()
-        raise Cancelled
