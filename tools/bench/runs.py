@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from tools.bench.sites import Site
 
 Run = dict[str, float]
-# The link bounds these, so their times hardly vary, and they would take most of the benchmark's time.
-MOST_REPEATS = {"s3fs": 3, "s3fs-tuned": 3, "fsspec": 3}
+# These are far behind, and would take most of the benchmark's time.
+MOST_REPEATS = dict.fromkeys(["s3fs", "s3fs-tuned", "fsspec"], 2)
 
 
 class Work(NamedTuple):
