@@ -1,5 +1,6 @@
 """Parts, their memory, and writers that nobody closes."""
 
+import contextlib
 import dataclasses
 import errno
 import gc
@@ -29,9 +30,9 @@ def on_part(monkeypatch):
     put_part = memory._Upload.put_part
 
     def install(hook):
-        def hooked(upload, number, offset, data):
-            hook(number, data)
-            put_part(upload, number, offset, data)
+        def hooked(upload, number, offset, *pieces):
+            hook(number, *pieces)
+            put_part(upload, number, offset, *pieces)
 
         monkeypatch.setattr(memory._Upload, "put_part", hooked)
 
@@ -199,3 +200,27 @@ def test_a_child_forked_inside_a_transaction_writes_for_itself(tmp_path):
     with fs.transaction:
         start_fork(lambda: fs.pipe(tmp_path / "a", b"child"))()
         assert (tmp_path / "a").read_bytes() == b"child"
+
+
+def test_large_bytes_are_sent_as_they_are_and_all_else_is_copied(make_fs, root, on_part):
+    frozen, changing, sent = random_bytes(3 * MIB), bytearray(random_bytes(3 * MIB, 1)), []
+    writes = [b"head", frozen, changing, frozen, b"between", memoryview(frozen)[1:], frozen, frozen, b"tail"]
+    expected = b"".join(writes)
+    on_part(lambda number, *pieces: sent.extend(pieces))
+    with (fs := make_fs()).open(f"{root}/a", "wb") as file:
+        for data in writes:
+            file.write(data)
+            if data is changing:
+                changing[:] = bytes(len(changing))
+    assert fs.cat(f"{root}/a") == expected
+    assert sum(len(piece) for piece in sent if piece.obj is frozen) == 4 * len(frozen)
+
+
+@pytest.mark.parametrize("mode", ["wb", "ab"])
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_such_bytes_in_an_object_of_one_part(make_fs, root, mode, is_deferred):
+    fs, data = make_fs(), random_bytes(MIB)
+    fs.pipe(f"{root}/a", b"old")
+    with fs.transaction if is_deferred else contextlib.nullcontext(), fs.open(f"{root}/a", mode) as file:
+        file.writelines([b"<", data, data, b">"])
+    assert fs.cat(f"{root}/a") == b"old" * (mode == "ab") + b"<" + data + data + b">"

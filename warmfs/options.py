@@ -18,7 +18,7 @@ GIB = 1024 * MIB
 Parser = Callable[[Any], Any]
 
 _ENVIRONMENT_PREFIX = "WARMFS_"
-_DEFAULT_BLOCK_SIZE = MIB
+_DEFAULT_BLOCK_SIZE = 512 * KIB
 _MOST_REQUESTS = 1024  # Each is a thread and a socket, so even `inf` stops somewhere.
 
 _QUANTITY = re.compile(r"(inf(?:inity)?|(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
@@ -250,7 +250,7 @@ class Options:
     cache_dir_bytes: float = 10 * GIB
     cache_dir_max_age: float = 7 * 86400
     metadata_ttl: float = 0
-    max_concurrency: int = 32
+    max_concurrency: int = 64
     part_size: int | None = None
     verify_downloads: bool = True
     hedge_reads: bool = True
@@ -266,7 +266,7 @@ class Options:
         """Unless it was given, a small cache gets smaller blocks, so that read-ahead has room."""
         if self.cache_block_size:
             return self.cache_block_size
-        size = _DEFAULT_BLOCK_SIZE
+        size = MIB if self.cache_dir else _DEFAULT_BLOCK_SIZE  # The disk cache fetches no less.
         while size > 4 * KIB and 0 < self.cache_bytes < 16 * size:
             size //= 2
         return size

@@ -149,23 +149,23 @@ def test_an_array_that_changes_during_a_blocking_save_is_not_committed(manager, 
     assert fs.find(root) == []
 
 
-@pytest.mark.parametrize("equal_parts", [False, True])
-def test_parts_follow_the_arrays_as_far_as_the_store_allows(manager, monkeypatch, equal_parts):
-    limits = Limits(min_part_size=500, first_part_size=800, equal_parts=equal_parts)
-    monkeypatch.setattr(memory.MemoryStore, "limits", limits)
-    sizes, put_part = {}, memory._Upload.put_part
+def test_parts_are_sent_from_the_arrays_own_memory(manager, monkeypatch):
+    monkeypatch.setattr(memory.MemoryStore, "limits", Limits(min_part_size=500, first_part_size=800))
+    parts, put_part = {}, memory._Upload.put_part
 
-    def recording(upload, number, offset, data):
-        sizes[number] = len(data)
-        put_part(upload, number, offset, data)
+    def recording(upload, number, offset, *pieces):
+        parts[number] = [np.frombuffer(piece, np.uint8) for piece in pieces]
+        put_part(upload, number, offset, *pieces)
 
     monkeypatch.setattr(memory._Upload, "put_part", recording)
     manager.save(
         1, state := [np.full(size, size % 256, np.uint8) for size in (900, 30, 700, 2900, 1, 499, 1290)]
     )
     assert_same(manager.restore(), state)
-    but_last = {sizes[number] for number in range(1, len(sizes))}
-    assert but_last == {800} if equal_parts else (min(but_last) >= 500 and len(but_last) > 2)
+    assert {sum(map(len, parts[number])) for number in range(1, len(parts))} == {800}
+    sent = [piece for pieces in parts.values() for piece in pieces]
+    own = [piece for piece in sent if any(np.shares_memory(piece, array) for array in state)]
+    assert sum(map(len, own)) == sum(map(len, state))
 
 
 def mostly_frozen(step):

@@ -9,10 +9,13 @@ from pathlib import Path
 def touch_memory(size: int) -> None:
     """A virtual machine gives free memory back to its host, and using that again costs several times as much.
 
-    Without this, a run's time would depend on how much the one before it had just freed.
+    Without this, a run's time would depend on how much the one before it had just freed. Small and huge pages
+    come from different places, and clients use both.
     """
-    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
-        memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
+    for advice in (mmap.MADV_NORMAL, getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)):
+        with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as memory:
+            memory.madvise(advice)
+            memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
 
 
 def ready_memory(size: int) -> None:

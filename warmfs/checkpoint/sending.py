@@ -12,6 +12,8 @@ from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.copying import copy_version
 from warmfs.stores.base import Condition, Draft
 
+_MOST_VIEWS = 64  # In a part. Each takes a call to send, so more are better copied together.
+
 
 def own_draft(name: str, condition: Condition = None, *, is_commit: bool = False) -> Draft:
     return Draft(name, condition, tag=DRAFT_TAG, is_commit=is_commit)
@@ -33,9 +35,7 @@ def copy_shard(backend: Backend, source: str, version: str, target: str) -> bool
 
 def upload_shard(backend: Backend, name: str, bodies: Sequence[Body]) -> None:
     content = _Joined(bodies)
-    sizes, limits = backend.part_sizes(content.size), backend.store.limits
-    is_fixed = backend.options.part_size or limits.equal_parts or sizes.size(1) > limits.first_part_size
-    least_part = None if is_fixed else max(limits.min_part_size, limits.first_part_size // 2)
+    sizes = backend.part_sizes(content.size)
     try:
         if content.size <= sizes.size(1):
             content.read(0, whole := allocate(content.size, huge_pages=True))
@@ -43,9 +43,9 @@ def upload_shard(backend: Backend, name: str, bodies: Sequence[Body]) -> None:
         else:
             with backend.part_upload(own_draft(name), sizes) as parts:
                 while parts.offset < content.size:
-                    size = content.best_cut(parts.offset, parts.next_size, least_part or parts.next_size)
-                    if view := content.view_of(parts.offset, size):
-                        parts.send_view(view)
+                    size = min(parts.next_size, content.size - parts.offset)
+                    if views := content.views_of(parts.offset, size):
+                        parts.send_view(*views)
                     else:
                         parts.send_buffer(parts.next_buffer(), size, content.read)
                 parts.complete()
@@ -60,19 +60,16 @@ class _Joined:
         self._starts = list(itertools.accumulate((body.size for body in self._bodies), initial=0))
         self.size = self._starts[-1]
 
-    def best_cut(self, offset: int, usual: int, least: int) -> int:
-        """The size of the next part. One that lies within one array is sent without being copied."""
-        body, inner = self._locate(offset)
-        rest = body.size - inner
-        if body.view and least < usual and least <= rest < usual + least:
-            return rest
-        is_short = body.view and rest < least
-        return min(least if is_short else usual, self.size - offset)
-
-    def view_of(self, offset: int, size: int) -> memoryview | None:
-        """If these bytes lie together somewhere already."""
-        body, inner = self._locate(offset)
-        return body.view[inner : inner + size] if body.view and inner + size <= body.size else None
+    def views_of(self, offset: int, size: int) -> list[memoryview]:
+        """These bytes where they lie already, if they do."""
+        views: list[memoryview] = []
+        while size:
+            body, inner = self._locate(offset)
+            if not body.view or len(views) == _MOST_VIEWS:
+                return []
+            views.append(body.view[inner : inner + size])
+            offset, size = offset + len(views[-1]), size - len(views[-1])
+        return views
 
     def read(self, offset: int, target: memoryview) -> None:
         while target:

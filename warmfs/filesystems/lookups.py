@@ -193,7 +193,11 @@ def _read_found(source: ObjectVersion, found: _Found, span: slice) -> bytes:
     def fill(view: memoryview, on_arrival: Arrival | None = None) -> None:
         source.read_into(start, view, 0, found.opened, found.on_claimed, on_arrival)
 
-    if end - start == source.entry.size and checking.is_due(source):
+    is_whole, opened = end - start == source.entry.size, found.opened
+    is_small = is_whole and 0 < end < source.backend.pool.block_size and not source.disk
+    if is_small and opened and (opened.position, opened.end) == (0, end):
+        return source.read_small(opened, found.on_claimed)
+    if is_whole and checking.is_due(source):
         return filled_bytes(end, lambda view: checking.fill_checked(source, view, partial(fill, view)))
     return filled_bytes(end - start, fill) if start < end else b""
 

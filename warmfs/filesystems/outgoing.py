@@ -6,6 +6,7 @@ from typing import Self
 
 from warmfs.errors import logger, os_error
 from warmfs.filesystems.backend import Backend
+from warmfs.options import KIB, MIB
 from warmfs.stores.base import (
     Attributes,
     Draft,
@@ -15,6 +16,9 @@ from warmfs.stores.base import (
     check_condition,
     implied_directory,
 )
+
+# Holding on to a larger object, for the sake of its last part, would keep too much memory from being freed.
+_LENT_SIZES = range(256 * KIB, 16 * MIB + 1)
 
 
 class Outgoing:
@@ -35,6 +39,7 @@ class Outgoing:
         self._parts = backend.part_upload(draft, backend.part_sizes(total), base)
         self._buffer: memoryview | None = None
         self._filled = 0
+        self._lent: dict[int, memoryview] = {}  # What stands in for stretches of the buffer, by offset.
         self._failure: str | None = None
         self._has_ended = False
 
@@ -55,9 +60,10 @@ class Outgoing:
         return cls(backend, Draft(name, None if mode == "w" else IfAbsent(), attributes))
 
     def write(self, data: memoryview) -> None:
-        """Copies `data`."""
+        """Copies `data`, unless it is large and cannot change."""
         end = self._filled + len(data)
-        if self._buffer is not None and end <= len(self._buffer):
+        is_lent = len(data) in _LENT_SIZES and type(data.obj) is bytes and len(data.obj) == len(data)
+        if self._buffer is not None and end <= len(self._buffer) and not is_lent:
             self._buffer[self._filled : end] = data
             self._filled = end
             self.size += len(data)
@@ -67,7 +73,10 @@ class Outgoing:
             while data:
                 room = self._room()
                 count = min(len(room), len(data))
-                room[:count] = data[:count]
+                if is_lent:
+                    self._lent[self._filled] = data[:count]
+                else:
+                    room[:count] = data[:count]
                 self._filled += count
                 self.size += count
                 data = data[count:]
@@ -86,7 +95,7 @@ class Outgoing:
         """Send everything without making it visible, so that no memory is held until `commit`."""
         with self:
             if self._buffer is not None and self._filled:
-                self._parts.send_view(self._buffer[: self._filled])
+                self._parts.send_view(*self._take_pieces())
             self._buffer, self._filled = None, 0
             self._parts.drain()
 
@@ -101,7 +110,8 @@ class Outgoing:
                     self._check_base()
                     self._parts.complete()
                 else:
-                    data = memoryview(b"") if self._buffer is None else self._buffer[: self._filled]
+                    pieces = self._take_pieces()
+                    data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
                     self._backend.store.put(self._draft, data)
             finally:
                 self._backend.forget(self.name)
@@ -114,7 +124,7 @@ class Outgoing:
 
     def discard(self, reason: str = "its transaction was rolled back") -> None:
         if not self._has_ended:
-            self._has_ended, self._failure, self._buffer = True, reason, None
+            self._has_ended, self._failure, self._buffer, self._lent = True, reason, None, {}
             logger.warning("Nothing was written to %r: %s", self.url, reason)
             self._parts.abort()
 
@@ -122,10 +132,18 @@ class Outgoing:
         if self._buffer is None:
             self._begin()
         elif self._filled == len(self._buffer):
-            self._parts.send_buffer(self._buffer, self._filled)
+            self._parts.send_filled(self._buffer, *self._take_pieces())
             self._buffer, self._filled = self._parts.next_buffer(), 0
         assert self._buffer is not None
         return self._buffer[self._filled :]
+
+    def _take_pieces(self) -> list[memoryview]:
+        buffer, pieces, position = self._buffer or memoryview(b""), [], 0
+        for offset, lent in self._lent.items():
+            pieces += [buffer[position:offset], lent]
+            position = offset + len(lent)
+        self._lent = {}
+        return list(filter(None, [*pieces, buffer[position : self._filled]]))
 
     def _begin(self) -> None:
         """An append has the store copy the old object's whole parts, and downloads only the remainder."""

@@ -114,24 +114,29 @@ class PartUpload:
     def next_buffer(self) -> memoryview:
         return self._buffers.take(self.next_size, first=not self.count)
 
-    def send_view(self, data: memoryview) -> None:
-        """The caller leaves `data` unchanged until the upload has ended."""
-        self._queue(self._next_part(len(data), lambda upload, *place: upload.put_part(*place, data)))
+    def send_view(self, *pieces: memoryview) -> None:
+        """The caller leaves them unchanged until the upload has ended."""
+        size = sum(map(len, pieces))
+        self._queue(self._next_part(size, lambda upload, *place: upload.put_part(*place, *pieces)))
 
     def send_copy(self, source: Entry, size: int) -> None:
         self._queue(self._next_part(size, lambda upload, *place: upload.copy_part(*place, source, size)))
 
-    def send_buffer(
-        self, buffer: memoryview, size: int, fill: Callable[[int, memoryview], None] | None = None
-    ) -> None:
+    def send_buffer(self, buffer: memoryview, size: int, fill: Callable[[int, memoryview], None]) -> None:
         """Hand over a buffer from `next_buffer`. `fill(offset, view)` fills it on the sending thread."""
 
         def put(upload: Upload, number: int, offset: int) -> None:
-            if fill:
-                fill(offset, buffer[:size])
+            fill(offset, buffer[:size])
             upload.put_part(number, offset, buffer[:size])
 
-        send = self._next_part(size, put)
+        self._send_holding(buffer, self._next_part(size, put))
+
+    def send_filled(self, buffer: memoryview, *pieces: memoryview) -> None:
+        """Hand over a buffer from `next_buffer`. The pieces lie in it, or are bytes that cannot change."""
+        size = sum(map(len, pieces))
+        self._send_holding(buffer, self._next_part(size, lambda upload, *at: upload.put_part(*at, *pieces)))
+
+    def _send_holding(self, buffer: memoryview, send: Callable[[], None]) -> None:
         while not self._buffers.reserve(len(buffer)):
             if not self._tasks:  # Other writers hold all the memory, and waiting for them could deadlock.
                 send()

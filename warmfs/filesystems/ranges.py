@@ -22,6 +22,7 @@ REQUEST_BYTES = 8 * MIB
 _DIRECT_BYTES = 128 * KIB
 # A reader that has lost its block, and is within so many reads of the end of it, does not fetch it all again.
 _READS_WORTH_A_BLOCK = 8
+_MOST_GATHERED_BYTES = 4 * MIB
 
 
 Arrival = Callable[
@@ -69,6 +70,11 @@ class ObjectVersion:
                 self._note_use(block, start, end, streak)
                 self._note_served(start, end)
                 return result
+        elif offset + end - start > self._block_size and (found := self._gather(start, end)):
+            for each in found[1]:
+                self._note_use(each, start, end, streak + end - start)
+            self._note_served(start, end)
+            return found[0]
         if (
             not block
             and self.disk
@@ -153,6 +159,32 @@ class ObjectVersion:
             raise
         return busy
 
+    def read_small(self, opened: Download, on_claimed: Callable[[], None] | None) -> bytes:
+        """All of an object of less than a block, which `opened` holds. The cache shares the caller's copy."""
+        size, claims = self.entry.size, list[Block]()
+        try:
+            self.claim(0, claims)
+            if on_claimed:
+                on_claimed()
+            data = filled_bytes(size, lambda view: opened.read_into(0, view))
+            for block in claims:
+                self._pool.publish(block, memoryview(data))
+                block.used = block.served = True
+        except ObjectChangedError:
+            self.backend.tree.forget(self.entry.name)
+            raise
+        finally:
+            self._pool.abandon(claims)
+        self._stats.ram_misses += 1
+        self._stats.bytes_fetched += size
+        self._stats.bytes_served += size
+        return data
+
+    def peek(self, start: int, end: int) -> bytes | None:
+        """These bytes, if RAM has them all. It counts as no use."""
+        found = self._gather(start, end) if 0 <= start < end else None
+        return found[0] if found else None
+
     def reads_on_at(self, start: int) -> bool:
         """Whether an earlier read has stopped there."""
         return start in self._mark.others
@@ -168,6 +200,21 @@ class ObjectVersion:
         if self.disk:
             return DiskRun(self.backend, self.entry, self.disk, start, end, may_wait=may_wait)
         return self.backend.store.read(self._name, start, end, self.entry.version)
+
+    def _gather(self, start: int, end: int) -> tuple[bytes, list[Block]] | None:
+        """With one copy, if the blocks are all ready. Much is better copied into huge pages."""
+        if end - start >= _MOST_GATHERED_BYTES:
+            return None
+        ready, size = self._pool.ready_blocks(self.key), self._block_size
+        held: dict[Block, memoryview] = {}
+        for index in range(start // size, -(-end // size)):
+            if (block := ready.get(index)) is None or (data := block.data) is None:
+                return None
+            held[block] = data
+        found = b"".join(
+            [data[max(start - b.index * size, 0) : end - b.index * size] for b, data in held.items()]
+        )
+        return (found, [*held]) if all(block.data is data for block, data in held.items()) else None
 
     def _is_direct(self, size: int) -> bool:
         return size >= _DIRECT_BYTES and self.entry.size > self._block_size

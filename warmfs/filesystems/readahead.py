@@ -1,21 +1,16 @@
-"""Fetching what a reader is about to want, if it reads in sequence or by strides. Else nothing is."""
+"""Fetching what a sequential reader is about to want. One that jumps is left to `foresight`."""
 
-import math
-
+from warmfs.filesystems.foresight import Foresight
 from warmfs.filesystems.prefetcher import Prefetcher
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
-from warmfs.filesystems.strides import Strides, Visit
 from warmfs.options import KIB, MIB
 
 _SMALL_HOP_BYTES = 64 * KIB  # Archives are read in order, but hop over headers and padding.
 # The window is a multiple of what was read in sequence, which bounds the waste when the sequence ends.
 _CAUTIOUS_FACTOR = 2
 _CONFIDENT_FACTOR = 8
-_CONFIDENT_BYTES = 4 * MIB
-_REQUESTS_PER_WINDOW = 8
-_STRIDES_PER_VISIT = 4  # Each visit that keeps to a pattern lets it be foreseen so much further.
-_MOST_STRIDES = 16
-_MOST_VISITS_UNFORESEEN = 8  # In a row, before the patterns count as ended.
+_CONFIDENT_BYTES = MIB
+_REQUESTS_PER_WINDOW = 12
 
 
 class ReadAhead:
@@ -30,22 +25,24 @@ class ReadAhead:
         self._frontier = 0  # The first block that has not been asked for.
         self._next_check = 0  # The position at which there may be enough to ask for.
         self._window: Prefetcher | None = None
-        self._strides = Strides()
-        self._visit: Visit | None = None
-        self._foreseen: Prefetcher | None = None
-        self._unforeseen = 0
+        self._foresight: Foresight | None = None
 
     def observe(self, start: int, end: int) -> None:
         """Call before each read."""
         gap = start - self._end
         if -self._hop <= gap <= self._hop or (gap > 0 and start < self._frontier * self._block_size):
             self.streak = max(self.streak + self._end - self._start - abs(gap), 0)
+            if self._foresight and not self._window:
+                self._foresight.read_on(start, end)
         else:
             self.streak = 0
             if self._window:
                 self._close_window()
-            self._jump(start, end)
+            self._foresight = self._foresight or Foresight(self._source)
+            self._foresight.jump(start, end, self._end)
         self._start, self._end = start, end
+        if not start and end >= _CONFIDENT_BYTES:
+            self.streak = _CONFIDENT_BYTES  # Headers are shorter.
         if self.streak * _CAUTIOUS_FACTOR >= self._block_size and end >= self._next_check:
             self._top_up()
 
@@ -60,18 +57,14 @@ class ReadAhead:
 
     def stop(self) -> None:
         self._close_window()
-        self._end_patterns()
+        if self._foresight:
+            self._foresight.stop()
 
     def _close_window(self) -> None:
         window, self._window = self._window, None
         if window:
             window.stop()
         self._frontier = self._next_check = 0
-
-    def _end_patterns(self) -> None:
-        foreseen, self._foreseen = self._foreseen, None
-        if foreseen:
-            foreseen.stop()
 
     def _top_up(self) -> None:
         block_size = self._block_size
@@ -99,34 +92,3 @@ class ReadAhead:
             self._frontier = window.request(self._frontier, stop)
             has_room = self._frontier >= stop
         self._next_check = following * block_size + 1 if has_room else self._end
-
-    def _jump(self, start: int, end: int) -> None:
-        if self._visit:
-            self._visit.end, self._visit = max(self._end, self._visit.end), None
-        last = self._pool.find(self._source.key, (end - 1) // self._block_size)
-        if last and last.served:  # It has been here before.
-            return
-        # One of several streams follows only itself, however evenly they are spaced.
-        longest = 2 * max(self._block_size, end - start) if self._source.reads_on_at(start) else math.inf
-        self._visit = visit = self._strides.note(start, end, longest)
-        self._unforeseen = 0 if visit.confidence else self._unforeseen + 1
-        if visit.confidence:
-            self._foresee(visit)
-        elif self._unforeseen > _MOST_VISITS_UNFORESEEN:
-            self._end_patterns()
-
-    def _foresee(self, visit: Visit) -> None:
-        block_size, size = self._block_size, visit.size
-        self._foreseen = foreseen = self._foreseen or Prefetcher(self._source)
-        foreseen.release_while(lambda block: block.served or (block.data is None and not block.gate))
-        foreseen.on_disk.clear()
-        # Half, since its reader may have another pattern.
-        affordable = foreseen.share() / 2 // (size + block_size)
-        while visit.foreseen < min(visit.confidence * _STRIDES_PER_VISIT, _MOST_STRIDES, affordable):
-            start = visit.start + (visit.foreseen + 1) * visit.stride
-            if not 0 <= start < self._source.entry.size:
-                return
-            stop = min(-(-(start + size) // block_size), self._block_count)
-            if foreseen.request(start // block_size, stop) < stop:
-                return
-            visit.foreseen += 1

@@ -77,4 +77,4 @@ def _send_in_order(source: Stream, parts: PartUpload, count: Callable[[int], Non
             filled += len(data)
             count(len(data))
         if filled:
-            parts.send_buffer(buffer, filled)
+            parts.send_filled(buffer, buffer[:filled])

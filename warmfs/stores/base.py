@@ -170,7 +170,8 @@ class Download(Protocol):
 class Upload(Protocol):
     """An object being sent in parts, numbered from 1, from any threads. Invisible until it is completed."""
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None: ...
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
+        """The part is the pieces, one after another."""
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         """Take the part from the same offset in that version of `source`."""

@@ -6,9 +6,8 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from warmfs import forks
 from warmfs.cancellation import raise_if_cancelled, wait_for
 from warmfs.options import MIB
 
@@ -21,7 +20,6 @@ DIGEST_BYTES = {
     "sha256": 32,
     "md5": 16,
 }  # Fastest first.
-_CRC_MODELS = {"crc32c": "CRC32-ISCSI", "crc32": "CRC32-ISO-HDLC", "crc64nvme": "CRC64-NVME"}
 
 
 class Checksum(NamedTuple):
@@ -37,7 +35,7 @@ class Checksum(NamedTuple):
 
     @property
     def is_crc(self) -> bool:
-        return self.algorithm in _CRC_MODELS
+        return self.algorithm.startswith("crc")
 
 
 def from_base64(algorithm: str, text: str | None) -> Checksum | None:
@@ -65,8 +63,11 @@ class _CrcTally:
     """Pieces may come in any order, since their CRCs can be joined."""
 
     def __init__(self, checksum: Checksum) -> None:
+        from warmfs.stores import crcs  # A store that states a CRC has loaded it, and no other needs it.
+
         self._checksum = checksum
-        self._crc = _crc_function(checksum.algorithm)
+        self._crc = functools.partial(crcs.crc, checksum.algorithm)
+        self._join = functools.partial(crcs.join_crcs, checksum.algorithm)
         self._part_size = checksum.part_size or 2**63
         self._runs: dict[int, tuple[int, int]] = {}  # The start and the CRC of each, by its end.
 
@@ -78,7 +79,7 @@ class _CrcTally:
             piece, view = view[:size], view[size:]
             start, value = self._runs.pop(offset, (offset, 0)) if within else (offset, 0)
             offset += len(piece)
-            self._runs[offset] = start, self._crc(piece, value)
+            self._runs[offset] = start, self._crc(piece, before=value)
 
     def digest(self) -> bytes:
         parts = []
@@ -86,10 +87,10 @@ class _CrcTally:
             joined = 0
             for end in ends:
                 start, value = self._runs[end]
-                joined = join_crcs(self._checksum.algorithm, joined, value, end - start)
+                joined = self._join(joined, value, end - start)
             parts.append(joined.to_bytes(len(self._checksum.digest)))
         if self._checksum.part_size:
-            return self._crc(memoryview(b"".join(parts)), 0).to_bytes(len(self._checksum.digest))
+            return self._crc(memoryview(b"".join(parts))).to_bytes(len(self._checksum.digest))
         return parts[0]
 
 
@@ -114,25 +115,3 @@ class _HashTally:
 
     def digest(self) -> bytes:
         return self._hash.digest()
-
-
-def join_crcs(algorithm: str, first: int, second: int, second_size: int) -> int:
-    return int(_crc_model(algorithm).combine(first, second, second_size))
-
-
-@functools.cache
-def _crc_function(algorithm: str) -> Callable[[memoryview, int], int]:
-    """fastcrc is several times as fast and lets other threads run, but lacks one, and cannot join any."""
-    with forks.postponed:
-        import fastcrc
-
-    faster = {"crc32c": fastcrc.crc32.iscsi, "crc32": fastcrc.crc32.iso_hdlc}
-    return faster.get(algorithm) or _crc_model(algorithm).calc
-
-
-@functools.cache
-def _crc_model(algorithm: str) -> Any:
-    with forks.postponed:
-        import anycrc  # Comes with the extras of the stores that keep CRCs.
-
-    return anycrc.Model(_CRC_MODELS[algorithm])

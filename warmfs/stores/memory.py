@@ -130,8 +130,8 @@ class _Upload:
         self._draft = draft
         self._parts: dict[int, bytes] = {}
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
-        self._parts[number] = data.tobytes()
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
+        self._parts[number] = b"".join(pieces)
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         self._parts[number] = self._store._get(source.name, source.version).data[offset : offset + size]

@@ -21,9 +21,9 @@ class SequentialUpload(Upload):
         self._turn = threading.Condition()  # Guards the number.
         self._next_number = 1
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
         with self._in_turn(number):
-            self._append(data)
+            self._append(pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces)))
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         with self._in_turn(number):

@@ -19,7 +19,7 @@ from warmfs.stores.http.network import Network
 from warmfs.stores.http.refusals import Refused, error_body
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.summary import summarise
-from warmfs.stores.http.transport import Reply, Transport
+from warmfs.stores.http.transport import Payload, Reply, Transport, as_pieces
 
 EMPTY = memoryview(b"")
 
@@ -30,7 +30,7 @@ class Request:
     name: str
     query: Mapping[str, str] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
-    body: memoryview | None = None
+    body: Payload | None = None
     silence: float | None = None
     has_fallback: bool = False  # The caller has another way, should the server not know this one.
 
@@ -87,7 +87,7 @@ class Client:
         split_name(request.name)
         headers = {**request.headers, "x-ms-version": VERSION}
         if request.body is not None:
-            headers["Content-Length"] = str(len(request.body))
+            headers["Content-Length"] = str(sum(map(len, as_pieces(request.body))))
         address, headers = self.identity.authorise(request.method, request.name, request.query, headers)
         reply = self._transport.send(request.method, address, headers, request.body, silence=request.silence)
         if 200 <= reply.status < 300 or reply.status in also:

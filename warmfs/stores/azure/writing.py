@@ -49,9 +49,9 @@ class BlockUpload:
         self._blocks: dict[int, list[str]] = {}  # By part.
         self._headers = _blob_headers(client, draft, kept)
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
         with as_os_errors(self._name):
-            self._blocks[number] = [self._stage_bytes(data)] if data else []
+            self._blocks[number] = [self._stage_bytes(*pieces)] if any(pieces) else []
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         def name_source() -> dict[str, str]:
@@ -90,8 +90,8 @@ class BlockUpload:
     def abort(self) -> None:
         """Azure has no abort. Staged blocks are invisible, and go with the next commit or after a week."""
 
-    def _stage_bytes(self, data: memoryview) -> str:
-        request = Request("PUT", self._name, headers={"Content-MD5": content_md5(data)}, body=data)
+    def _stage_bytes(self, *pieces: memoryview) -> str:
+        request = Request("PUT", self._name, headers={"Content-MD5": content_md5(*pieces)}, body=pieces)
         return self._stage(lambda: request)
 
     def _stage(self, request: Callable[[], Request]) -> str:

@@ -10,6 +10,7 @@ from warmfs.cancellation import clean_up
 from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.stores.base import Draft, Entry, IfAbsent, check_condition, unfinished_name
 from warmfs.stores.buckets import split_name
+from warmfs.stores.crcs import crc, join_crcs
 from warmfs.stores.gcs import checksums
 from warmfs.stores.gcs.client import Client, Request, object_path
 from warmfs.stores.gcs.deleting import MOST_PER_BATCH, delete_generations
@@ -56,11 +57,12 @@ class ComposedUpload:
         self._temporary: dict[str, str] = {}  # Each that may exist, with its generation once that is known.
         self._groups: dict[int, dict[int, _Piece]] = {}  # Parts by number, in runs of 32.
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
-        name, checksum = self._new_name(), checksums.crc32c(data)
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
+        name, checksum = self._new_name(), crc("crc32c", *pieces)
         resource = _plain_resource(name, checksum)
         query = self._description.protection | condition_query(IfAbsent())
-        self._add(number, self._make(upload_request(name, resource, query, data), resource, len(data)))
+        request = upload_request(name, resource, query, *pieces)
+        self._add(number, self._make(request, resource, sum(map(len, pieces))))
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         assert (offset, size) == (0, source.size), "only whole objects can be composed"
@@ -180,5 +182,5 @@ def _plain_resource(name: str, checksum: int) -> Resource:
 
 def _checksum_of(pieces: Sequence[_Piece]) -> int:
     return functools.reduce(
-        lambda total, piece: checksums.joined(total, piece.checksum, piece.size), pieces, 0
+        lambda total, piece: join_crcs("crc32c", total, piece.checksum, piece.size), pieces, 0
     )

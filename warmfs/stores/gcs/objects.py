@@ -9,6 +9,7 @@ from typing import NamedTuple
 from warmfs.errors import os_error
 from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
 from warmfs.stores.buckets import WRITE_ID, guessed_type, split_name, whole_seconds
+from warmfs.stores.crcs import crc
 from warmfs.stores.gcs import checksums
 from warmfs.stores.gcs.client import Client, Request, bucket_path, object_path
 from warmfs.stores.gcs.resources import Resource, require_object
@@ -79,7 +80,7 @@ def condition_query(condition: Condition) -> dict[str, str]:
     return {"ifGenerationMatch": "0"} if isinstance(condition, IfAbsent) else {}
 
 
-def upload_request(name: str, resource: Resource, query: Mapping[str, str], data: memoryview) -> Request:
+def upload_request(name: str, resource: Resource, query: Mapping[str, str], *pieces: memoryview) -> Request:
     boundary = uuid.uuid4().hex
     head = (
         f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{json.dumps(resource)}\r\n"
@@ -91,13 +92,13 @@ def upload_request(name: str, resource: Resource, query: Mapping[str, str], data
         f"/upload{bucket_path(name)}/o",
         {"uploadType": "multipart", **query},
         {"Content-Type": f"multipart/related; boundary={boundary}"},
-        [memoryview(head.encode()), data, memoryview(f"\r\n--{boundary}--".encode())],
+        [memoryview(head.encode()), *pieces, memoryview(f"\r\n--{boundary}--".encode())],
     )
 
 
 def put_object(client: Client, draft: Draft, data: memoryview) -> None:
     description = Description.of(client, draft)
-    resource = description.with_checksum(checksums.crc32c(data))
+    resource = description.with_checksum(crc("crc32c", data))
     query = description.protection | condition_query(draft.condition)
     commit_object(client, draft, upload_request(draft.name, resource, query, data), resource)
 

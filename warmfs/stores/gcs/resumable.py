@@ -7,6 +7,7 @@ from collections.abc import Callable
 from warmfs.errors import os_error
 from warmfs.options import KIB
 from warmfs.stores.base import Draft, Store, condition_failed
+from warmfs.stores.crcs import crc
 from warmfs.stores.gcs import checksums
 from warmfs.stores.gcs.client import Client, Request, bucket_path
 from warmfs.stores.gcs.objects import Description, check_stored, condition_query
@@ -54,7 +55,7 @@ class ResumableUpload(SequentialUpload):
         self._session = session
 
     def _append(self, data: memoryview) -> None:
-        self._checksum = checksums.crc32c(data, self._checksum)
+        self._checksum = crc("crc32c", data, before=self._checksum)
         count = (len(self._tail) + len(data)) // _ALIGNMENT * _ALIGNMENT - len(self._tail)
         if count > 0:
             self._send([memoryview(self._tail), data[:count]], None)

@@ -54,8 +54,11 @@ def with_query(address: str, query: Mapping[str, str]) -> str:
     return f"{address}?{pairs}" if pairs else address
 
 
-def content_md5(data: memoryview) -> str:
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+def content_md5(*pieces: memoryview) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    for piece in pieces:
+        md5.update(piece)
+    return base64.b64encode(md5.digest()).decode()
 
 
 def to_seconds(date: str | None) -> float | None:

@@ -76,6 +76,7 @@ class Route:
                 return connection
 
     def put_back(self, connection: Connection) -> None:
+        connection.rest()
         self._idle.append(connection)
 
     def _connect(self) -> Connection:

@@ -174,7 +174,7 @@ class Transport:
         """One attempt. `url` is sent exactly as given. Raises `Transient` if no reply comes."""
         origin, host, target = _URL.findall(url)[0]
         sent_target.set(target)
-        views = [body] if isinstance(body, memoryview) else body or []
+        views = as_pieces(body)
         if body is not None or method in ("PUT", "POST", "PATCH"):
             headers = {**headers, "Content-Length": str(sum(map(len, views)))}
         usual = self._network.silence_seconds or SILENCE_SECONDS
@@ -213,14 +213,19 @@ class Transport:
             raise
 
 
+def as_pieces(body: Payload | None) -> Sequence[memoryview]:
+    return [body] if isinstance(body, memoryview) else body or []
+
+
 def _pieces(head: bytes, views: Sequence[memoryview]) -> Iterator[memoryview]:
-    if sum(map(len, views)) <= _SMALL_BODY_BYTES:
+    if (left := sum(map(len, views))) <= _SMALL_BODY_BYTES:
         yield memoryview(b"".join([head, *views]))
         return
     yield memoryview(head)
     for view in views:
         for start in range(0, len(view), _SEND_BYTES):
             # A server may act, late, on a body that is all but whole.
-            if len(view) - start > _SMALL_BODY_BYTES:
+            if left > _SMALL_BODY_BYTES:
                 raise_if_cancelled()
-            yield view[start : start + _SEND_BYTES]
+            yield (piece := view[start : start + _SEND_BYTES])
+            left -= len(piece)

@@ -51,10 +51,10 @@ class LocalUpload:
             with contextlib.suppress(OSError):  # A new file has no mode to keep, and some mounts no modes.
                 shutil.copymode(self._target, self._unfinished)
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
         with self._naming_the_target(), open(self._unfinished, "r+b") as file:
             file.seek(offset)
-            file.write(data)
+            file.writelines(pieces)
 
     def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         end = offset + size

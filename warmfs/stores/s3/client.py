@@ -17,7 +17,7 @@ from warmfs.stores.http.partial import correct_status
 from warmfs.stores.http.refusals import Refused, error_body, ignoring
 from warmfs.stores.http.retries import Retries, Transient
 from warmfs.stores.http.summary import summarise
-from warmfs.stores.http.transport import Reply, Transport
+from warmfs.stores.http.transport import Payload, Reply, Transport
 from warmfs.stores.identities import as_text
 from warmfs.stores.s3 import attributes
 from warmfs.stores.s3.addressing import Endpoint
@@ -43,7 +43,7 @@ class Request:
     name: str
     query: Mapping[str, str] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
-    body: memoryview | None = None
+    body: Payload | None = None
     expects: tuple[str, ...] = ()  # The root elements that the reply may have, if it is XML.
     silence: float | None = None
 

@@ -5,11 +5,10 @@ import errno
 import uuid
 from collections.abc import Callable, Mapping
 
-import fastcrc
-
 from warmfs.errors import object_changed, os_error
 from warmfs.stores.base import Condition, Draft, Entry, IfAbsent, IfVersion
 from warmfs.stores.buckets import WRITE_ID, guessed_type
+from warmfs.stores.crcs import crc
 from warmfs.stores.http import xml
 from warmfs.stores.http.headers import content_md5, to_etag, to_version, with_query
 from warmfs.stores.http.refusals import Refused, as_os_errors, commit
@@ -25,11 +24,11 @@ _CRC32C = "x-amz-checksum-crc32c"
 SplitVersion = Callable[[str], tuple[str, str]]
 
 
-def checksum_header(data: memoryview, *, crc32c: bool) -> dict[str, str]:
+def checksum_header(*pieces: memoryview, crc32c: bool) -> dict[str, str]:
     """CRC32C is ten times as fast, but only MD5 is sure to be checked by a store that we know nothing of."""
     if crc32c:
-        return {_CRC32C: base64.b64encode(fastcrc.crc32.iscsi(data).to_bytes(4)).decode()}
-    return {"Content-MD5": content_md5(data)}
+        return {_CRC32C: base64.b64encode(crc("crc32c", *pieces).to_bytes(4)).decode()}
+    return {"Content-MD5": content_md5(*pieces)}
 
 
 def put_object(client: Client, draft: Draft, data: memoryview) -> None:
@@ -70,10 +69,10 @@ class MultipartUpload:
                     raise
                 self._create(headers)
 
-    def put_part(self, number: int, offset: int, data: memoryview) -> None:
-        headers = checksum_header(data, crc32c=self._checks_crc32c) | self._client.customer_key
+    def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
+        headers = checksum_header(*pieces, crc32c=self._checks_crc32c) | self._client.customer_key
         with as_os_errors(self._name):
-            answer = self._client.call(Request("PUT", self._name, self._part_query(number), headers, data))
+            answer = self._client.call(Request("PUT", self._name, self._part_query(number), headers, pieces))
         listed = [("ChecksumCRC32C", headers[_CRC32C])] if self._checks_crc32c else []
         self._parts[number] = [("PartNumber", str(number)), ("ETag", answer.headers.get("ETag", "")), *listed]
 
