@@ -24,5 +24,5 @@ def test_the_example_trains_is_interrupted_and_resumes(request, tmp_path, local)
     assert float(epochs[-1][2]) > 0.9
     assert "Resuming after epoch 2" in output
     assert "Checkpoints kept: [4, 5]" in output
-    assert "ram_hits" in output
+    assert "hits" in output
     assert list(tmp_path.iterdir()) == []

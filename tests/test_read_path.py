@@ -89,7 +89,7 @@ def test_a_whole_read_allocates_its_result_once(make_fs, store):
 
 
 def test_read_ahead_grows_and_fetches_each_byte_once(make_fs, store, ranges):
-    fs, (path, data) = make_fs(cache_block_size=BLOCK), store("a", 32 * MIB)
+    fs, (path, data) = make_fs(cache_block_size=BLOCK), store("a", 64 * MIB)
     assert stream(fs, path) == data
     sizes = [end - start for _, start, end in sorted(ranges)]
     assert sum(sizes) == len(data)

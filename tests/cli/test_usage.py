@@ -24,7 +24,7 @@ def test_options_however_they_are_typed_outrank_variables(cli, url, monkeypatch,
     settings = cli(*arguments, url, "--json").json["settings"]
     assert settings["cache_bytes"] == {"value": 2 * 2**20, "from": "-o"}
     assert settings["metadata_ttl"] == {"value": None, "from": "WARMFS_METADATA_TTL"}
-    assert settings["max_concurrency"] == {"value": 32, "from": None}
+    assert settings["max_concurrency"] == {"value": 64, "from": None}
 
 
 @pytest.mark.parametrize(

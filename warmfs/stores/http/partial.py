@@ -15,7 +15,7 @@ def correct_status(reply: Reply) -> None:
         return
     first, last, size = match.groups()
     length = "" if "Transfer-Encoding" in reply.headers else reply.headers.get("Content-Length", "")
-    if not length.isdecimal() or int(length) <= int(last) + 1 - max(int(first), 0):
+    if not length.isdecimal() or int(length) <= max(int(last) + 1 - max(int(first), 0), 0):
         reply.status = 206
     elif reply.status == 206 or length != size:  # There is no telling where such a body starts.
         reply.close()
