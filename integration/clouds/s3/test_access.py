@@ -147,6 +147,13 @@ def test_an_expired_token_is_looked_up_again(proxy, connect, path, aws_files):
     assert fs.size(path) == 4
 
 
+def test_a_token_that_expires_in_the_middle_of_reading_an_empty_object(proxy, fs, root):
+    fs.pipe(f"{root}/empty", b"")
+    proxy.spoil(faults.error(400, "ExpiredToken"), method="HEAD", times=1)
+    assert fs.cat(f"{root}/empty") == b""
+    assert fs.stats().retries == 1
+
+
 @only_moto
 def test_earlier_throttling_does_not_use_up_the_tries_to_renew(proxy, fs, path):
     proxy.spoil(faults.error(503, "SlowDown"), times=5)

@@ -119,6 +119,15 @@ class Client:
             return reply.headers
         return self.call(head).headers
 
+    def headers_after_get(self, name: str, version_id: str) -> Mapping[str, str]:
+        """One attempt. If a token has expired since, the HEAD cannot say so, but the next GET will."""
+        try:
+            return self.call_once(self.head(name, version_id)).headers
+        except Refused as refused:
+            if refused.refusal.status not in (400, 403):
+                raise
+            raise Transient(f"{refused.refusal} to a HEAD, though a GET was allowed", attempts=3) from None
+
     def call_once(self, request: Request) -> Answer:
         reply = self.open_once(request)
         body = reply.read_all()

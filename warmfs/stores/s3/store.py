@@ -176,8 +176,7 @@ class S3Store(BucketStore):
             except Refused as refused:
                 if refused.refusal.status != 416:
                     raise
-                # The range is past the end, and this reply names no version.
-                found = self._client.call_once(self._client.head(plain, version_id)).headers
+                found = self._client.headers_after_get(plain, version_id)  # A 416 names no version.
                 if (length := found.get("Content-Length", "")).isdecimal():
                     return Body(self._entry(name, int(length), found))
                 return Body(self.stat(name) if start else self._entry(name, 0, found))
