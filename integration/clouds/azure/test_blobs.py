@@ -132,7 +132,11 @@ def test_a_copy_over_a_blob_goes_through_blocks_so_that_it_appears_whole(proxy, 
 
 
 @pytest.mark.parametrize(
-    "refusal", [faults.error(403, "CannotVerifyCopySource"), faults.error(501, "APINotImplemented")]
+    "refusal",
+    [
+        *(faults.error(status, "CannotVerifyCopySource") for status in (403, 500)),
+        faults.error(501, "APINotImplemented"),
+    ],
 )
 def test_a_source_that_the_service_will_not_fetch_is_relayed(proxy, fs, root, large, refusal):
     fs.pipe(f"{root}/a", large)

@@ -32,7 +32,7 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Payload | None = None
     silence: float | None = None
-    has_fallback: bool = False  # The caller has another way, should the server not know this one.
+    has_fallback: bool = False  # The caller has another way, should the server not manage this one.
 
 
 def head(name: str, version_id: str = "") -> Request:
@@ -96,9 +96,8 @@ class Client:
         if refusal.status == 401 and not refusal.is_source_unreadable and self.identity.reject(headers):
             cause = f"{refusal}; check or renew the credentials"
             raise Transient(cause, kind=CredentialsError, code=errno.EACCES, attempts=4)
-        raise (
-            Refused(refusal) if request.has_fallback and refusal.is_unimplemented else _judge(refusal, reply)
-        )
+        has_other_way = request.has_fallback and refusal.is_source_unreadable
+        raise Refused(refusal) if has_other_way else _judge(refusal, reply)
 
     def refusal(self, status: int, headers: Mapping[str, str], body: bytes) -> AzureRefusal:
         return AzureRefusal.read(status, headers, body, self.identity.secrets())

@@ -68,8 +68,8 @@ class AzureRefusal(Refusal):
 
     @property
     def is_source_unreadable(self) -> bool:
-        """The service would not fetch a copy's source, as behind a firewall, though we can."""
-        return self.is_unimplemented or (self.code == _SOURCE_REFUSED and self.status in (401, 403))
+        """The service would not or could not fetch a copy's source, as behind a firewall, though we can."""
+        return self.is_unimplemented or (self.code == _SOURCE_REFUSED and self.status in (401, 403, 500))
 
     def explain(self, name: str) -> OSError:
         url = self.prefix + name
