@@ -75,6 +75,36 @@ def test_a_misspelt_option_gets_a_suggestion():
         warmfs.filesystem("memory").rm("a", recursve=True)
 
 
+@pytest.mark.parametrize(
+    ("variable", "advice"),
+    [
+        ("WARMFS_ENDPOINT", "pass endpoint_url=, or for S3 set AWS_ENDPOINT_URL$"),
+        ("warmfs_profile", "pass profile=, or for S3 set AWS_PROFILE$"),
+        ("WARMFS_ANON", "pass anon=$"),
+    ],
+)
+def test_a_variable_that_would_choose_the_server_or_account_is_not_ignored(monkeypatch, variable, advice):
+    monkeypatch.setenv(variable, "x")
+    with pytest.raises(ValueError, match=f"{variable}.*{advice}"):
+        Options.parse({})
+
+
+@pytest.mark.parametrize("spelling", ["{}", " {} ", '"{}"', "'{}'\r"])
+def test_a_profile_is_found_however_its_variables_are_typed(monkeypatch, tmp_path, spelling):
+    (tmp_path / "config").write_text("[profile dev]\nregion=eu-west-3\nendpoint_url=http://127.0.0.1:2")
+    (tmp_path / "keys").write_text("[dev]\naws_access_key_id=a\naws_secret_access_key=b")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    blank = ["DEFAULT_PROFILE", "REGION", "DEFAULT_REGION", "ENDPOINT_URL", "ENDPOINT_URL_S3"]
+    variables = {"PROFILE": "dev", "CONFIG_FILE": "~/config", "SHARED_CREDENTIALS_FILE": "~/keys"}
+    for name, value in (variables | dict.fromkeys(blank, "")).items():
+        monkeypatch.setenv(f"AWS_{name}", spelling.format(value))
+    found = warmfs.filesystem("s3", skip_instance_cache=True)._backend.store.connection("bucket")
+    assert found[:3] == ("http://127.0.0.1:2", "eu-west-3", "the profile dev in ~/keys")
+    with pytest.raises(ValueError, match=r"\(prod\) could not be found.*'~/config' and '~/keys'"):
+        warmfs.filesystem("s3", profile="prod")
+
+
 def test_variables(monkeypatch):
     monkeypatch.setenv("WARMFS_SOMEONE_ELSES", "x")
     monkeypatch.setenv("WARMFS_CACHE_BYTES", "lots")

@@ -32,18 +32,33 @@ _TIME_UNITS = {"": 1, "ms": 0.001} | {
     for names, seconds in [
         ("s sec secs second seconds", 1),
         ("m min mins minute minutes", 60),
-        ("h hr hour hours", 3600),
+        ("h hr hrs hour hours", 3600),
         ("d day days", 86400),
         ("w week weeks", 604800),
     ]
     for name in names.split()
 }
 _FLAGS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
-# By spelling alone, these would be taken for other options.
+# By spelling alone, these would be taken for other options, or for none.
 _GUESSES = {
     "(max_)?cache_?size": "cache_bytes",
     "cache_(storage|path|folder)|disk_cache(_dir)?": "cache_dir",
     "(disk_cache|cache_dir)(_max)?_(size|bytes)": "cache_dir_bytes",
+    "(aws_)?access_key(_id)?": "key",
+    "(aws_)?secret(_access)?_key": "secret",
+    "(aws_)?session_token": "token",
+    "anonymous|no_sign_request|skip_signature": "anon",
+    "endpoint(_override)?": "endpoint_url",
+    "region": "region_name",
+}
+# Passed over in silence, a variable for one of these would mean another server or another account.
+_NOT_FROM_VARIABLES = {
+    "endpoint_url": "AWS_ENDPOINT_URL",
+    "region_name": "AWS_REGION",
+    "profile": "AWS_PROFILE",
+    "key": "AWS_ACCESS_KEY_ID",
+    "secret": "AWS_SECRET_ACCESS_KEY",
+    "anon": "",
 }
 
 
@@ -200,10 +215,14 @@ def parse_variable(parser: Parser, *names: str) -> Any:
     return None
 
 
+def meant_by(name: str, known: Collection[str]) -> str | None:
+    """The option that has this name, here or in other tools."""
+    guessed = (meant for guess, meant in _GUESSES.items() if re.fullmatch(guess, name))
+    return next((each for each in (name, *guessed) if each in known), None)
+
+
 def _closest(name: str, known: Collection[str], cutoff: float) -> list[str]:
-    for guess, meant in _GUESSES.items():
-        name = re.sub(f"^({guess})$", meant, name)
-    return difflib.get_close_matches(name, known, n=1, cutoff=cutoff)
+    return difflib.get_close_matches(meant_by(name, known) or name, known, n=1, cutoff=cutoff)
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "option") -> None:
@@ -281,6 +300,9 @@ def _from_environment(overridden: Collection[str]) -> dict[str, Any]:
         if name in _VARIABLE_PARSERS:
             if name not in overridden:
                 found[name] = parse_one(variable, _VARIABLE_PARSERS[name], value)
+        elif option := meant_by(name, _NOT_FROM_VARIABLES):
+            usual = f", or for S3 set {_NOT_FROM_VARIABLES[option]}" if _NOT_FROM_VARIABLES[option] else ""
+            raise ValueError(f"Unknown variable {variable}. Unset it, and pass {option}={usual}")
         # Users' own scripts may share the prefix, so only a near miss counts as a mistake.
         elif close := _closest(name, _VARIABLE_PARSERS, cutoff=0.65):
             raise ValueError(

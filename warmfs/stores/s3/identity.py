@@ -15,7 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError, ConnectionError, HTT
 
 from warmfs import forks
 from warmfs.errors import CredentialsError, bad_credentials
-from warmfs.options import Parser, is_unset, parse_one, parse_text
+from warmfs.options import Parser, is_unset, parse_one, parse_text, parse_variable, unquote
 from warmfs.stores.http.network import parse_endpoint, parse_verify
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.s3.options import S3Options, parse_region
@@ -24,8 +24,9 @@ from warmfs.stores.s3.sources import describe_keys, describe_source, origin_of
 
 _NO_CREDENTIALS = (
     "No AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-    "or pass key= and secret=, profile=, or anon=True for a public bucket"
+    "or pass anon=True for a public bucket, or pass profile=, or key= and secret="
 )
+_FILES = ("config_file", "credentials_file")
 
 # A missing token file or program must not pass for a missing object.
 _LOADING_ERRORS = (BotoCoreError, ClientError, LookupError, OSError, RuntimeError, ValueError)
@@ -50,13 +51,17 @@ class Identity:
         self._credentials: Any = None
         self._source: str | None = None  # Of those credentials; the settings may have changed since.
         self._has_had_credentials = False
+        session = self._new_session()
         try:
-            session = self._new_session()
             self.endpoint_url: str | None = options.endpoint_url or _configured_endpoint(session)
-            region = os.environ.get("AWS_REGION", "").strip() or session.get_config_variable("region")
-            ca_bundle = session.get_config_variable("ca_bundle")
+            # To botocore, an empty variable hides the sources that come after it.
+            profile = session.get_scoped_config()
+            region = parse_variable(str, "AWS_REGION", "AWS_DEFAULT_REGION") or profile.get("region")
+            ca_bundle = parse_variable(str, "AWS_CA_BUNDLE") or profile.get("ca_bundle")
         except BotoCoreError as error:
-            raise ValueError(f"Bad AWS configuration: {error}. Check profile= or AWS_PROFILE.") from None
+            files = " and ".join(repr(session.get_config_variable(name)) for name in _FILES)
+            advice = f"Check profile= or AWS_PROFILE, and the files {files}."
+            raise ValueError(f"Bad AWS configuration: {error}. {advice}") from None
         self.region: str | None = options.region_name or _setting("the AWS region", parse_region, region)
         self.verify = options.verify
         if self.verify is None:
@@ -108,10 +113,13 @@ class Identity:
             self._credentials = None
 
     def _new_session(self) -> Any:
+        """botocore takes its variables literally, with their spaces and quotes, and even if empty."""
         session = botocore.session.Session(profile=self._options.profile)
-        if not self._options.profile and is_unset(session.profile):
-            # botocore would look for a profile named by the empty string.
-            session.get_component("config_store").set_config_variable("profile", None)
+        override = session.get_component("config_store").set_config_variable
+        if not self._options.profile:
+            override("profile", parse_variable(parse_text, "AWS_DEFAULT_PROFILE", "AWS_PROFILE"))
+        for name in _FILES:
+            override(name, unquote(session.get_config_variable(name)))
         return session
 
     def _current(self, url: str) -> Any:
@@ -161,5 +169,8 @@ def _setting(label: str, parser: Parser, value: object) -> Any:
 def _configured_endpoint(session: Any) -> Any:
     if session.get_config_variable("ignore_configured_endpoint_urls"):
         return None
-    endpoint = ConfiguredEndpointProvider(session.full_config, session.get_scoped_config(), "s3").provide()
+    # A blank variable would hide the next source, and send the requests to Amazon.
+    variables = {name: value for name, value in os.environ.copy().items() if not is_unset(value)}
+    profile = session.get_scoped_config()
+    endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3", variables).provide()
     return _setting("AWS_ENDPOINT_URL or the profile's endpoint_url", parse_endpoint, endpoint)
