@@ -16,7 +16,7 @@ from warmfs.filesystems.s3 import S3FileSystem
 from warmfs.filesystems.urls import split_scheme
 from warmfs.filesystems.web import WebFileSystem
 from warmfs.filesystems.wrapped import WrappedFileSystem
-from warmfs.options import unquote
+from warmfs.options import OPTION_PARSERS, unquote
 from warmfs.redaction import shortened
 
 _CLOUDS = (S3FileSystem, GcsFileSystem, AzureFileSystem)
@@ -86,6 +86,14 @@ def locate(url: Any, options: Mapping[str, Any]) -> WarmFileSystem:
 
 def schemes() -> list[str]:
     return list(_BY_SCHEME)
+
+
+def option_names() -> set[str]:
+    return set(OPTION_PARSERS).union(*(cls._store_options for cls in (*_CLOUDS, WebFileSystem)))
+
+
+def is_cloud(scheme: str) -> bool:
+    return _BY_SCHEME.get(scheme) in _CLOUDS
 
 
 def _for_copying(url: Any, options: Mapping[str, Any] | None) -> WarmFileSystem:

@@ -79,13 +79,15 @@ def test_a_mistyped_folder_is_not_taken_for_the_default(cli, url, folder):
     assert "is empty" in cli.fails(2, "cache", "prune", "--max-age", "")
     assert "--max-bytes or --max-age" in cli.fails(2, "cache", "prune")
     assert "expected a size" in cli.fails(2, "cache", "prune", "--max-bytes", "lots")
+    assert "needs a unit, as in 7d" in cli.fails(2, "cache", "prune", "--max-age", " 7")
     assert fetched(url, "abc") == ""
 
 
 @pytest.mark.parametrize(
     ("flags", "variables", "gone"),
     [
-        (["--max-age", "2h"], {}, "a"),
+        (["--max-age", "2 hrs"], {}, "a"),
+        (["--max-age", "0"], {}, "abc"),
         (["--max-bytes", "250 KiB"], {}, "b"),
         (["--max-bytes", "250KiB", "--max-age", "2h"], {}, "a"),
         ([], {"WARMFS_CACHE_DIR_BYTES": "150KiB"}, "bc"),

@@ -103,7 +103,7 @@ def test_verify_finds_one_wrong_byte(cli, run):
     [
         ("--keep-last 2", [40, 50]),
         ("--keep-every 20", [20, 40, 50]),
-        ("--keep-best 1 --best-metric loss", [20, 50]),
+        ("--keep-best 1 --best-metric loss --best-mode min", [20, 50]),
         ("--keep-best 1 --best-metric loss --best-mode MAX --keep-last 2", [10, 40, 50]),
     ],
 )
@@ -124,7 +124,8 @@ def test_prune(cli, run, flags, kept):
         ("--keep-best 1", 2, "go together"),
         ("--keep-last 1 --best-metric loss", 2, "go together"),
         ("--keep-last 1 --best-mode max", 2, "needs --keep-best"),
-        ("--keep-best 1 --best-metric lsos", 1, "they have ['loss']"),
+        ("--keep-best 1 --best-metric loss", 2, "needs --best-mode"),
+        ("--keep-best 1 --best-metric lsos --best-mode min", 1, "they have ['loss']"),
     ],
 )
 def test_prune_needs_a_sound_policy(cli, run, flags, status, cause):
@@ -157,3 +158,8 @@ def test_prune_in_the_middle_of_a_rewind_keeps_the_new_step(cli, run, monkeypatc
     monkeypatch.setattr(rewinding, "drop", prune_first)
     run.save(45, {"rewound": True}, rewind=True)
     assert (run.steps(), run.restore()) == ([45], {"rewound": True})
+
+
+def test_a_folder_without_steps_says_so(cli):
+    assert cli("checkpoint", "list", ".").lines == ["No checkpoints"]
+    assert cli("checkpoint", "list", ".", "--json").json == []

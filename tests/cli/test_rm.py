@@ -1,7 +1,9 @@
 import os
 
+import fsspec
 import pytest
 
+import warmfs
 from tests.cli.trees import TREE, contents, fill
 
 NEIGHBOURS = {"d2/x": b"", "d.txt": b""}
@@ -41,6 +43,8 @@ def test_only_what_is_named_goes(cli, url, flags, names, left):
         (["-rf", "d/sub/../"], "'.' or '..'"),
         (["-rf", "~"], "home directory"),
         (["-rf", "~/"], "home directory"),
+        (["-rf", "warm::file://~"], "home directory"),
+        (["-rf", "warm::warm+file://~"], "home directory"),
         (["-rf", "memory://"], "the root"),
         (["-rf", "s3://bucket/"], "name 's3://bucket/*'"),
     ],
@@ -50,6 +54,14 @@ def test_one_refusal_saves_everything(cli, arguments, cause):
     fill("~", {"precious": b""})
     assert cause in cli.fails(1, "rm", "d/a.txt", *arguments)
     assert (contents("."), contents("~")) == (TREE, {"precious": b""})
+
+
+def test_a_bucket_of_another_library_is_refused_too(cli, monkeypatch):
+    class Cloud(fsspec.AbstractFileSystem):
+        protocol = "s3"
+
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (warmfs.filesystem("warm", fs=Cloud()), url))
+    assert "name 'warm::s3://bucket/*'" in cli.fails(1, "rm", "-r", "warm::s3://bucket/")
 
 
 def test_a_name_that_exists_means_itself(cli, url):

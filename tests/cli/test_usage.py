@@ -43,6 +43,11 @@ def test_options_however_they_are_typed_outrank_variables(cli, url, monkeypatch,
         (["ls", "s3://b", "-o", "hushhushhush"], "NAME=VALUE"),
         (["ls", "s3://b", "-o", "secert=hush"], "Did you mean 'secret'"),
         (["ls", "s3://b", "--secret=hush"], "No such option"),
+        (["ls", "s3://b", "--endpoint-url", "hush"], "write -o endpoint_url=VALUE"),
+        (["--no-sign-request", "ls", "s3://b"], "write -o anon=VALUE"),
+        (["prefetch", "s3://b", "--cache-dir=hush"], "write -o cache_dir=VALUE"),
+        (["ls", "s3://b", "-o", "AWS_ACCESS_KEY_ID=hush"], "Did you mean 'key'"),
+        (["ls", "s3://b", "-o", "anonymous=true"], "Did you mean 'anon'"),
         (["ls", "s3://b", "-o", 'client_kwargs={"hush'], "not JSON"),
         (["ls", "s3://b", "-o", "key=hush", "-o", "key.x=1"], "both a value and keys"),
         (["ls", ".", "-o", "cache_bytes=lots"], "Bad value for cache_bytes"),
@@ -60,6 +65,11 @@ def test_a_mistake_is_one_line_that_names_the_cause_and_no_secret(cli, arguments
     line = cli.fails(2, *arguments)
     assert cause in line
     assert "hush" not in line
+
+
+def test_advice_is_not_taken_for_a_secret(cli, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    assert cli.fails(1, "cat", "s3://bucket/a").endswith("pass -o profile=, or key= and secret=")
 
 
 def test_a_bug_is_one_line_too(cli, monkeypatch):

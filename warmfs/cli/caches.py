@@ -11,7 +11,7 @@ from warmfs.cli import settings
 from warmfs.cli.meter import Meter
 from warmfs.cli.output import counted, finite, show, show_json, show_table, time_text
 from warmfs.errors import os_error
-from warmfs.options import Options
+from warmfs.options import Options, unquote
 from warmfs.units import size_text
 
 
@@ -43,6 +43,9 @@ def prune(folder: str | None, *, max_bytes: str | None, max_age: str | None, dry
     options, origins = settings.without_a_store(
         cache_dir=folder, cache_dir_bytes=max_bytes, cache_dir_max_age=max_age
     )
+    # Whoever types 7 hardly means seconds, which would empty the cache.
+    if max_age and options.cache_dir_max_age and not unquote(max_age)[-1].isalpha():
+        raise click.UsageError(f"--max-age needs a unit, as in {unquote(max_age)}d or {unquote(max_age)}h")
     upkeep = _open(options, is_typed=folder is not None)
     # The programs that fill the cache may set its limits in their code, so the defaults mean nothing here.
     has_size, has_age = "cache_dir_bytes" in origins, "cache_dir_max_age" in origins

@@ -38,6 +38,8 @@ def list_steps(url: str, *, as_json: bool) -> None:
         show_json(list(map(_as_json, records)))
     elif records:
         show_table([("STEP", "SAVED", "SIZE", "METRICS"), *map(_row, records)], right=[0, 2])
+    elif not numbers:
+        show(["No checkpoints"])
     with Failures() as failures:
         for error in (each for each in found if isinstance(each, OSError)):
             failures.add(error)
@@ -78,6 +80,8 @@ def prune(url: str, *, dry_run: bool, **flags: Any) -> None:
         raise click.UsageError("--keep-best and --best-metric go together")
     if flags["best_mode"] and not flags["keep_best"]:
         raise click.UsageError("--best-mode needs --keep-best")
+    if flags["keep_best"] and not flags["best_mode"]:  # A wrong guess would delete the best for good.
+        raise click.UsageError("--keep-best needs --best-mode: min, as for a loss, or max, as for a score")
     if not (policy := Policy.parse(**flags)).is_on:
         raise click.UsageError("Say which steps stay, with --keep-last, --keep-every or --keep-best")
     run = _open(url)

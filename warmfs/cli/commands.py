@@ -19,7 +19,7 @@ _storage_options = click.option(
     multiple=True,
     expose_value=False,
     callback=_collect,
-    help="A storage option, such as profile=dev or anon=true. Repeatable.",
+    help="A storage option, such as endpoint_url=localhost:9000, profile=dev or anon=true. Repeatable.",
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _recursive = click.option("-r", "-R", "--recursive", is_flag=True, help="Include all that directories hold.")
@@ -38,7 +38,8 @@ def root() -> None:
     """Files, caches and checkpoints on S3, GCS, Azure and HTTP.
 
     A URL is s3://, gs://, az://, https:// or a local path, and may be a quoted pattern. Credentials come
-    from the vendors' usual variables and files, and settings from WARMFS_* variables or -o.
+    from the vendors' usual variables and files, as do endpoints, and the caches' settings from WARMFS_*
+    variables. -o sets any of them.
 
     \b
       warmfs ls -lh s3://my-bucket/data
@@ -223,7 +224,7 @@ def checkpoint_verify(**arguments: Any) -> None:
 @click.option(
     "--best-mode",
     type=click.Choice(["min", "max"], case_sensitive=False),
-    help="Default: min.",
+    help="Which end of the metric is best. --keep-best needs it.",
 )
 @_dry_run
 @_storage_options

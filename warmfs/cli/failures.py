@@ -30,11 +30,21 @@ def describe(error: BaseException) -> str:
         return cause if error.filename is None else f"{error.filename}: {cause}"
     if isinstance(error, click.ClickException):
         cause = _in_our_terms(_EXTRA_ARGUMENTS.sub(r"\1", error.format_message()))
+        if isinstance(error, click.NoSuchOption) and (option := _storage_option(error.option_name)):
+            cause = f"No such option {error.option_name!r}; write -o {option}=VALUE"
         if context := getattr(error, "ctx", None):
             return f"{cause}{'' if cause.endswith(('.', '?')) else '.'} See '{context.command_path} --help'."
         return cause
     cause = _in_our_terms(str(error))
     return cause if isinstance(error, EXPECTED) else f"Unexpected {type(error).__name__}: {cause}"
+
+
+def _storage_option(flag: str) -> str | None:
+    """The vendors' commands have flags for these, such as --endpoint-url."""
+    from warmfs import api
+    from warmfs.options import meant_by
+
+    return meant_by(flag.lstrip("-").lower().replace("-", "_"), api.option_names())
 
 
 def _in_our_terms(message: str) -> str:

@@ -4,16 +4,17 @@ import errno
 import os
 from collections.abc import Sequence
 
+from warmfs import api
 from warmfs.cli.locations import Location, by_filesystem, locate
 from warmfs.cli.meter import Meter
 from warmfs.cli.output import show
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.directories import delete
-from warmfs.filesystems.local import LocalFileSystem
 from warmfs.filesystems.names import is_root
 from warmfs.filesystems.patterns import fixed_directory
 from warmfs.filesystems.selection import select
+from warmfs.filesystems.wrapped import WrappedFileSystem
 from warmfs.stores.base import Entry
 
 
@@ -73,18 +74,25 @@ def _plan(backend: Backend, locations: list[Location], *, recursive: bool, force
 
 
 def _refuse_too_much(location: Location, name: str) -> None:
-    store = location.fs._backend.store
+    store, schemes = location.fs._backend.store, _schemes_underneath(location)
+    is_bucket = "/" not in name.strip("/") and any(map(api.is_cloud, schemes))
     if is_root(name):
         cause = "Refusing to remove the root"
-    elif store.is_bucket(name) and not store.is_pattern(name):
+    elif is_bucket and not store.is_pattern(name):
         cause = f"Refusing to remove a bucket; to empty it, name '{location.url_of(name)}/*'"
     elif location.typed.rstrip("/").rpartition("/")[2] in (".", ".."):
         cause = "Refusing to remove '.' or '..'"
-    elif isinstance(location.fs, LocalFileSystem) and _holds_home(name):
+    elif "file" in schemes and _holds_home(name):
         cause = "Refusing to remove your home directory"
     else:
         return
     raise os_error(errno.EPERM, location.url_of(name), cause)
+
+
+def _schemes_underneath(location: Location) -> Sequence[str]:
+    """A bucket or a home is no less one behind `warm::`."""
+    fs = location.fs.fs if isinstance(location.fs, WrappedFileSystem) else location.fs
+    return [fs.protocol] if isinstance(fs.protocol, str) else list(fs.protocol)
 
 
 def _holds_home(path: str) -> bool:
