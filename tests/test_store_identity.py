@@ -24,6 +24,8 @@ from google.oauth2 import service_account
 import warmfs
 from tests.helpers import run_python, start_fork
 from tools.isolation import ACCOUNT, ACCOUNT_KEY, KEY, NOWHERE, SECRET
+from warmfs.stores.gcs.identity import Identity
+from warmfs.stores.gcs.options import GcsOptions
 
 ROLE = "arn:aws:iam::123456789012:role/"
 OTHER_KEY = base64.b64encode(b"another key").decode()
@@ -194,6 +196,16 @@ def test_a_google_key_is_the_same_wherever_it_comes_from(monkeypatch, tmp_path):
     assert_distinct(*found, identity("gs"))
     assert len(found) == 1
     assert identity("gs") == identity("gs", anon=True) == identity("gs", token=AnonymousCredentials())
+
+
+@pytest.mark.parametrize("typed", ["~/key.json", ' "{}/key.json" '])
+def test_a_google_key_file_is_found_however_it_is_typed(monkeypatch, tmp_path, typed):
+    (tmp_path / "key.json").write_text(json.dumps(info := google_user("one")))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", typed.format(tmp_path))
+    assert identity("gs") == identity("gs", token=info)
+    loaded = Identity(GcsOptions.parse({"token": "google_default"}), warmfs.FakeClock(0))._load(None)
+    assert loaded.refresh_token == info["refresh_token"]
 
 
 def test_whatever_gcs_may_refuse_is_another_identity():

@@ -20,7 +20,7 @@ from warmfs.clock import Clock
 from warmfs.errors import CredentialsError, bad_credentials
 from warmfs.stores.gcs.options import GcsOptions
 from warmfs.stores.gcs.signing import Signer
-from warmfs.stores.gcs.sources import describe_source, is_access_token, read_key_file
+from warmfs.stores.gcs.sources import describe_source, is_access_token, named_key_file, read_key_file
 from warmfs.stores.http.refusals import one_line
 from warmfs.stores.http.retries import Transient
 from warmfs.stores.http.tokens import Token, Tokens
@@ -118,10 +118,13 @@ class Identity:
         is_optional = self._options.token is None
         if is_optional and not self._may_search:
             return None
+        typed = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", "")
+        if (path := named_key_file()) != typed:  # google-auth would take it literally.
+            return self._from_info(read_key_file(path), request)
         try:
             credentials, self._found_project = google.auth.default(self._scopes, request)
         except DefaultCredentialsError:
-            if is_optional and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            if is_optional and not typed:
                 return None
             raise
         return credentials

@@ -11,6 +11,7 @@ from google.auth.crypt import RSASigner
 from google.oauth2 import credentials as user_account
 from google.oauth2 import service_account
 
+from warmfs.options import unquote
 from warmfs.stores.identities import as_text, this_machine, token_holder, variables
 
 _ACCESS_TOKEN = re.compile(r"[\w.~+/-]+=*", re.ASCII)
@@ -27,6 +28,12 @@ def is_access_token(text: str) -> bool:
         shown = f" ({path!r})" if text.endswith(".json") else ""
         raise ValueError(f"token= is no access token, and no file has that name{shown}")
     return True
+
+
+def named_key_file() -> str:
+    """Without the spaces, quotes and `~` of a `.env` file, if that finds it."""
+    typed = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", "")
+    return path if os.path.isfile(path := os.path.expanduser(unquote(typed))) else typed
 
 
 def read_key_file(text: str) -> Any:
@@ -58,7 +65,7 @@ def origin_of(token: Any, *, is_emulated: bool) -> str:
         return f"the key file {token}, by the option token" if is_file else "the option token"
     if token is None and is_emulated:
         return "none, since STORAGE_EMULATOR_HOST is set"
-    if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+    if path := named_key_file():
         found = f"the key file {path}" if os.path.isfile(path) else "a file that does not exist"
         return f"{found}, by GOOGLE_APPLICATION_CREDENTIALS"
     if os.path.isfile(path := _gcloud_file()):
@@ -75,7 +82,7 @@ def _gcloud_file() -> str:
 
 def _default(*, is_optional: bool) -> str | None:
     """In the order of `google.auth.default`."""
-    if path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+    if path := named_key_file():
         return _key_file(read_key_file(path))
     if os.path.isfile(path := _gcloud_file()):
         return _key_file(read_key_file(path))
