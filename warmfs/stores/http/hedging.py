@@ -32,13 +32,16 @@ class Hedging:
         self._is_throttled = is_throttled
         self._allowance = 1.0
 
-    def race(self, send: Callable[[], Connection], silence: float) -> Connection:
-        """The connection that is answered first. The others are closed when they are dropped."""
+    def race(self, send: Callable[..., Connection], silence: float) -> Connection:
+        """The connection that is answered first. `send` may be told when to give up connecting."""
         self._allowance = min(self._allowance + _SHARE, _MOST_SAVED)
         sent_at, racers, waited, seconds = self.now(), [send()], 0.0, CHECK_SECONDS
         while waited < silence:
             for racer in racers:
                 if racer.is_answered_within(seconds):
+                    if len(racers) > 1 and not racer.has_replied:  # The others may yet succeed.
+                        racers.remove(racer)
+                        break
                     if racer is not racers[0] and self.now() - sent_at < self.patience():
                         self._allowance += len(racers) - 1
                     return racer
@@ -47,7 +50,7 @@ class Hedging:
             if len(racers) <= _MOST_AT_ONCE and self.allows(self.now() - sent_at):
                 sent_at = self.now()
                 with contextlib.suppress(*NETWORK_ERRORS):
-                    racers.append(send())
+                    racers.append(send(lambda: any(each.is_answered_within(0) for each in racers)))
             seconds = _TURN_SECONDS if len(racers) > 1 else _GLANCE_SECONDS
         raise TimeoutError(f"nothing moved in {silence:g} s")
 

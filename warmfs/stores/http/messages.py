@@ -1,6 +1,7 @@
-"""The heads of HTTP/1.1 messages. The standard library's would take a third of a small request's CPU."""
+"""HTTP/1.1 messages. http.client would take a third of a small request's CPU, and is lax about chunks."""
 
 import http.client
+import io
 import re
 from collections.abc import Mapping
 
@@ -10,8 +11,11 @@ from warmfs.options import KIB
 from warmfs.stores.http.connections import Incoming
 
 _MOST_HEAD_BYTES = 256 * KIB
-_REQUEST_HEAD = re.compile(r"[A-Z]+ [!-~]+ HTTP/1\.1(?:\r\n[!-9;-~]+: [^\0\r\n]*)*\r\n\r\n")
+_BUFFER_BYTES = 16 * KIB
+_REQUEST_HEAD = re.compile(r"[A-Z]+ [!-~]+ HTTP/1\.1(?:\r\n[!-9;-~]+: [\x01-\t\x0b\x0c\x0e-\xff]*)*\r\n\r\n")
 _STATUS_LINE = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})\s")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)[ \t]*(?:;.*)?\r?\n")
+_LINE_ENDS = (b"\r\n", b"\n")
 _LENGTH = re.compile(r"([0-9]{1,19})(?:\s*,\s*\1)*")
 
 
@@ -25,12 +29,15 @@ def request_head(method: str, target: str, headers: Mapping[str, str], defaults:
     return head.encode("latin-1")
 
 
-class Response(http.client.HTTPResponse):
-    """Its head has been read. The body is left to http.client."""
+class Response:
+    """Its head has been read. `length` is what is left of a body that has a stated one."""
 
     def __init__(self, incoming: Incoming, method: str) -> None:
-        super().__init__(incoming, method=method)  # type: ignore[arg-type]
+        self._file = io.BufferedReader(incoming, _BUFFER_BYTES)
         self.incoming = incoming
+        self.length: int | None = None
+        self._chunk_left: int | None = None  # Before the first.
+        self._has_chunks_ended = self._has_trailer_ended = False
         self.status = 100
         while self.status < 200:
             self._room = _MOST_HEAD_BYTES
@@ -42,12 +49,63 @@ class Response(http.client.HTTPResponse):
         self._frame(is_empty=method == "HEAD" or self.status in (204, 304))
         options = self.fields.get("Connection", "").lower()
         is_kept = "close" not in options if match and match[1] == "1" else "keep-alive" in options
-        self.will_close = not is_kept or (self.length is None and not self.chunked)
+        self.will_close = not is_kept or (self.length is None and not self._is_chunked)
+
+    @property
+    def is_read(self) -> bool:
+        """To the end of the message, so that the next bytes are those of another."""
+        return self.length == 0 or self._has_trailer_ended
+
+    def readinto(self, target: memoryview) -> int:
+        if self._is_chunked:
+            return self._read_from_chunk(target)
+        count = self._file.readinto(target[: self.length])
+        if self.length:
+            self.length -= count
+        return count
+
+    def read(self, most: int) -> bytes:
+        if self._is_chunked:
+            body, scratch = io.BytesIO(), memoryview(bytearray(_BUFFER_BYTES))
+            while count := self.readinto(scratch[: most - body.tell()]):
+                body.write(scratch[:count])
+            return body.getvalue()
+        data = self._file.read(most if self.length is None else min(most, self.length))
+        if self.length:
+            self.length -= len(data)
+        return data
+
+    def _read_from_chunk(self, target: memoryview) -> int:
+        if target and not (self._chunk_left or self._has_chunks_ended):
+            self._start_chunk()
+        if not (target and self._chunk_left):
+            return 0
+        if not (count := self._file.readinto(target[: self._chunk_left])):
+            raise _bad_chunks()
+        self._chunk_left -= count
+        return count
+
+    def _start_chunk(self) -> None:
+        if self._chunk_left == 0 and self._file.readline(2) not in _LINE_ENDS:
+            raise _bad_chunks()
+        if not (size := _CHUNK_SIZE.fullmatch(self._file.readline(_BUFFER_BYTES))):
+            raise _bad_chunks()
+        self._chunk_left = int(size[1], 16)
+        if not self._chunk_left:
+            self._has_chunks_ended, room = True, _MOST_HEAD_BYTES
+            # The body is whole even if its trailer is not.
+            while (line := self._file.readline(room)) and line not in _LINE_ENDS:
+                room -= len(line)
+            self._has_trailer_ended = bool(line)
 
     def _frame(self, *, is_empty: bool) -> None:
-        self.chunked = not is_empty and self.fields.get("Transfer-Encoding", "").lower().endswith("chunked")
-        self.chunk_left, self.length = None, 0 if is_empty else None
-        if not (is_empty or self.chunked) and (stated := self.fields.get("Content-Length")):
+        stated_codings = "" if is_empty else self.fields.get("Transfer-Encoding", "")
+        codings = set(stated_codings.lower().replace(",", " ").split())
+        if codings - {"chunked", "identity"}:  # Its bytes would pass for the object's.
+            raise http.client.HTTPException("the reply has a Transfer-Encoding that was not asked for")
+        self._is_chunked = "chunked" in codings
+        self.length = 0 if is_empty else None
+        if not (is_empty or self._is_chunked) and (stated := self.fields.get("Content-Length")):
             if not (length := _LENGTH.fullmatch(stated)):
                 raise http.client.HTTPException("the reply's Content-Length is not one number")
             self.length, self.fields["Content-Length"] = int(length[1]), length[1]
@@ -66,7 +124,7 @@ class Response(http.client.HTTPResponse):
         return fields
 
     def _next_line(self) -> str:
-        line = self.fp.readline(self._room)
+        line = self._file.readline(self._room)
         self._room -= len(line)
         if not self._room:
             raise http.client.HTTPException(
@@ -77,3 +135,7 @@ class Response(http.client.HTTPResponse):
                 raise http.client.BadStatusLine("")
             raise http.client.RemoteDisconnected("the server hung up before it had answered")
         return line.decode("latin-1")
+
+
+def _bad_chunks() -> Exception:
+    return http.client.HTTPException("the reply's chunks are cut short or malformed")

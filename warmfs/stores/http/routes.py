@@ -5,6 +5,7 @@ import os
 import ssl
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import requests
@@ -44,6 +45,11 @@ class Adapter(HTTPAdapter):
             pool["ssl_context"] = self._context
         return host, pool
 
+    def trust_for_proxy(self, pool: Any) -> None:
+        """The handshake with a proxy does not use the server's context."""
+        if pool.proxy and pool.proxy.scheme == "https" and isinstance(self._verify, str):
+            self.cert_verify(pool, pool.proxy.url, self._verify, None)
+
 
 class Route:
     """Makes connections to `origin`, which is a scheme and a host, and keeps those that are idle."""
@@ -53,6 +59,7 @@ class Route:
         request.url, proxies = origin, network.proxies_for(origin)
         try:
             self._pool: Any = adapter.get_connection_with_tls_context(request, True, proxies)
+            adapter.trust_for_proxy(self._pool)
         except OSError as error:  # Which those of requests are too.
             raise NotConnected from error
         self._seconds = network.connect_seconds or CONNECT_SECONDS
@@ -66,12 +73,13 @@ class Route:
             self.headers |= self._pool.proxy_headers
             self.prefix = f"http://{host}"
 
-    def take(self) -> Connection:
+    def take(self, is_needless: Callable[[], bool]) -> Connection:
+        """Raises `NotConnected` if a new one has become needless before it is made."""
         while True:
             try:
                 connection = self._idle.pop()
             except IndexError:
-                return self._connect()
+                return self._connect(is_needless)
             if not connection.is_dropped():
                 return connection
 
@@ -79,7 +87,11 @@ class Route:
         connection.rest()
         self._idle.append(connection)
 
-    def _connect(self) -> Connection:
+    def drop_idle(self) -> None:
+        """For when one proves dead. A gateway forgets all together, and retries would run out before them."""
+        self._idle.clear()
+
+    def _connect(self, is_needless: Callable[[], bool]) -> Connection:
         """On a thread that can be left behind, since nothing interrupts a name lookup or a handshake."""
         done = threading.Event()
         made: list[Connection] = []
@@ -94,9 +106,11 @@ class Route:
 
         if not try_to_start(threading.Thread(target=connect, name="warmfs-connect", daemon=True)):
             connect()
-        wait_for(done.wait)
+        wait_for(lambda seconds: done.wait(seconds) or is_needless())
         if made:
             return made.pop()
+        if not errors:
+            raise NotConnected
         if isinstance(errors[0], OSError | http.client.HTTPException | urllib3.exceptions.HTTPError):
             raise NotConnected from errors.pop()
         raise errors.pop()

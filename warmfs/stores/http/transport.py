@@ -1,6 +1,5 @@
 """One HTTP exchange: pooled connections, time-outs, and bodies that are never copied or decoded."""
 
-import contextlib
 import functools
 import io
 import re
@@ -86,6 +85,8 @@ class Reply:
         """Receive straight into `target`. 0 means that the body has ended, whole or not."""
         if self._loaded:
             return self._loaded.readinto(target)
+        if self._connection is None:  # It may be carrying another reply by now.
+            return 0
         try:
             count = self._body.readinto(target)
         except NETWORK_ERRORS as error:
@@ -115,9 +116,7 @@ class Reply:
             if connection is None:
                 return
             # Unread bytes would be taken for the next reply.
-            is_read = body.isclosed() if body.chunked else body.length == 0
-            body.close()
-            if is_read and not body.will_close:
+            if body.is_read and not (body.will_close or connection.is_out_of_step):
                 self._route.put_back(connection)
             else:
                 connection.close()
@@ -126,7 +125,6 @@ class Reply:
 
     def _broken(self, error: BaseException) -> Exception:
         self._body.will_close = True
-        self._body.close()
         error = self._body.incoming.failure or error
         return Stalled() if isinstance(error, Stalled) else to_transient(error)
 
@@ -184,12 +182,12 @@ class Transport:
         hedging = self._hedging if is_read and self._options.hedge_reads else None
         slots, ticket = self._slots, Slots.ticket()
 
-        def send() -> Connection:
+        taken: list[Connection] = []
+
+        def send(is_needless: Callable[[], bool] = lambda: False) -> Connection:
             self._stats.requests += 1
-            connection = route.take()
-            # A server that refuses a body may hang up on it, and its reply says why.
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                connection.send(_pieces(head, views), Pace(usual, raise_if_cancelled))
+            taken.append(connection := route.take(is_needless))
+            connection.send(_pieces(head, views), Pace(usual, raise_if_cancelled))
             return connection
 
         try:
@@ -199,16 +197,24 @@ class Transport:
             raise_if_cancelled()
             started = self._hedging.now()
             connection = hedging.race(send, silence) if hedging else send()
+            for each in taken:
+                if each is not connection:  # It has lost the race.
+                    each.close()
             pace = Pace(silence, raise_if_cancelled if is_look else raise_if_abandoned)
             response = Response(Incoming(connection, pace), method)
             if is_look:
                 self._stats.latencies.add(self._hedging.now() - started)
             self._answering.add(host)
             slots.note_answer(ticket, is_throttled=response.status in _THROTTLING)
+            taken.clear()  # The reply alone decides what becomes of its connection.
             return Reply(response, connection, route, lambda: slots.release(ticket), hedging)
         except BaseException as error:
             slots.release(ticket)
+            for each in taken:  # The traceback holds them, for as long as anyone keeps the error.
+                each.close()
             if isinstance(error, NETWORK_ERRORS):
+                if any(each.has_rested for each in taken):
+                    route.drop_idle()
                 raise to_transient(error, host, host in self._answering) from None
             raise
 
