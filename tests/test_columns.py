@@ -52,11 +52,15 @@ def opened(make_fs, root):
     return opened
 
 
+def is_asked_for(file, start, end):
+    blocks = range(start // BLOCK, (end - 1) // BLOCK + 1)
+    return all(file.fs._backend.pool.find(file._source.key, index) for index in blocks)
+
+
 def count_waits(file, data, ranges):
-    waits, pool = 0, file.fs._backend.pool
+    waits = 0
     for start, end in ranges:
-        blocks = range(start // BLOCK, (end - 1) // BLOCK + 1)
-        waits += not all(pool.find(file._source.key, index) for index in blocks)
+        waits += not is_asked_for(file, start, end)
         file.seek(start)
         assert file.read(end - start) == data[start:end]
     return waits
@@ -82,6 +86,37 @@ def test_one_row_group_is_no_scan(opened, parquet):
         before = file.fs.stats().requests
         count_waits(file, parquet, [chunks_of(parquet)[5, column] for column in (0, 2, 4)])
         assert file.fs.stats().requests - before == 3
+
+
+@pytest.mark.parametrize("groups", [range(0, GROUPS, 2), range(1, GROUPS, 5), [3, 20], [0, 9, 10, 17]])
+def test_row_groups_that_are_skipped_are_not_fetched(opened, parquet, groups):
+    chunks = chunks_of(parquet)
+    with opened(parquet) as file:
+        count_waits(file, parquet, [chunks[group, 2] for group in groups])
+        assert not any(
+            is_asked_for(file, *chunks[group, 2]) for group in range(GROUPS) if group not in groups
+        )
+
+
+def test_a_scan_that_begins_after_a_leap_is_foreseen_from_there(opened, parquet):
+    chunks = chunks_of(parquet)
+    with opened(parquet) as file:
+        assert count_waits(file, parquet, [chunks[group, 2] for group in (0, *range(18, GROUPS))]) == 3
+        assert not any(is_asked_for(file, *chunks[group, 2]) for group in range(1, 18))
+
+
+def test_a_scan_whose_first_groups_come_out_of_order_is_foreseen(opened, parquet):
+    chunks = chunks_of(parquet)
+    with opened(parquet) as file:
+        assert count_waits(file, parquet, [chunks[group, 2] for group in (0, 4, 1, 2, 6, 3, 7, 5)]) == 3
+
+
+def test_neighbouring_columns_share_a_request(opened, parquet):
+    chunks = chunks_of(parquet)
+    with opened(parquet) as file:
+        before = file.fs.stats().requests
+        count_waits(file, parquet, [(chunks[group, 1][0], chunks[group, 3][1]) for group in range(GROUPS)])
+        assert file.fs.stats().requests - before == GROUPS
 
 
 def test_a_damaged_footer_changes_no_read(opened, parquet):

@@ -2,10 +2,12 @@
 
 import itertools
 import random
+import time
 
 import pytest
 
-from tests.helpers import KIB, in_threads, random_bytes
+from tests.helpers import KIB, in_threads, random_bytes, start_fork
+from warmfs.filesystems.prefetcher import Prefetcher
 
 BLOCK = 64 * KIB
 DATA = random_bytes(512 * BLOCK)
@@ -85,6 +87,30 @@ def test_what_was_read_ahead_in_vain_is_counted(fs, root, step):
     assert stats.read_ahead_wasted == stats.ram_bytes - 8 * BLOCK > 0
 
 
+def test_threads_that_share_a_file_plan_its_read_ahead_one_at_a_time(fs, root, monkeypatch):
+    planning, counts, release_while = [], set(), Prefetcher.release_while
+
+    def slowly(prefetcher, is_passed):
+        planning.append(prefetcher)
+        time.sleep(0.001)  # Lets the others run.
+        counts.add(len(planning))
+        planning.pop()
+        release_while(prefetcher, is_passed)
+
+    monkeypatch.setattr(Prefetcher, "release_while", slowly)
+    with fs.open(f"{root}/a") as file:
+        in_threads(4, lambda _: [file.read(BLOCK) for _ in range(10)])
+    assert counts == {1}
+
+
+def test_a_child_reads_on_though_another_thread_was_planning(fs, root):
+    def work():
+        assert count_waits(fs, file, PATTERNS["a slice of an array"]) <= 15
+
+    with fs.open(f"{root}/a") as file, file._ahead._lock:
+        in_threads(1, lambda _: start_fork(work)())
+
+
 def make_popular(file, blocks):
     for index in [*blocks] * 3:
         file.seek(index * BLOCK + 5)
@@ -104,6 +130,15 @@ def test_a_hit_takes_no_lock_and_is_counted(fs, root, monkeypatch):
         assert (file.read(0), file.read(True), file.tell()) == (b"", DATA[3 * BLOCK + 2 :][:1], 3 * BLOCK + 3)
     with pytest.raises(ValueError, match="closed"):
         file.read(1)
+
+
+def test_an_open_file_keeps_no_memory_of_a_pool_that_has_started_over(fs, root):
+    with fs.open(f"{root}/a") as file:
+        make_popular(file, [3, 100])
+        blocks = list(file._cached.values())
+        fs._backend.pool._start_over()
+        assert [block.data for block in blocks] == [None] * 3
+        assert count_waits(fs, file, [(3 * BLOCK + 7, 10)]) == 1
 
 
 def test_such_hits_keep_a_block_in_the_cache(make_fs, fs, root):

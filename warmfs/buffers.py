@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _SMALLEST_MAPPING = 128 * 1024
@@ -39,6 +40,14 @@ def ready_for_filling(view: memoryview) -> None:
 def allocate_together(sizes: Sequence[int]) -> list[memoryview]:
     """Buffers that are all about to be filled. The system puts them side by side, on shared huge pages."""
     return [allocate(size, huge_pages=sum(sizes) >= _HUGE_PAGE) for size in sizes]
+
+
+def filled_bytes(size: int, fill: Callable[[memoryview], None]) -> bytes:
+    """A `bytes` that was filled in place: `BytesIO` adopts and returns its buffer without copying."""
+    stream = io.BytesIO(bytes(size))
+    with stream.getbuffer() as view:
+        fill(view)
+    return stream.getvalue()
 
 
 def as_bytes(data: Any) -> memoryview:

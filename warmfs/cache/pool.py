@@ -245,7 +245,7 @@ class BlockPool:
         torn = forks.was_held(self._lock)
         self._lock = threading.RLock()
         if torn:
-            self._reset()
+            self._drop_everything()
             return
         self._streams.clear()
         self.abandon(list(self._pending))
@@ -253,6 +253,14 @@ class BlockPool:
     def _start_over(self) -> None:
         for block in list(self._pending):
             self._settle(block)
+        self._drop_everything()
+
+    def _drop_everything(self) -> None:
+        """It trusts no account. Open files refer to blocks, whose memory must go too."""
+        for file in self._files.values():
+            for block in file.ready.values():
+                block.data = None
+            file.ready.clear()
         self._reset()
 
     def _ahead_limit(self) -> float:

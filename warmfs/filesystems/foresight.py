@@ -58,9 +58,10 @@ class Foresight:
     def _follow_columns(self, scan: columns.Scan, start: int, end: int) -> None:
         scan.note(start, end)
         room = int(min(scan.bytes_read * _CHUNKS_FACTOR, self._room()))
-        while scan.bytes_ahead < room and (chunk := scan.take_next()):
-            if not self._ask_for(chunk.start, min(chunk.end, chunk.start + room)):
+        while chunks := scan.upcoming(room):
+            if not self._ask_for(chunks[0].start, min(chunks[-1].end, chunks[0].start + room)):
                 return
+            scan.note_ahead(chunks)
 
     def _follow_strides(self, start: int, end: int) -> None:
         # One of several streams follows only itself, however evenly they are spaced.

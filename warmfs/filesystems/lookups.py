@@ -8,12 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from warmfs import forks
+from warmfs.buffers import filled_bytes
 from warmfs.cache.blocks import Block, FileKey
 from warmfs.cancellation import wait_for
 from warmfs.errors import os_error
 from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.ranges import REQUEST_BYTES, Arrival, ObjectVersion, Piece, filled_bytes
+from warmfs.filesystems.pieces import Piece
+from warmfs.filesystems.ranges import REQUEST_BYTES, Arrival, ObjectVersion
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import FirstRequest
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from warmfs.cache.blocks import Block
 from warmfs.cancellation import Cancelled, Scope
 from warmfs.errors import logger
-from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion, Piece, join_adjacent
+from warmfs.filesystems.pieces import Piece, join_adjacent
+from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
 
 
 class Prefetcher:

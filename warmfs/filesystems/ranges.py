@@ -1,17 +1,17 @@
 """Byte ranges of one version of one object: from the cache where it has them, and in parallel where not."""
 
 import contextlib
-import io
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from warmfs.buffers import allocate, allocate_together, ready_for_filling
+from warmfs.buffers import allocate, filled_bytes, ready_for_filling
 from warmfs.cache.blocks import NEVER, Block, FileKey
 from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES
 from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.bookmarks import Bookmarks
+from warmfs.filesystems.pieces import Piece, give_memory, join_adjacent
 from warmfs.filesystems.through_disk import Busy, DiskRun
 from warmfs.options import KIB, MIB
 from warmfs.stores.base import Download, Entry
@@ -24,18 +24,8 @@ _DIRECT_BYTES = 128 * KIB
 _READS_WORTH_A_BLOCK = 8
 _MOST_GATHERED_BYTES = 4 * MIB
 
-
-Arrival = Callable[
-    [int, memoryview], None
-]  # Is given bytes that a request has just brought, and their offset.
-
-
-class Piece(NamedTuple):
-    """Bytes to fetch: a whole claimed block or, with no block, just what the caller wants of one."""
-
-    start: int
-    end: int
-    block: Block | None
+# Is given bytes that a request has just brought, and their offset.
+Arrival = Callable[[int, memoryview], None]
 
 
 class _Target(NamedTuple):
@@ -144,7 +134,7 @@ class ObjectVersion:
     ) -> list[Piece]:
         """Fetch adjacent pieces in one request. Returns those that another process is bringing to disk."""
         busy = []
-        _give_memory(run)
+        give_memory(run)
         try:
             with contextlib.closing(opened or self._open(run[0].start, run[-1].end, may_wait)) as download:
                 for piece in run:
@@ -325,33 +315,6 @@ class ObjectVersion:
         self._stats.bytes_served += end - start
 
 
-def join_adjacent(pieces: list[Piece], most_bytes: float, *, aligned: bool = False) -> list[list[Piece]]:
-    """`aligned` runs start at multiples of `most_bytes`, so that all processes cut an object alike."""
-    runs: list[list[Piece]] = []
-    for piece in pieces:
-        if aligned and not piece.start % most_bytes:
-            runs.append([piece])
-        elif runs and runs[-1][-1].end == piece.start and piece.end - runs[-1][0].start <= most_bytes:
-            runs[-1].append(piece)
-        else:
-            runs.append([piece])
-    return runs
-
-
-def filled_bytes(size: int, fill: Callable[[memoryview], None]) -> bytes:
-    """A `bytes` that was filled in place: `BytesIO` adopts and returns its buffer without copying."""
-    stream = io.BytesIO(bytes(size))
-    with stream.getbuffer() as view:
-        fill(view)
-    return stream.getvalue()
-
-
 def _copy_overlap(data: memoryview, data_start: int, target: _Target) -> None:
     start, end = max(data_start, target.start), min(data_start + len(data), target.end)
     target.view[start - target.start : end - target.start] = data[start - data_start : end - data_start]
-
-
-def _give_memory(run: list[Piece]) -> None:
-    lacking = {block: end - start for start, end, block in run if block and not block.memory}
-    for block, memory in zip(lacking, allocate_together([*lacking.values()]), strict=True):
-        block.memory = memory

@@ -1,5 +1,8 @@
 """Fetching what a sequential reader is about to want. One that jumps is left to `foresight`."""
 
+import threading
+
+from warmfs import forks
 from warmfs.filesystems.foresight import Foresight
 from warmfs.filesystems.prefetcher import Prefetcher
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
@@ -26,25 +29,32 @@ class ReadAhead:
         self._next_check = 0  # The position at which there may be enough to ask for.
         self._window: Prefetcher | None = None
         self._foresight: Foresight | None = None
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        # Threads may share a file. This guards its window and foresight, and is not held during a request.
+        self._lock = threading.RLock()
 
     def observe(self, start: int, end: int) -> None:
         """Call before each read."""
-        gap = start - self._end
-        if -self._hop <= gap <= self._hop or (gap > 0 and start < self._frontier * self._block_size):
-            self.streak = max(self.streak + self._end - self._start - abs(gap), 0)
-            if self._foresight and not self._window:
-                self._foresight.read_on(start, end)
-        else:
-            self.streak = 0
-            if self._window:
-                self._close_window()
-            self._foresight = self._foresight or Foresight(self._source)
-            self._foresight.jump(start, end, self._end)
-        self._start, self._end = start, end
-        if not start and end >= _CONFIDENT_BYTES:
-            self.streak = _CONFIDENT_BYTES  # Headers are shorter.
-        if self.streak * _CAUTIOUS_FACTOR >= self._block_size and end >= self._next_check:
-            self._top_up()
+        with self._lock:
+            gap = start - self._end
+            if -self._hop <= gap <= self._hop or (gap > 0 and start < self._frontier * self._block_size):
+                self.streak = max(self.streak + self._end - self._start - abs(gap), 0)
+                if self._foresight and not self._window:
+                    self._foresight.read_on(start, end)
+            else:
+                self.streak = 0
+                if self._window:
+                    self._close_window()
+                self._foresight = self._foresight or Foresight(self._source)
+                self._foresight.jump(start, end, self._end)
+            self._start, self._end = start, end
+            if not start and end >= _CONFIDENT_BYTES:
+                self.streak = _CONFIDENT_BYTES  # Headers are shorter.
+            if self.streak * _CAUTIOUS_FACTOR >= self._block_size and end >= self._next_check:
+                self._top_up()
 
     def extend(self, size: int) -> None:
         """For reads that were not observed. If they were in sequence, the next one will seem so."""
@@ -52,13 +62,15 @@ class ReadAhead:
 
     def after_large_read(self) -> None:
         """The read has freed room that was not there before it."""
-        if self._window and self._end >= self._next_check:
-            self._top_up()
+        with self._lock:
+            if self._window and self._end >= self._next_check:
+                self._top_up()
 
     def stop(self) -> None:
-        self._close_window()
-        if self._foresight:
-            self._foresight.stop()
+        with self._lock:
+            self._close_window()
+            if self._foresight:
+                self._foresight.stop()
 
     def _close_window(self) -> None:
         window, self._window = self._window, None

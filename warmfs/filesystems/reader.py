@@ -6,51 +6,18 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from warmfs.buffers import as_bytes
+from warmfs.buffers import as_bytes, filled_bytes
 from warmfs.cache.blocks import Block
-from warmfs.errors import object_changed, os_error
+from warmfs.errors import os_error
 from warmfs.filesystems import checking
-from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.ranges import ObjectVersion, filled_bytes
+from warmfs.filesystems.ranges import ObjectVersion
 from warmfs.filesystems.readahead import ReadAhead
-from warmfs.options import KIB, MIB
-from warmfs.stores.base import Entry, is_changed
+from warmfs.filesystems.reader_basics import Described, verify
+from warmfs.options import KIB
+from warmfs.stores.base import Entry
 from warmfs.stores.verifying import DamagedDownload
 
 _LINE_BUFFER_BYTES = 16 * KIB
-
-
-class Described:
-    """What fsspec's files say about themselves."""
-
-    fs: Any
-    path: str
-    _entry: Entry
-    # fsspec's `blockcache::` gives a file a cache of its own, which it fills through `_fetch_range`.
-    blocksize = 4 * MIB
-    cache: Any = None
-
-    @property
-    def details(self) -> dict[str, Any]:
-        return dict(self.fs._details(self._entry))
-
-    @property
-    def full_name(self) -> str:
-        return str(self.fs.unstrip_protocol(self.path))
-
-    @property
-    def closed(self) -> bool:
-        return bool(super().closed)  # type: ignore[misc]
-
-    @closed.setter
-    def closed(self, value: bool) -> None:
-        """`blockcache::` sets it, after closing the file."""
-
-    def info(self) -> dict[str, Any]:
-        return self.details
-
-    def __repr__(self) -> str:
-        return f"<warmfs reader of {self.fs._backend.store.url(self.path)!r}>"
 
 
 class Reader(Described, io.BufferedIOBase):
@@ -252,17 +219,6 @@ class Reader(Described, io.BufferedIOBase):
         self._check_open()
         verify(self._source.backend, self._entry)
         self._is_ready = True
-
-
-def verify(backend: Backend, entry: Entry) -> None:
-    """That the store still has this version, and lets these credentials at it."""
-    name = backend.pinned_name(entry)
-    try:
-        current = backend.tree.trusted_stat(name) or backend.tree.fresh_stat(name)
-    except FileNotFoundError:
-        current = None
-    if is_changed(entry.version, current):
-        raise object_changed(backend.store.url(entry.name))
 
 
 def _reopen(fs: Any, entry: Entry, position: int) -> Reader:

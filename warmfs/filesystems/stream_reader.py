@@ -8,7 +8,7 @@ from typing import Any
 
 from warmfs.buffers import as_bytes
 from warmfs.errors import os_error
-from warmfs.filesystems.reader import Described, verify
+from warmfs.filesystems.reader_basics import Described, verify
 from warmfs.filesystems.streams import Stream
 from warmfs.stores.base import Entry
 
