@@ -42,9 +42,14 @@ def allocate_together(sizes: Sequence[int]) -> list[memoryview]:
     return [allocate(size, huge_pages=sum(sizes) >= _HUGE_PAGE) for size in sizes]
 
 
+class _Filling(io.BytesIO):
+    def close(self) -> None:
+        """The collector calls it, and it would fail while an error's traceback holds a view."""
+
+
 def filled_bytes(size: int, fill: Callable[[memoryview], None]) -> bytes:
     """A `bytes` that was filled in place: `BytesIO` adopts and returns its buffer without copying."""
-    stream = io.BytesIO(bytes(size))
+    stream = _Filling(bytes(size))
     with stream.getbuffer() as view:
         fill(view)
     return stream.getvalue()

@@ -5,7 +5,7 @@ import contextlib
 from warmfs.buffers import allocate
 from warmfs.checkpoint.format.checks import Malformed
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.restarts import restarting
 from warmfs.stores.base import ENDLESS, Entry
 
 

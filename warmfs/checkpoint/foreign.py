@@ -18,7 +18,7 @@ from warmfs.checkpoint.format.tree import LIBRARIES, ArrayRef
 from warmfs.checkpoint.state.destinations import Destinations
 from warmfs.checkpoint.state.selecting import parse_only, select
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.web import WebFileSystem
 from warmfs.options import KIB, MIB, one_of, parse_one
 from warmfs.stores.base import ENDLESS, Entry

@@ -10,8 +10,6 @@ import click
 
 from warmfs.options import OPTION_PARSERS, Options, is_unset, refuse_unknown, unquote
 
-SIDES = ("source", "target")
-
 _KEY = "warmfs.options"
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z][\w-]{0,39}(?:\.[\w-]+)*)\s*=(.*)", re.DOTALL | re.ASCII)
 

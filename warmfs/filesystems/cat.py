@@ -1,29 +1,14 @@
 """Whole objects and ranges as `bytes`. Everything that one call takes from an object is of one version."""
 
 import bisect
-import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-from warmfs.errors import ObjectChangedError
 from warmfs.filesystems.backend import Backend
 from warmfs.filesystems.lookups import Lookups
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.streams import Stream
-from warmfs.stores.verifying import DamagedDownload
-
-T = TypeVar("T")
-
-_RESTARTS = 2
-
-
-def restarting(read: Callable[[], T]) -> T:
-    """Start over if the object changes or arrives damaged. For calls that have handed over nothing yet."""
-    for _ in range(_RESTARTS):
-        with contextlib.suppress(ObjectChangedError, DamagedDownload):
-            return read()
-    return read()
 
 
 def to_span(start: int | None, end: int | None) -> slice:

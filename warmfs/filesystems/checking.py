@@ -1,15 +1,14 @@
 """Whole objects of several blocks are checked as they are handed over. The store checks smaller ones."""
 
-import contextlib
 import copy
 from collections.abc import Callable
 
 from warmfs.buffers import allocate
 from warmfs.filesystems.ranges import REQUEST_BYTES, Arrival, ObjectVersion
+from warmfs.filesystems.restarts import restarting
 from warmfs.options import KIB, MIB
 from warmfs.stores.verifying import Check, DamagedDownload
 
-_RESTARTS = 2
 _GLANCE_BYTES = 16 * KIB  # A look at a file's header must not cost the request that finds its checksum.
 _MOST_SOUGHT_BYTES = 64 * MIB  # Of a stream, in the cache. Its reader may never get further.
 
@@ -73,10 +72,7 @@ def read_whole(source: ObjectVersion, view: memoryview) -> None:
     def fill(on_arrival: Arrival) -> None:
         source.read_into(0, view, on_arrival=on_arrival)
 
-    for _ in range(_RESTARTS):
-        with contextlib.suppress(DamagedDownload):
-            return fill_checked(source, view, fill)
-    return fill_checked(source, view, fill)
+    restarting(lambda: fill_checked(source, view, fill), after=(DamagedDownload,))
 
 
 def check_cached(source: ObjectVersion) -> None:

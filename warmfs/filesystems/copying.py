@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from warmfs.errors import ObjectChangedError, logger, object_changed, os_error
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.directories import delete, mark_directory
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.names import prefix_of
@@ -16,6 +15,7 @@ from warmfs.filesystems.outgoing import describe
 from warmfs.filesystems.parts import PartSizes
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.relaying import Outlet, relay
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.routes import Step
 from warmfs.options import MIB
 from warmfs.stores.base import Condition, Draft, Entry, is_changed

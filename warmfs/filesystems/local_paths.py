@@ -11,9 +11,9 @@ from warmfs.cache.disk.claims import Claimant
 from warmfs.cache.disk.objects import DiskObject, suffix_of
 from warmfs.errors import os_error
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.lookups import Lookups, Source
 from warmfs.filesystems.ranges import REQUEST_BYTES
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.streams import Stream
 from warmfs.filesystems.through_disk import DiskRun
 from warmfs.filesystems.warming import warm

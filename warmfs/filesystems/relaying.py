@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.checking import finish_check
 from warmfs.filesystems.lookups import Lookups
 from warmfs.filesystems.parts import PartSizes, PartUpload
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.ranges import ObjectVersion
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.streams import Stream
 from warmfs.stores.base import Draft, Entry, Store
 from warmfs.stores.verifying import Check

@@ -9,11 +9,11 @@ from warmfs.buffers import allocate
 from warmfs.errors import logger, os_error
 from warmfs.filesystems import checking
 from warmfs.filesystems.backend import Backend
-from warmfs.filesystems.cat import restarting
 from warmfs.filesystems.lookups import Lookups, Source
 from warmfs.filesystems.names import is_root
 from warmfs.filesystems.progress import Progress
 from warmfs.filesystems.ranges import REQUEST_BYTES, ObjectVersion
+from warmfs.filesystems.restarts import restarting
 from warmfs.filesystems.routes import Step
 from warmfs.filesystems.selection import Place, select
 from warmfs.filesystems.streams import Stream
