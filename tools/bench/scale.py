@@ -10,6 +10,7 @@ from tools.bench import origin
 from tools.bench.catalogue import PER_FOLDER
 from tools.bench.scale_workloads import PERIOD
 from tools.bench.tables import row, table
+from warmfs.options import Options
 
 KIB, MIB = 2**10, 2**20
 FACTOR = 10
@@ -88,9 +89,9 @@ class ScaleBench:
                     self._limit_memory(label, run, cache + SPARE + threads * 2 * STEP)
                     self._limit_fetched(label, run, STREAMS * size)
                     # One opens a stream, and one brings the few bytes past its last whole block.
-                    if run["requests"] > MOST_FETCHED * STREAMS * (size + 2):
+                    if run["requests"] > MOST_FETCHED * STREAMS * (size * MIB / Options().block_size + 2):
                         self.misses.append(f"{label}: more than one request a block")
-                # As many threads as `max_concurrency` keep every connection busy without read-ahead.
+                # So many threads keep the link busy without read-ahead.
                 if threads == 1 and speed < LEAST_SPEED:
                     self.misses.append(f"{label}: less than {LEAST_SPEED}x as fast as with no read-ahead")
 
