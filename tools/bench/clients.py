@@ -53,10 +53,10 @@ class Fsspec(Client):
     def create(self, name: str) -> BinaryIO:
         return self.fs.open(self.path(name), "wb", **self.call_options)
 
-    def read_columns(self, name: str, columns: list[str]) -> Any:
-        import pyarrow.parquet
+    def arrow_filesystem(self) -> Any:
+        import pyarrow.fs
 
-        return pyarrow.parquet.read_table(self.path(name), columns=columns, filesystem=self.fs)
+        return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(self.fs))
 
 
 class Warmfs(Fsspec):
@@ -212,28 +212,18 @@ class Connector(Client):
 
 
 class Pyarrow(Client):
-    """`eagerly` asks for every column chunk at once; otherwise it is `read_table` as it comes."""
-
-    def __init__(self, site: Site, io_threads: int = 8, eagerly: bool = False) -> None:
-        import pyarrow.dataset
+    def __init__(self, site: Site, io_threads: int = 8) -> None:
         import pyarrow.fs
-        import pyarrow.parquet
 
         super().__init__(site)
         pyarrow.set_io_thread_count(io_threads)
-        self.pyarrow, self.eagerly = pyarrow, eagerly
         self.fs = pyarrow.fs.S3FileSystem(endpoint_override=site.endpoint, region=site.region)
 
     def cat(self, name: str) -> bytes:
         return self.fs.open_input_file(self.path(name)).read()
 
-    def read_columns(self, name: str, columns: list[str]) -> Any:
-        pyarrow = self.pyarrow
-        if not self.eagerly:
-            return pyarrow.parquet.read_table(self.path(name), columns=columns, filesystem=self.fs)
-        scan = pyarrow.dataset.ParquetFragmentScanOptions(cache_options=pyarrow.CacheOptions(lazy=False))
-        parquet = pyarrow.dataset.ParquetFileFormat(default_fragment_scan_options=scan)
-        return parquet.make_fragment(self.path(name), self.fs).to_table(columns=columns)
+    def arrow_filesystem(self) -> Any:
+        return self.fs
 
 
 def _as_web(site: Site) -> Site:

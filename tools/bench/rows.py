@@ -38,7 +38,10 @@ BULK = {
 ON_ANY_S3 = BULK | {
     "many": Row("`cat` of 1,000 objects of 64 KiB", Work("cat_many", "pieces"), [Rival("obstore", 0.6, 1)]),
     "parquet": Row(
-        "2 of 20 Parquet columns, 16 row groups", Work("parquet", "table"), [Rival("pyarrow", 1, 3, 2)]
+        "2 of 20 Parquet columns, 16 row groups", Work("parquet_scan", "table"), [Rival("pyarrow", 1, 3, 2)]
+    ),
+    "read_table": Row(
+        "The same columns by `read_table`", Work("parquet_table", "table"), [Rival("pyarrow", 1, 3, 2)]
     ),
     "warm": Row(
         "100,000 warm random 4 KiB reads", Work("warm_reads", "half"), [Rival("simplecache", 1.5, 3)]

@@ -9,7 +9,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -115,12 +115,31 @@ class Workloads:
             state = torch.load(file)
         return state.keys() == expected.keys() and all(state[key].equal(expected[key]) for key in expected)
 
-    def parquet(self, name: str) -> bool:
+    def parquet_scan(self, name: str) -> bool:
+        """pyarrow's fastest way: one open, and every column chunk asked for at once."""
+        import pyarrow.dataset
+
+        scan = pyarrow.dataset.ParquetFragmentScanOptions(cache_options=pyarrow.CacheOptions(lazy=False))
+        parquet = pyarrow.dataset.ParquetFileFormat(default_fragment_scan_options=scan)
+        return self.reads_columns(
+            name,
+            lambda path, columns, filesystem: parquet.make_fragment(path, filesystem).to_table(
+                columns=columns
+            ),
+        )
+
+    def parquet_table(self, name: str) -> bool:
+        import pyarrow.parquet
+
+        return self.reads_columns(name, pyarrow.parquet.read_table)
+
+    def reads_columns(self, name: str, read: Callable[..., Any]) -> bool:
         import pyarrow.parquet
 
         expected = pyarrow.parquet.read_table(self.folder / name, columns=CHOSEN_COLUMNS)  # Likewise first.
+        filesystem = self.client.arrow_filesystem()
         with self.timed(expected.nbytes):
-            table = self.client.read_columns(name, CHOSEN_COLUMNS)
+            table = read(self.client.path(name), columns=CHOSEN_COLUMNS, filesystem=filesystem)
         return table.equals(expected)
 
     def warm_reads(self, name: str) -> bool:
