@@ -9,8 +9,8 @@ from tools.bench.workloads import COLD_READS
 _WORK = {name: (each.label, each.work) for name, each in PEERS.items()}
 _WORK["cold"] = f"{COLD_READS} random reads of 4 KiB", Work("cold_reads", "object")
 _SWEEPS = {
-    "cache_block_size": (["256KiB", "1MiB", "4MiB"], ["read", "torch", "cold"]),
-    "max_concurrency": ([8, 16, 32, 64], ["cat", "read", "write"]),
+    "cache_block_size": (["256KiB", "512KiB", "1MiB", "4MiB"], ["read", "torch", "cold"]),
+    "max_concurrency": ([16, 32, 64, 128], ["cat", "read", "write"]),
 }
 
 
