@@ -128,6 +128,20 @@ def test_a_text_writer_in_a_reference_cycle_is_written_whole(make_fs, root, comp
     assert (gzip.decompress if compression else bytes)(fs.cat(f"{root}/a")) == b"text"
 
 
+@pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zip"])
+def test_a_compressed_file_is_written_whole_or_discarded_quietly(make_fs, root, compression):
+    fs = make_fs()
+    with fs.open(f"{root}/a", "wb", compression=compression) as file:
+        file.write(b"kept")
+    file = fs.open(f"{root}/a", "wb", compression=compression)
+    file.write(b"dropped")
+    file.discard()
+    del file
+    gc.collect()  # A finalizer's complaint fails the test.
+    with fs.open(f"{root}/a", compression=compression) as file:
+        assert file.read() == b"kept"
+
+
 def test_collection_in_the_middle_of_an_operation_hands_the_write_to_another_thread(
     make_fs, root, monkeypatch
 ):

@@ -101,12 +101,27 @@ def _reopen_text(file: Readable | _DecompressingReader, text: dict[str, Any], po
     return reader
 
 
+class _Outlet:
+    """A codec's view of the file. A gzip codec that cannot write out its buffer complains when collected."""
+
+    def __init__(self, file: Writer) -> None:
+        self._file = file
+        self.is_dropping = False
+
+    def write(self, data: Any, /) -> int:
+        return memoryview(data).nbytes if self.is_dropping else self._file.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
 class _CompressingWriter(io.BufferedIOBase):
     mode = "wb"
 
     def __init__(self, file: Writer, compression: str) -> None:
         self._file = file
-        self._codec = compr[compression](file, mode="w")
+        self._outlet = _Outlet(file)
+        self._codec = compr[compression](self._outlet, mode="w")
         _open_codecs.add(self._codec)
 
     @property
@@ -130,7 +145,8 @@ class _CompressingWriter(io.BufferedIOBase):
     def close(self) -> None:
         _open_codecs.discard(self._codec)
         if self._file.closed:
-            with contextlib.suppress(ValueError, OSError):  # Its trailer has nowhere to go.
+            self._outlet.is_dropping = True
+            with contextlib.suppress(ValueError, OSError):  # It may also flush, or seek.
                 self._codec.close()
             return
         with self._file:
