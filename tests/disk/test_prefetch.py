@@ -1,4 +1,5 @@
 import errno
+import threading
 
 import fsspec
 import pytest
@@ -8,6 +9,7 @@ import warmfs
 from tests.helpers import KIB, MIB, random_bytes
 from tools.disk_usage import usage
 from warmfs.filesystems.fact_records import LISTING, FactRecords
+from warmfs.filesystems.ranges import REQUEST_BYTES
 from warmfs.stores.memory import MemoryStore
 
 NAMES = ["a.npy", "b.npy", "empty.npy", "sub/c.npy", "sub/deep/d.txt", *(f"many/{n}" for n in range(20))]
@@ -178,6 +180,29 @@ def test_prefetching_again_fetches_nothing_and_renews_the_age(
     clock.sleep(60)
     go_offline()
     assert connect(clock=clock, cache_dir_max_age=100, metadata_ttl="inf").cat(root, recursive=True) == files
+
+
+def test_a_range_that_a_later_one_overtakes_is_kept_in_ram_too(connect, store, root, monkeypatch):
+    store.pipe(name := f"{root}/a", data := random_bytes(9 * MIB))
+    has_started, is_overtaken = threading.Event(), threading.Event()
+
+    def hold_the_first(view):
+        if len(view) == REQUEST_BYTES:
+            has_started.set()
+            assert is_overtaken.wait(10)
+        else:
+            assert has_started.wait(10)
+
+    class Overtaking(Callback):
+        def branched(self, source, target):
+            return Callback(hooks={"note": lambda size, value: value and is_overtaken.set()})
+
+    fs = connect(cache_dir=None)
+    with monkeypatch.context() as patch:
+        patch.setattr("warmfs.filesystems.ranges.ready_for_filling", hold_the_first)
+        fs.prefetch(name, callback=Overtaking())
+    assert fs.cat(name) == data
+    assert fs.stats().bytes_fetched == len(data)
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

@@ -233,7 +233,9 @@ class ObjectVersion:
     ) -> tuple[list[Piece], list[Block]]:
         # A read as large as the cache could only evict everything, itself included.
         keep = len(target.view) < self._pool.max_bytes
-        read_up_to = self._mark.end if self._mark.turn < math.inf else 0
+        read_up_to = self._mark.end
+        if self._mark.turn == math.inf or read_up_to > target.start:  # A jump, or another thread's mark.
+            read_up_to = 0
         pieces, awaited = [], []
         for index in indexes:
             start, end = index * self._block_size, (index + 1) * self._block_size
