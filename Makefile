@@ -57,7 +57,7 @@ $(DEV)/pyvenv.cfg $(BENCH)/pyvenv.cfg $(PEERS)/pyvenv.cfg:
 
 $(DEV)/%.installed: requirements/%.txt requirements/test.txt pyproject.toml $(DEV)/pyvenv.cfg
 	$(DEV)/bin/python -m pip install -q --no-compile -r requirements/test.txt -r $<
-	touch $@
+	touch $@ $(DEV)/test.installed
 
 $(BENCH)/installed $(PEERS)/installed: .venv/%/installed: requirements/%.txt pyproject.toml .venv/%/pyvenv.cfg
 	$(@D)/bin/python -m pip install -q --no-compile -r $<
