@@ -47,3 +47,17 @@ def test_exit_does_not_wait_when_python_has_closed_its_files():
         time.sleep = print
     """
     assert run_python(script).stdout == "b'data'\n"
+
+
+@pytest.mark.parametrize("mode", ["rb", "wb", ""])
+def test_with_pyarrow_exit_pauses_once_any_file_has_been_open(mode):
+    script = """
+        import sys, pyarrow, warmfs
+        from warmfs.filesystems import native_threads
+        warmfs.filesystem("memory").pipe("/a", b"data")
+        if sys.argv[1]:
+            warmfs.open("memory://a", sys.argv[1]).close()
+        native_threads._stays_quiet = lambda most_work: print("paused") or True
+    """
+    ended = run_python(script, mode)
+    assert (ended.returncode, ended.stdout) == (0, "paused\n" if mode else "")

@@ -19,11 +19,13 @@ _POLL_SECONDS = 0.002
 _LONGEST_WAIT_SECONDS = 5
 
 _has_opened = False  # Whether such a thread has opened a file.
+_has_anyone_opened = False
 _readers: weakref.WeakSet[io.IOBase] = weakref.WeakSet()  # Any that is open may have been handed to one.
 
 
 def note_opening() -> None:
-    global _has_opened
+    global _has_anyone_opened, _has_opened
+    _has_anyone_opened = True
     _has_opened = _has_opened or _is_native(threading.current_thread())
 
 
@@ -66,10 +68,15 @@ def _is_any_reader_open() -> bool:
         return True
 
 
+def _may_be_at_work() -> bool:
+    # pyarrow's threads take the GIL to free what was read, even after a scan has closed its files.
+    return _is_any_reader_open() or (_has_anyone_opened and "pyarrow" in sys.modules)
+
+
 @atexit.register
 def _wait_until_quiet() -> None:
     # Until such a thread has shown itself, whatever work goes on is not worth waiting for.
-    has_shown = _is_any_reader_open() and not _has_opened and not _stays_quiet(most_work=math.inf)
+    has_shown = _may_be_at_work() and not _has_opened and not _stays_quiet(most_work=math.inf)
     if has_shown or _has_opened:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while not _stays_quiet(most_work=_POLL_SECONDS) and time.monotonic() < deadline:
