@@ -1,4 +1,6 @@
+import itertools
 import random
+import time
 
 import pytest
 
@@ -23,8 +25,10 @@ def dataset(store, root):
 
 
 @pytest.fixture
-def epoch(connect):
+def epoch(connect, monkeypatch):
     """The share of bytes that hit, for a new client that reads those ranges in turn."""
+    # Eviction compares idle times, so a real pause of the test would change what it keeps.
+    monkeypatch.setattr(time, "time_ns", itertools.count(time.time_ns(), 100_000).__next__)
 
     def run(samples):
         fs = connect(cache_dir_bytes=LIMIT, cache_bytes=0)
