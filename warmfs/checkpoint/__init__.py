@@ -8,6 +8,7 @@ restore      rebuilding a state, in new arrays or in the user's own
 fetch        reading checked blocks of shards straight into arrays
 run          the folder of a run: its names, its listings, and finding a step
 manifest     the stored format
+tree         the nodes in which a manifest holds a state
 state        encoding a user's state, and matching `only`, `into` and `like` against a stored one
 arrays/      an adapter for each of NumPy, PyTorch and JAX
 dcp          the adapter for `torch.distributed.checkpoint`

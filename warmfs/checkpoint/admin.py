@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from warmfs.checkpoint import fetch
 from warmfs.checkpoint.errors import UNREADABLE, brief
-from warmfs.checkpoint.manifest import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
 from warmfs.checkpoint.retention import Retention, RetentionPolicy, Summary
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import children_of, key_text
+from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
 from warmfs.client import Client
 from warmfs.errors import os_error
 from warmfs.runtime import loop

@@ -19,10 +19,11 @@ from warmfs.checkpoint.arrays import Body, FlatBody, Unsupported
 from warmfs.checkpoint.arrays.torch import dtype_name, parse_dtype, window
 from warmfs.checkpoint.errors import Malformed, brief, expect, parsing
 from warmfs.checkpoint.fetch import read_tensors
-from warmfs.checkpoint.manifest import ArrayRef, BytesRef, ChunkedRef, Shard
+from warmfs.checkpoint.manifest import Shard
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
 from warmfs.checkpoint.state import Encoder
+from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.loop import signal_safe
 

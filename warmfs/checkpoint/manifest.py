@@ -1,32 +1,28 @@
 """The manifest, whose arrival commits a step, as docs/checkpoint-format.md specifies it.
 
-It lists the shards and their tensors, and holds the state as a tree of JSON nodes. `state.Encoder` writes
-that tree. Here it is parsed into containers and scalars, with references where the arrays go.
+It lists the shards and their tensors, and holds the state as a tree of JSON nodes. `tree` parses those.
 """
 
-import dataclasses
 import itertools
 import json
 import math
 import re
-from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import xxhash
 
 from warmfs.checkpoint import errors
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief, count, dimensions, expect, field
+from warmfs.checkpoint.tree import ArrayRef as ArrayRef
+from warmfs.checkpoint.tree import NumpyScalar as NumpyScalar
+from warmfs.checkpoint.tree import TreeParser, float_node
 from warmfs.options import MIB
 
 FORMAT = "warmfs-checkpoint"
 VERSION = 1
 BLOCK_BYTES = 4 * MIB  # How much of a tensor one checksum covers.
 MAX_BYTES = 256 * MIB
-MAX_DEPTH = 64
-LIBRARIES = ("numpy", "torch", "jax")
-MAPPINGS: dict[str, type[dict[Any, Any]]] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 ATTEMPT = "([0-9a-f]{24}(?:r[0-9a-f]{8})?)"
 SHARD_NAME = re.compile(rf"shard-{ATTEMPT}-[0-9]{{5,9}}\.safetensors")
 
@@ -105,64 +101,8 @@ class Manifest(NamedTuple):
     supersedes: frozenset[str]  # The attempts of the steps that a rewind drops.
 
 
-# What stands in a parsed state. These are not tuples, which would be taken for the user's containers.
-
-
-@dataclass(frozen=True)
-class ArrayRef:
-    tensor: Tensor
-    library: str
-    raw_dtype: str = ""  # A type that safetensors lacks. Each element is then stored as a row of bytes.
-    is_parameter: bool = False
-    requires_grad: bool = False
-    is_weak: bool = False  # JAX's weak type, which yields to the type that it is combined with.
-    key_kind: str = ""  # The generator of a JAX random key.
-
-    @property
-    def dtype(self) -> str:
-        return self.raw_dtype or self.tensor.dtype.name
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape[:-1] if self.raw_dtype else self.tensor.shape
-
-
-_ARRAY_DEFAULTS: dict[str, Any] = {each.name: each.default for each in dataclasses.fields(ArrayRef)[2:]}
-
-
-@dataclass(frozen=True)
-class BytesRef:
-    tensor: Tensor
-
-
-@dataclass(frozen=True)
-class ChunkedRef:
-    """A tensor that ranks saved in chunks, each under the index of its first element."""
-
-    dtype: str
-    shape: tuple[int, ...]
-    chunks: dict[tuple[int, ...], ArrayRef]
-
-
-@dataclass(frozen=True)
-class NumpyScalar:
-    dtype: str
-    data: bytes
-
-
-@dataclass(frozen=True)
-class NamedItems:
-    """A namedtuple, whose class is not stored."""
-
-    items: dict[str, Any]
-
-
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
-
-
-def float_node(value: float) -> Any:
-    return value if math.isfinite(value) else {"float": repr(value)}
 
 
 def build_manifest(
@@ -210,7 +150,7 @@ def parse_manifest(data: bytes) -> Manifest:
     tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
     if len(tensors) != sum(len(shard.tensors) for shard in shards):
         raise Malformed("two tensors have one name")
-    parse = _TreeParser(tensors).parse
+    parse = TreeParser(tensors).parse
     nodes = field(record, "metrics", dict)
     step = count(record.get("step"), "'step'")
     metrics = {name: expect(parse(node), float, f"metric {brief(name)}") for name, node in nodes.items()}
@@ -254,83 +194,3 @@ def _parse_tensor(record: object, block_size: int) -> Tensor:
     if len(checksums) != math.ceil(tensor.size / block_size):
         raise Malformed(f"the shape of {brief(name)} does not fit its checksums")
     return tensor
-
-
-class _TreeParser:
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-
-    def parse(self, node: Any, depth: int = 0) -> Any:
-        if depth > MAX_DEPTH:
-            raise Malformed(f"the state is nested more than {MAX_DEPTH} deep")
-        if isinstance(node, list):
-            return [self.parse(each, depth + 1) for each in node]
-        if not isinstance(node, dict):
-            return node
-        try:
-            match kind := next(iter(node), None):  # An object's first field says what it is.
-                case "tuple":
-                    return tuple(self.parse(field(node, kind, list), depth))
-                case "namedtuple":
-                    return NamedItems(self._items(field(node, kind, list), depth))
-                case "dict" | "ordered_dict" | "counter":
-                    mapping: Any = MAPPINGS[kind](self._items(field(node, kind, list), depth))
-                    if kind == "ordered_dict" and "metadata" in node:
-                        mapping._metadata = self.parse(node["metadata"], depth + 1)
-                    return mapping
-                case "array":
-                    return self._array(node)
-                case "bytes":
-                    return BytesRef(self._tensor(field(node, kind, str)))
-                case "chunks":
-                    return self._chunked(node)
-                case "int":
-                    return int(field(node, kind, str), 16)
-                case "float":
-                    return float(field(node, kind, str))
-                case "text":
-                    return bytes.fromhex(field(node, kind, str)).decode(errors="surrogatepass")
-                case "complex":
-                    return complex(field(node, kind, str))
-                case "numpy_scalar":
-                    return NumpyScalar(field(node, "dtype", str), bytes.fromhex(field(node, kind, str)))
-        except ValueError:  # A text that is no number, say.
-            pass
-        raise Malformed(f"{brief(node)} is not a part of a state")
-
-    def _items(self, pairs: list[Any], depth: int) -> dict[Any, Any]:
-        items = {}
-        for pair in pairs:
-            if len(expect(pair, list, "an item")) != 2:
-                raise Malformed(f"{brief(pair)} is not a key and a value")
-            if type(key := self.parse(pair[0], depth + 1)) not in (str, int):
-                raise Malformed(f"{brief(pair[0])} is not a key")
-            items[key] = self.parse(pair[1], depth + 1)
-        return items
-
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self._tensors:
-            raise Malformed(f"no shard has the tensor {brief(name)}")
-        return self._tensors[name]
-
-    def _array(self, node: object) -> ArrayRef:
-        given = _ARRAY_DEFAULTS | expect(node, dict, "an array")
-        details = {name: field(given, name, type(value)) for name, value in _ARRAY_DEFAULTS.items()}
-        found = ArrayRef(self._tensor(field(node, "array", str)), field(node, "library", str), **details)
-        if found.library not in LIBRARIES:
-            raise Malformed(f"{brief(found.library)} is not a library of arrays")
-        if found.raw_dtype and (found.tensor.dtype != BYTE or not found.tensor.shape):
-            raise Malformed(f"{brief(found.tensor.name)} should be rows of bytes")
-        return found
-
-    def _chunked(self, node: object) -> ChunkedRef:
-        chunks = {dimensions(each, "offsets"): self._array(each) for each in field(node, "chunks", list)}
-        whole = ChunkedRef(field(node, "dtype", str), dimensions(node, "shape"), chunks)
-        for offsets, chunk in chunks.items():
-            edges = zip(offsets, chunk.shape, whole.shape, strict=False)
-            is_outside = any(length and start + length > size for start, length, size in edges)
-            if is_outside or not len(offsets) == len(chunk.shape) == len(whole.shape):
-                raise Malformed(f"{brief(chunk.tensor.name)} lies outside its tensor")
-        if sum(math.prod(chunk.shape) for chunk in chunks.values()) != math.prod(whole.shape):
-            raise Malformed(f"the chunks of a tensor of shape {list(whole.shape)} do not fill it")
-        return whole

@@ -15,9 +15,9 @@ from warmfs.checkpoint.arrays import Body, FlatBody, Index, Unsupported, adapter
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Malformed, brief, parsing
 from warmfs.checkpoint.fetch import read_tensors
-from warmfs.checkpoint.manifest import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import Path, Selection, Template, children_of, is_namedtuple
+from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
 from warmfs.options import MIB
 from warmfs.runtime.buffers import BytesBuilder, allocate
 

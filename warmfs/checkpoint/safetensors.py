@@ -9,9 +9,10 @@ from warmfs.checkpoint import errors, manifest
 from warmfs.checkpoint.arrays import adapter_for
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief, parsing
 from warmfs.checkpoint.fetch import BadBlock, File, blocks_of, fetch
-from warmfs.checkpoint.manifest import DTYPES_BY_CODE, LENGTH_BYTES, MAX_TABLE_BYTES, ArrayRef, Tensor
+from warmfs.checkpoint.manifest import DTYPES_BY_CODE, LENGTH_BYTES, MAX_TABLE_BYTES, Tensor
 from warmfs.checkpoint.run import read_document
 from warmfs.checkpoint.state import parse_only, select
+from warmfs.checkpoint.tree import LIBRARIES, ArrayRef
 from warmfs.client import Client, Entry, retry_read
 from warmfs.options import KIB, MIB, one_of, parse_one
 from warmfs.runtime import loop
@@ -41,7 +42,7 @@ def load_safetensors(
         framework: `"numpy"`, `"torch"` or `"jax"`.
         **options: The options of `warmfs.filesystem`.
     """
-    library = parse_one("framework", one_of(*manifest.LIBRARIES, *_SPELLINGS), framework)
+    library = parse_one("framework", one_of(*LIBRARIES, *_SPELLINGS), framework)
     client, place, _ = locate(url, options)
     arguments = client, place.name, parse_only(only), _SPELLINGS.get(library, library)
     return loop.run(retry_read(lambda: blocking(_load, *arguments)))

@@ -20,13 +20,14 @@ from warmfs.checkpoint import manifest
 from warmfs.checkpoint.arrays import Body, FlatBody, TensorData, Unsupported, adapter_for, library_of
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import MAX_DIMENSIONS, brief
-from warmfs.checkpoint.manifest import MAX_DEPTH, ArrayRef, ChunkedRef, Dtype, NamedItems, Tensor
+from warmfs.checkpoint.manifest import Dtype, Tensor
+from warmfs.checkpoint.tree import MAPPINGS, MAX_DEPTH, ArrayRef, ChunkedRef, NamedItems, float_node
 from warmfs.runtime.interpreter import shared_view
 
 Path = tuple[Any, ...]  # The keys that lead to a value.
 Selection = dict[Any, "Selection"] | None  # By key, what is wanted under it. None stands for everything.
 
-_KINDS = {cls: kind for kind, cls in manifest.MAPPINGS.items()}
+_KINDS = {cls: kind for kind, cls in MAPPINGS.items()}
 _EXACT_IN_JSON = 2**53
 _SURROGATES = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _SEPARATOR = re.compile("[./]")
@@ -55,7 +56,7 @@ class Encoder:
         if kind is int:
             return value if abs(value) <= _EXACT_IN_JSON else {"int": hex(value)}
         if kind is float:
-            return manifest.float_node(value)
+            return float_node(value)
         if kind is complex:
             return {"complex": repr(value)}
         if kind is bytes:
