@@ -141,11 +141,10 @@ def open(
       clause.
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
-    - A program or a `multiprocessing` child ends successfully if it returns or calls `sys.exit` with status
-      0, unless it does so in a signal handler or in answer to Ctrl-C. To learn the status, warmfs wraps
-      `sys.exit` when the first file is opened for writing. It cannot learn the status after `raise
-      SystemExit` inside a function, or after `sys.exit(main())` if `main` returns the result of another call.
-      It then discards the files that are still open.
+    - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
+      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit` when the first file is
+      opened for writing. Python does not show the status of `raise SystemExit` inside a function, or of
+      `sys.exit(main())` if `main` returns the result of another call.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

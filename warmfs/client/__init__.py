@@ -30,6 +30,7 @@ from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
 from warmfs.client.transfer.plan import Step
 from warmfs.client.write.transactions import TransactionBlock
+from warmfs.client.write.unwinding import note_local_file
 from warmfs.stores.base import (
     Attributes,
     Condition,
@@ -76,6 +77,7 @@ __all__ = [
     "is_changed",
     "is_private",
     "is_upload_abandoned",
+    "note_local_file",
     "retry_read",
     "validator_of",
 ]

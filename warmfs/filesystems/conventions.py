@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from warmfs.client import Condition, Entry, IfAbsent, Place
+from warmfs.client import Condition, Entry, IfAbsent, Place, note_local_file
 from warmfs.options import refuse_unknown
 from warmfs.runtime.loop import Work, run
 from warmfs.urls import url_of
@@ -75,7 +75,10 @@ class StripProtocol:
         def strip(path: Any) -> Any:
             if isinstance(path, list):
                 return [self.__get__(fs, cls)(each) for each in path]
-            return cls.driver.parse_name(url_of(path)) if fs is None else fs._name(path)
+            if fs is None:
+                return cls.driver.parse_name(url_of(path))
+            note_local_file(name := fs._name(path))
+            return name
 
         return strip
 

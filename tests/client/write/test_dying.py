@@ -316,3 +316,28 @@ multiprocessing.get_context("fork").Process(target=main, args=["child", ValueErr
 main("parent", SystemExit(1))
 """
     assert run_program(script) == ([], 2)
+
+
+def test_a_failure_while_an_exit_is_being_handled_publishes_nothing(run_program):
+    script = """
+def fail(error):
+    try:
+        sys.exit(0)
+    except SystemExit:
+        raise error
+
+def fail_in_finally(status):
+    try:
+        sys.exit(0)
+    finally:
+        sys.exit(status)
+
+def main(name, ending, argument):
+    file = begin(name)
+    ending(argument)
+
+for name, *how in [("a", fail, ValueError), ("b", fail_in_finally, 1), ("good", fail_in_finally, None)]:
+    multiprocessing.get_context("fork").Process(target=main, args=[name, *how]).start()
+main("parent", fail, SystemExit(1))
+"""
+    assert run_program(script) == (["good"], 3)

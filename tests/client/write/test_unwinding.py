@@ -529,6 +529,36 @@ def test_fsspecs_local_copy_is_not_uploaded_after_an_exception(url, tmp_path, ca
     assert stored(url) == b"ha"
 
 
+@pytest.mark.parametrize("closer", DISCARDING + WRITING)
+def test_fsspecs_local_copy_is_closed_by_the_same_rule(url, tmp_path, closer):
+    cached = fsspec.filesystem("simplecache", fs=warmfs.filesystem("memory"), cache_storage=str(tmp_path))
+
+    def write(data):
+        file = cached.open(url, "wb")
+        file.write(data)
+        return file
+
+    with contextlib.suppress(Boom):
+        closer(write(b"ha").close)
+    assert stored(url) == (b"ha" if closer in WRITING else b"old")
+    with contextlib.suppress(Boom):
+        closer(lambda: write(b"whole").close())
+    assert stored(url) == b"whole"
+
+
+def test_fsspecs_local_copies_of_many_files_are_not_uploaded_after_an_exception(url, tmp_path):
+    def write(then):
+        with fsspec.open_files([f"simplecache::{url}"], "wb", cache_storage=str(tmp_path)) as (file,):
+            file.write(b"ha" * 10_000)
+            then()
+
+    with pytest.raises(Boom):
+        write(fail)
+    assert stored(url) == b"old"
+    write(int)
+    assert stored(url) == b"ha" * 10_000
+
+
 WRAPPERS = {
     "buffered": lambda file: io.BufferedWriter(file),
     "twice": lambda file: io.BufferedWriter(io.BufferedWriter(file)),

@@ -329,9 +329,10 @@ async def upload_file(
 
 
 def is_upload_abandoned(paths: Any, targets: Any) -> bool:
-    """Whether, as `simplecache::` does, a local copy is uploaded as its `with` block fails. Logs it."""
-    if reason := leaving_local_file(paths):
-        log_discard(url_of(targets[0] if isinstance(targets, list | tuple) else targets), reason)
+    """Whether, as `simplecache::` does, a local copy is uploaded as an exception closes it. Logs it."""
+    if reason := leaving_local_file(paths, targets):
+        for target in targets:
+            log_discard(url_of(target), reason)
     return bool(reason)
 
 

@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -27,6 +27,7 @@ Finish = Callable[[str | None], None]  # Takes the reason to discard.
 _EXITS = ("__exit__", "__aexit__")
 _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with the code that is under them.
 _EXIT_STACKS = (contextlib.ExitStack.__exit__.__code__, contextlib.AsyncExitStack.__aexit__.__code__)
+_OPENED_SINCE = "_warmfs_opened"  # On an exception: the names of local files opened since it was raised.
 _CPP_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
 
 _program: "_Run | None" = None
@@ -39,10 +40,7 @@ class Watch:
     def __init__(self) -> None:
         stack = list(frames.outwards(sys._getframe(1)))
         # A file that is opened while these are being handled is an emergency save.
-        self._older = list(_with_contexts(sys.exception()))
-        self._older += [
-            each for frame in stack if frame.f_code.co_name in _EXITS for each in _given_to(frame)
-        ]
+        self._older = _in_flight(stack)
         self._older_clean_ups = _clean_ups(stack) if self._older else set()
         self._was_in_cpp_handler = _is_in_cpp_handler()
         # Where each caller stood. Holding the frames would keep their variables alive.
@@ -100,7 +98,7 @@ class Watch:
 
     def _leaving_block(self) -> str | None:
         """Through an `__exit__` or a `finally` that this call is in."""
-        if error := self._passing_through():
+        if error := _passing_through(self._older):
             return f"it was closed while {describe(error[0])} was on its way out"
         if _is_in_cpp_handler() and not self._was_in_cpp_handler:
             return "the library that was writing it failed"
@@ -136,46 +134,68 @@ class Watch:
             return "its process ended with an exception, or with a status not known to be 0"
         return None
 
-    def _passing_through(self) -> list[BaseException]:
-        handled = list(_with_contexts(sys.exception()))
-        settled, unplaced = self._older.copy(), handled[:1]
-        for frame in frames.outwards(sys._getframe(1)):
-            code = frame.f_code
-            if code.co_name in _FINALIZERS:
-                return []
-            for handler in frames.handlers_at(code, frame.f_lasti).running if handled else ():
-                errors = unplaced or [each for each in handled if _went_to(each, frame, handler)][:1]
-                if errors and not handler.catches and not _is_among(errors[0], settled):
-                    return errors
-                settled, unplaced = settled + errors, []
-            if code.co_name in _EXITS:
-                if code in _EXIT_STACKS and _has_suppressed(frame):
-                    settled += handled[:1]
-                elif errors := [each for each in _given_to(frame) if not _is_among(each, settled)]:
-                    return errors
-        return [each for each in unplaced if not _is_among(each, settled)]  # Compiled code is handling it.
+
+def note_local_file(name: str) -> None:
+    """fsspec's caches write to a local file. All that shows of its opening is that they parse its name."""
+    for error in _in_flight(frames.outwards(sys._getframe(1))):
+        vars(error).setdefault(_OPENED_SINCE, set()).add(name)
 
 
-def leaving_local_file(local_names: object) -> str | None:
-    """Whether an upload is how a local file closes, as an exception ends its own `with` block."""
-    file = None
-    for frame in frames.outwards(sys._getframe(1)) if sys.exception() else ():
-        if file is None and frame.f_code.co_name == "close":
-            closing = frame.f_locals.get("self")
-            if isinstance(name := getattr(closing, "name", None), str) and local_names in (name, [name]):
-                file = closing
-        elif frame.f_code.co_name in _EXITS:
-            owner, errors = frame.f_locals.get("self"), _given_to(frame)
-            held = [
-                each
-                for part in getattr(owner, "__dict__", {}).values()
-                if type(part) is list
-                for each in part
-            ]
-            if file is not None and errors and any(each is file for each in (owner, *held)):
-                return f"its `with` block ended with {describe(errors[0])}"
-            break
-    return None
+def leaving_local_file(local_names: object, names: object) -> str | None:
+    """The reason to discard an upload that is how such a local file closes."""
+    stack = list(frames.outwards(sys._getframe(1)))
+    if not (isinstance(names, list) and any(_is_closing(frame, local_names) for frame in stack)):
+        return None
+    older = [each for each in _in_flight(stack) if vars(each).get(_OPENED_SINCE, set()).issuperset(names)]
+    errors = _passing_through(older)
+    return f"it was closed while {describe(errors[0])} was on its way out" if errors else None
+
+
+def _is_closing(frame: FrameType, local_names: object) -> bool:
+    if frame.f_code.co_name == "close":
+        return local_names == [getattr(frame.f_locals.get("self"), "name", None)]
+    return frame.f_code.co_name == "commit_many"  # That of `fsspec.open_files`.
+
+
+def _in_flight(stack: Iterable[FrameType]) -> list[BaseException]:
+    given = (each for frame in stack if frame.f_code.co_name in _EXITS for each in _given_to(frame))
+    return [*_with_contexts(sys.exception()), *given]
+
+
+def _passing_through(older: list[BaseException]) -> list[BaseException]:
+    """The exceptions, other than those, whose `finally` or `__exit__` this call is in."""
+    handled = list(_with_contexts(sys.exception()))
+    settled, unplaced = older, handled[:1]
+    for frame in frames.outwards(sys._getframe(1)):
+        code = frame.f_code
+        if code.co_name in _FINALIZERS:
+            return []
+        for handler in frames.handlers_at(code, frame.f_lasti).running if handled else ():
+            errors = unplaced or [each for each in handled if _went_to(each, frame, handler)][:1]
+            if errors and not handler.catches and not _is_among(errors[0], settled):
+                return errors
+            settled, unplaced = settled + errors, []
+        if code.co_name in _EXITS:
+            if code in _EXIT_STACKS and _has_suppressed(frame):
+                settled += handled[:1]
+            elif errors := [each for each in _given_to(frame) if not _is_among(each, settled)]:
+                return errors
+    return [each for each in unplaced if not _is_among(each, settled)]  # Compiled code is handling it.
+
+
+class _Exit:
+    """A call of `sys.exit`. It lives as long as the traceback of its exception."""
+
+    def __init__(self, run: "_Run", status: object, stack: Iterable[FrameType]) -> None:
+        self.status = status
+        self._run = run
+        self._offsets = [(frame, frame.f_lasti) for frame in stack]
+
+    def was_never_caught(self) -> bool:
+        return all(frame.f_lasti == offset or frames.has_reraised(frame) for frame, offset in self._offsets)
+
+    def __del__(self) -> None:
+        self._run.has_ended(self)
 
 
 class _Run:
@@ -195,18 +215,17 @@ class _Run:
             with contextlib.suppress(RuntimeError):
                 threading._register_atexit(self.has_ended)  # type: ignore[attr-defined]
         self._status = frames.UNKNOWN
-        self._exit: tuple[int, object] | None = None  # The frame's offset at the last `sys.exit`, and status.
-        self._exit_alive: weakref.ref[Any] | None = None
+        self._exits: weakref.WeakSet[_Exit] = weakref.WeakSet()
         self._last_offset: int | None = None  # Known once it has ended.
         self._has_reraised = False
 
-    def note_exit(self, status: object, token: object) -> None:
-        """The `token` goes with the exit's traceback. If the work has not ended by then, it was caught."""
-        if not self.has_ended() and self._frame:  # A spawned child exits once more, after its work.
-            self._exit = self._frame.f_lasti, status
-            self._exit_alive = weakref.ref(token, self._forget_exit)
+    def note_exit(self, status: object, stack: list[FrameType]) -> _Exit | None:
+        if self.has_ended() or self._frame not in stack:  # A spawned child exits once more, after its work.
+            return None
+        self._exits.add(call := _Exit(self, status, stack[: stack.index(self._frame) + 1]))
+        return call
 
-    def has_ended(self) -> bool:
+    def has_ended(self, *dying: _Exit) -> bool:
         """It then lets go of the frames, whose variables may have finalizers of their own."""
         if (main := self._main) and frames.has_ended(main):
             self._main, self._status = None, frames.result_of(main)
@@ -217,8 +236,8 @@ class _Run:
             self._has_reraised = frames.has_reraised(frame)
             if frames.has_returned(frame):
                 self._status = 0
-            elif self._exit and (self._has_reraised or self._exit[0] == frame.f_lasti):
-                self._status = self._exit[1]
+            elif exits := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
+                self._status = exits[0].status
             elif self._status is frames.UNKNOWN:
                 self._status = frames.status_of(frame)
             self._last_offset = frame.f_lasti
@@ -231,10 +250,6 @@ class _Run:
             return reported is not unless_of
         is_success = self._status is None or (isinstance(self._status, int) and self._status == 0)
         return not (is_success or isinstance(unless_of, SystemExit) or self._was_ended_by(unless_of))
-
-    def _forget_exit(self, _: object) -> None:
-        self.has_ended()  # If so, this takes the status first.
-        self._exit = None
 
     def _was_ended_by(self, error: BaseException | None) -> bool:
         entry = error.__traceback__ if error is not None else None
@@ -291,8 +306,10 @@ def _wrap_exit() -> None:
     @functools.wraps(original)
     def exit(status: str | int | None = None, /) -> NoReturn:
         if _program and threading.get_ident() == threading.main_thread().ident:
-            token: set[None] = set()  # The traceback keeps this frame's variables.
-            _program.note_exit(frames.UNKNOWN if _is_interrupted() else status, token)
+            known = frames.UNKNOWN if _is_interrupted() else status
+            _call = _program.note_exit(
+                known, list(frames.outwards(sys._getframe(1)))
+            )  # The traceback keeps it.
         original(status)
 
     sys.exit = exit
