@@ -70,6 +70,47 @@ def test_nothing_is_deleted_while_no_step_has_the_metric(connect, caplog, metric
     assert "No step has the metric 'los'" in caplog.text
 
 
+def test_the_best_step_is_the_one_that_retention_would_keep(connect):
+    manager = connect(keep_every=1, keep_best=1, best_metric="loss", best_mode="max")
+    assert manager.best_step() is None
+    for step, loss in LOSSES.items():
+        manager.save(step, step, None if loss is None else {"loss": loss, "same": 0, "none": math.nan})
+    assert (manager.best_step(), manager.best_step("loss"), manager.best_step(mode="MIN")) == (4, 4, 2)
+    assert [connect().best_step(name, "min") for name in ("same", "none", "other")] == [9, None, None]
+    with pytest.raises(ValueError, match="needs a mode"):
+        manager.best_step("same")
+    with pytest.raises(ValueError, match="needs a metric"):
+        connect().best_step()
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_deleting_a_step(manager, fs, root, is_damaged):
+    for step in (1, 2):
+        manager.save(step, state_of(step), wait=False)
+    if is_damaged:
+        fs.pipe(f"{folder(root, 1)}/manifest.json", b"{")
+    fs.pipe(notes := f"{folder(root, 1)}/notes.txt", b"")
+    manager.delete(1)
+    fs.rm(notes)
+    assert_tidy(fs, root, [2])
+    manager.delete(1, missing_ok=True)
+    with pytest.raises(FileNotFoundError, match="no checkpoint of step 1"):
+        manager.delete(1)
+
+
+def test_no_step_is_deleted_after_its_successor_has_failed(manager, requests):
+    def refuse(kind, name):
+        if kind == "put":
+            raise PermissionError
+
+    manager.save(1, 1)
+    requests.before = refuse
+    manager.save(2, 2, wait=False)
+    with pytest.raises(PermissionError):
+        manager.delete(1)
+    assert manager.steps() == [1]
+
+
 def test_it_follows_the_commit_and_removes_the_manifest_first(connect, requests, root):
     manager = connect(keep_last=1)
     manager.save(1, state_of(1))
@@ -253,6 +294,8 @@ def test_a_linked_step_is_read_and_never_changed(tmp_path):
     for step in (4, 5):
         with pytest.raises(OSError, match="Step 5 is a link"):
             manager.save(step, 0, rewind=True)
+    with pytest.raises(OSError, match="Step 5 is a link"):
+        manager.delete(5)
     manager.save(6, manager.restore())
     assert_same(CheckpointManager(tmp_path / "base").restore(), state_of(5))
 

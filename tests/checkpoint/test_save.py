@@ -33,6 +33,15 @@ def test_steps_are_in_numeric_order_and_keep_their_metrics(manager):
     assert_same(manager.metrics(9), {"loss": 0.5, "gone": math.inf, "n": 1.0})
 
 
+@pytest.mark.parametrize("wait", [False, True])
+def test_text_is_kept_beside_the_metrics(manager, connect, wait):
+    texts = {"git": "abc", "": "naïve\n\udcff"}
+    manager.save(1, 1, {"loss": 1}, wait, metadata=(given := dict(texts)))
+    given.clear()
+    manager.save(2, 2)
+    assert (connect().metadata(1), connect().metrics(1), connect().metadata()) == (texts, {"loss": 1}, {})
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 @pytest.mark.parametrize("keep_last", [None, 1])
 def test_of_racing_savers_one_wins_whole(connect, fs, root, requests, overwrite, keep_last):
@@ -290,6 +299,10 @@ def test_a_local_commit_is_synced_with_its_folders(tmp_path, monkeypatch, single
         *(({"step": step}, ValueError, "from 0 to") for step in (-1, 10**19)),
         ({"metrics": 0.5}, TypeError, "metrics is a dict"),
         *(({"metrics": {"a": bad}}, TypeError, "'a' is not") for bad in ("1", None, [1], np.ones(2))),
+        ({"metrics": {"git": "abc"}}, TypeError, "Pass text as metadata="),
+        ({"metadata": "abc"}, TypeError, "metadata is a dict"),
+        *(({"metadata": bad}, TypeError, "a str under a str") for bad in ({"a": 1}, {1: "a"}, {"a": b""})),
+        ({"metadata": {"a": "a" * 10**6}}, ValueError, "over 1,000,000 characters"),
         ({"overwrite": "maybe"}, ValueError, "overwrite"),
     ],
 )

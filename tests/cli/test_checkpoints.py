@@ -28,7 +28,8 @@ def shard_of(step):
 def test_list(cli, run):
     os.utime("run/step-00000010/manifest.json", (0, 0))
     listed, size = cli("checkpoint", "list", "run/", "--json").json, shard_of(10).stat().st_size
-    assert listed[0] == {"step": 10, "saved": "1970-01-01T00:00:00Z", "size": size, "metrics": {"loss": 0.9}}
+    first = {"step": 10, "saved": "1970-01-01T00:00:00Z", "size": size}
+    assert listed[0] == first | {"metrics": {"loss": 0.9}, "metadata": {}}
     assert [(each["step"], each["metrics"]["loss"]) for each in listed] == [*(LOSSES | {40: None}).items()]
     row = f"10 1970-01-01T00:00:00Z {size} B loss=0.9"
     assert [" ".join(line.split()) for line in cli("checkpoint", "list", "run").lines[:2]] == [
@@ -81,6 +82,12 @@ def test_show(cli, url):
     ]
     assert cli("checkpoint", "show", url).lines[0].startswith("Step 2,")
     assert "no checkpoint of step 3" in cli.fails(1, "checkpoint", "show", url, "--step", 3)
+
+
+def test_metadata_is_shown_as_text(cli, url):
+    CheckpointManager(url).save(1, 1, metadata=(texts := {"git": "abc", "\x1b[2J": "two\nlines"}))
+    assert cli("checkpoint", "show", url).lines[1:4] == ["git: abc", r"\x1b[2J: two\nlines", ""]
+    assert cli("checkpoint", "show", url, "--json").json["metadata"] == texts
 
 
 def test_a_tensor_that_ranks_saved_shows_whole(cli):

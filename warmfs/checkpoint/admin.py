@@ -20,6 +20,7 @@ class StepInfo(NamedTuple):
     mtime: float | None
     size: int
     metrics: dict[str, float]
+    metadata: dict[str, str]
     tensor_count: int
 
 
@@ -98,8 +99,8 @@ class Admin:
 
 
 def _info(step: Step) -> StepInfo:
-    size = sum(step.shard_sizes.values())
-    return StepInfo(step.number, step.entry.mtime, size, step.manifest.metrics, len(step.manifest.tensors))
+    size, found = sum(step.shard_sizes.values()), step.manifest
+    return StepInfo(step.number, step.entry.mtime, size, found.metrics, found.metadata, len(found.tensors))
 
 
 def _node(value: Any) -> Node:

@@ -1,5 +1,6 @@
 """`CheckpointManager`, the face of checkpoints. It checks arguments before anything is copied or sent."""
 
+import errno
 import functools
 import math
 import operator
@@ -15,9 +16,11 @@ from warmfs.checkpoint.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.run import LAST_STEP, Run, Step
 from warmfs.checkpoint.save import Saver, SaveRequest
 from warmfs.checkpoint.state import Template, parse_only
+from warmfs.errors import os_error
 from warmfs.options import parse_flag, parse_one, parse_seconds, refuse_near_misses
 from warmfs.runtime.loop import signal_safe
 
+_MAX_METADATA_CHARACTERS = 1_000_000
 # What other libraries call our settings.
 _OTHERS_NAMES = dict.fromkeys(["keep", "max_to_keep", "save_total_limit"], "keep_last") | {
     "keep_period": "keep_every",
@@ -99,6 +102,7 @@ class CheckpointManager:
         metrics: Mapping[str, Any] | None = None,
         wait: bool = True,
         *,
+        metadata: Mapping[str, str] | None = None,
         overwrite: bool = False,
         rewind: bool = False,
     ) -> None:
@@ -137,6 +141,8 @@ class CheckpointManager:
                 the previous save, copies the arrays and returns. The memory of that copy is kept until
                 `close`, and each array also costs some tens of microseconds. `restore` and a normal exit wait
                 for the background save, but `steps` does not.
+            metadata: Texts by name, such as a git hash, of up to a million characters in all. `metadata`
+                returns them, and `warmfs checkpoint show` prints them.
             overwrite: Replace the step atomically if it exists.
             rewind: Save or replace the step, and then drop all later steps. With retention on, they are
                 deleted, whatever would have kept them. With it off, their manifests are renamed to
@@ -147,7 +153,7 @@ class CheckpointManager:
             FileExistsError: The step exists, or another saver commits it first.
             ValueError: The step is below the latest, and `rewind` is not set.
         """
-        request = _parse_request(step, metrics, overwrite, rewind)
+        request = _parse_request(step, metrics, metadata, overwrite, rewind)
         self._saves.save(request, state, wait=_flag("wait", wait))
 
     @signal_safe
@@ -240,6 +246,11 @@ class CheckpointManager:
         return self._run.with_step(_parse_optional_step(step), lambda found: found.manifest.metrics)
 
     @signal_safe
+    def metadata(self, step: int | None = None) -> dict[str, str]:
+        """Return the `metadata` that was saved with a step, by default the latest."""
+        return self._run.with_step(_parse_optional_step(step), lambda found: found.manifest.metadata)
+
+    @signal_safe
     def steps(self) -> list[int]:
         """Return the committed steps, oldest first."""
         return self._run.steps()
@@ -248,6 +259,35 @@ class CheckpointManager:
     def latest_step(self) -> int | None:
         """Return the newest committed step, or None if there is none."""
         return self._run.latest_step()
+
+    @signal_safe
+    def best_step(self, metric: str | None = None, mode: str | None = None) -> int | None:
+        """Return the committed step with the best value of a metric, or None if no step has that metric.
+
+        Steps rank as they do for `keep_best`: NaN is no value, the newer of equally good steps is the better,
+        and a step that lacks a shard or a readable manifest does not count.
+
+        Args:
+            metric: The default is the manager's `best_metric`.
+            mode: `"min"` or `"max"`. For the manager's `best_metric`, the default is its `best_mode`.
+        """
+        retention = self._saver.retention
+        return retention.best_step(retention.policy.for_best(metric, mode))
+
+    @signal_safe
+    def delete(self, step: int, *, missing_ok: bool = False) -> None:
+        """Delete a step, even a damaged one. Other programs' files in its folder stay.
+
+        It first waits as `wait` does, and deletes nothing if the background save has failed, so that an old
+        step never goes before its successor is stored. The step disappears at once, and its shards follow.
+
+        Raises:
+            FileNotFoundError: There is no such step, and `missing_ok` is not set.
+        """
+        number, may_be_missing = _parse_step(step), _flag("missing_ok", missing_ok)
+        self._saves.wait()
+        if not self._saver.retention.remove(number) and not may_be_missing:
+            raise os_error(errno.ENOENT, self._run.url, f"There is no checkpoint of step {number}")
 
     def new_steps(
         self, after: int | None = None, *, timeout: float | None = None, poll_seconds: float = 5
@@ -269,6 +309,7 @@ class CheckpointManager:
         step: int,
         metrics: Mapping[str, Any] | None = None,
         *,
+        metadata: Mapping[str, str] | None = None,
         overwrite: bool = False,
         rewind: bool = False,
     ) -> Any:
@@ -282,7 +323,7 @@ class CheckpointManager:
         from warmfs.checkpoint.dcp import Writer
 
         self._saves.join()
-        return Writer(self._saver, _parse_request(step, metrics, overwrite, rewind))
+        return Writer(self._saver, _parse_request(step, metrics, metadata, overwrite, rewind))
 
     @signal_safe
     def dcp_reader(self, step: int | None = None) -> Any:
@@ -332,9 +373,10 @@ def _flag(name: str, value: object) -> bool:
     return bool(parse_one(name, parse_flag, value))
 
 
-def _parse_request(step: Any, metrics: Any, overwrite: object, rewind: object) -> SaveRequest:
+def _parse_request(step: Any, metrics: Any, metadata: Any, overwrite: object, rewind: object) -> SaveRequest:
     number, parsed = _parse_step(step), _parse_metrics({} if metrics is None else metrics)
-    return SaveRequest(number, parsed, _flag("overwrite", overwrite), _flag("rewind", rewind))
+    texts = _parse_metadata({} if metadata is None else metadata)
+    return SaveRequest(number, parsed, _flag("overwrite", overwrite), _flag("rewind", rewind), texts)
 
 
 def _parse_step(value: Any) -> int:
@@ -363,5 +405,18 @@ def _parse_metrics(metrics: Any) -> dict[str, float]:
                 raise TypeError
             parsed[name] = float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError, OverflowError):
-            raise TypeError(f"A metric is one number under a str; {brief(name)} is not") from None
+            advice = ". Pass text as metadata={'git': 'abc'}" if isinstance(value, str | bytes) else ""
+            raise TypeError(f"A metric is one number under a str; {brief(name)} is not{advice}") from None
     return parsed
+
+
+def _parse_metadata(metadata: Any) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise TypeError(f"metadata is a dict such as {{'git': 'abc'}}, not {type(metadata).__name__}")
+    for name, text in metadata.items():
+        if not (isinstance(name, str) and isinstance(text, str)):
+            advice = "Pass numbers as metrics, and keep anything else in the state"
+            raise TypeError(f"An item of metadata is a str under a str; {brief(name)} is not. {advice}")
+    if sum(len(name) + len(text) for name, text in metadata.items()) > _MAX_METADATA_CHARACTERS:
+        raise ValueError(f"metadata has over {_MAX_METADATA_CHARACTERS:,} characters; keep it in the state")
+    return dict(metadata)

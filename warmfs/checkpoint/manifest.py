@@ -99,6 +99,7 @@ class Manifest(NamedTuple):
     state: Any
     dcp: dict[str, Any] | None
     supersedes: frozenset[str]  # The attempts of the steps that a rewind drops.
+    metadata: dict[str, str]
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -158,9 +159,11 @@ def parse_manifest(data: bytes) -> Manifest:
     dcp = expect(parse(record["dcp"]), dict, "'dcp'") if "dcp" in record else None
     listed = expect(record.get("supersedes", []), list, "'supersedes'")
     supersedes = frozenset(expect(each, str, "an attempt") for each in listed)
+    texts = expect(record.get("metadata", {}), dict, "'metadata'")
+    metadata = {name: field(texts, name, str) for name in texts}
     if not (is_intact and data.startswith(_OPENING)):  # Last, since any other fault has a better message.
         raise Malformed("it does not match its own checksum")
-    return Manifest(attempt, step, metrics, block_size, shards, tensors, state, dcp, supersedes)
+    return Manifest(attempt, step, metrics, block_size, shards, tensors, state, dcp, supersedes, metadata)
 
 
 def _shard_record(shard: Shard) -> dict[str, Any]:

@@ -6,10 +6,13 @@ would create the manifest is named in a notice, which its saver looks for after 
 replace the manifest finds another version there.
 """
 
+import contextlib
+import errno
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from warmfs.checkpoint.errors import UNREADABLE, DamagedCheckpointError
 from warmfs.checkpoint.run import (
     MANIFEST,
     TEMP_TAG,
@@ -21,7 +24,7 @@ from warmfs.checkpoint.run import (
     would_replace,
 )
 from warmfs.client import Entry, IfVersion, PendingUpload, is_changed
-from warmfs.errors import logger
+from warmfs.errors import logger, object_changed, os_error
 from warmfs.options import one_of, parse_all, parse_count, parse_text
 from warmfs.runtime import loop
 from warmfs.urls import prefix_of
@@ -51,6 +54,17 @@ class RetentionPolicy(NamedTuple):
         if policy.keep_best and not policy.best_mode:  # A wrong guess would delete the best for good.
             raise ValueError("keep_best needs best_mode: 'min', as for a loss, or 'max', as for an accuracy")
         return policy
+
+    def for_best(self, metric: str | None, mode: str | None) -> "RetentionPolicy":
+        """The policy that keeps only the best step. Our own mode says nothing about another metric."""
+        asked = RetentionPolicy(
+            keep_best=1, **parse_all({"best_metric": metric, "best_mode": mode}, _PARSERS)
+        )
+        if not (metric := asked.best_metric or self.best_metric):
+            raise ValueError("best_step needs a metric, as in best_step('loss', 'min')")
+        if not (mode := asked.best_mode or (self.best_mode if metric == self.best_metric else "")):
+            raise ValueError("best_step needs a mode: 'min', as for a loss, or 'max', as for an accuracy")
+        return asked._replace(best_metric=metric, best_mode=mode)
 
     @property
     def is_on(self) -> bool:
@@ -194,6 +208,39 @@ class Retention:
         for steps in (summaries, sound, lasting):
             kept |= policy.kept({step: each.metrics for step, each in steps.items()})
         return {step: each for step, each in summaries.items() if step not in kept}
+
+    def remove(self, step: int) -> bool:
+        """Remove a step whatever the policy says. False if there is no such step."""
+        run = self._run
+        root, listing = run.client.workers.both(run.list_root, lambda: run.list_step(step))
+        if not (entry := listing.files.get(MANIFEST)):
+            return False
+        if entry.is_link or step in root.links:
+            cause = f"Step {step} is a link, so this would change another run; remove the link instead"
+            raise os_error(errno.EINVAL, run.client.url(run.folder(step)), cause)
+        try:
+            if not (found := run.read(step)):
+                return False
+            is_removed = run.remove_step(step, found.entry, found.shard_sizes)
+        except DamagedCheckpointError:  # Nothing says which shards are its own.
+            if is_removed := run.remove_step(step, entry, []):
+                self._clear_attempts(step, _Folder(listing), None, even_live=True)
+        if not is_removed:
+            raise object_changed(run.url, f"Step {step} was saved anew meanwhile, and so was not deleted")
+        run.remove_if_empty(step)
+        return True
+
+    def best_step(self, policy: RetentionPolicy) -> int | None:
+        run = self._run
+
+        def metrics_of(step: int) -> Metrics:
+            with contextlib.suppress(*UNREADABLE, FileNotFoundError):
+                return run.with_step(step, lambda found: found.manifest.metrics)
+            return {}
+
+        steps = run.steps()
+        found = dict(zip(steps, run.client.workers.map(metrics_of, steps), strict=True))
+        return next(iter(policy.ranked(found)), None)
 
     def _scan(self, saved: int, root: RootListing) -> dict[int, _Folder]:
         """A link, or a step whose manifest cannot be read, is left out."""

@@ -63,6 +63,7 @@ class SaveRequest(NamedTuple):
     metrics: Mapping[str, float]
     overwrite: bool
     rewind: bool
+    metadata: Mapping[str, str]
     concurrent_steps: Collection[int] = ()  # These are saved meanwhile, since a signal handler cannot wait.
 
 
@@ -187,6 +188,8 @@ class Attempt:
         if not listing.has_all(sizes) or not all(would_replace(each, self._old_version) for each in attempts):
             raise self._cleared_error()
         shards = [shard._replace(version=listing.files[shard.name].version) for shard in shards]
+        if self._request.metadata:
+            trees = {"metadata": self._request.metadata, **trees}
         if self._superseded:
             trees = {**trees, "supersedes": list(self._superseded.values())}
         self._put_manifest(build_manifest(self.name, step, self._request.metrics, shards, trees))

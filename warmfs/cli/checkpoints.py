@@ -39,7 +39,8 @@ def show_step(url: str, *, step: int | None, as_json: bool) -> None:
         show_json(_as_json(info) | {"tensors": list(_tensors(state, []))})
         return
     number, saved, size, metrics = _step_row(info)
-    show([", ".join(filter(None, [f"Step {number}", f"saved {saved}", size, metrics])), ""])
+    show([", ".join(filter(None, [f"Step {number}", f"saved {saved}", size, metrics]))])
+    show([*(f"{name}: {text}" for name, text in info.metadata.items()), ""])
     nodes = state.children if state.children and not _is_folded(state) else [("state", state)]
     show_table((row for key, node in nodes for row in _state_rows(key, node, 0)), right=[3])
 
@@ -89,7 +90,8 @@ def _open(url: str) -> Admin:
 
 def _as_json(step: StepInfo) -> dict[str, Any]:
     metrics = {name: finite(value) for name, value in step.metrics.items()}
-    return {"step": step.number, "saved": time_text(step.mtime), "size": step.size, "metrics": metrics}
+    summary = {"step": step.number, "saved": time_text(step.mtime), "size": step.size}
+    return summary | {"metrics": metrics, "metadata": step.metadata}
 
 
 def _step_row(step: StepInfo) -> Row:
