@@ -1,6 +1,7 @@
 """Transfers of many files.
 
 plan      where each source goes, as a list of steps, and progress through that list
+commits   their order: a folder's manifest or index goes last
 copy      taking the steps: copies and moves between stores, downloads and uploads
 prefetch  bringing files into the cache, and `local_path`
 """

@@ -14,12 +14,14 @@ from typing import IO, Any, NamedTuple
 
 from warmfs.client.namespace.directories import delete, is_only_a_marker, mark_directory
 from warmfs.client.namespace.glob import Place
+from warmfs.client.namespace.tree import Tree
 from warmfs.client.read.lookup import Lookup, look_up
 from warmfs.client.read.ranges import Policy, read_bytes, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import Checker
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
+from warmfs.client.transfer.commits import CommitOrder, is_commit_file
 from warmfs.client.transfer.plan import Planner, Progress, Step
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
@@ -41,6 +43,7 @@ from warmfs.stores.base import (
     SupportsRename,
     WriteSpec,
     is_changed,
+    is_private,
 )
 from warmfs.stores.blocking import unblocked
 from warmfs.stores.local import LocalStore, LocalUpload, reserve_room
@@ -61,27 +64,30 @@ class Copier(NamedTuple):
 
     async def copy(self, steps: Sequence[Step], progress: Progress, *, ignore_missing: bool = False) -> None:
         async def copy_one(step: Step, branch: Progress) -> None:
-            try:
-                if not step.source.is_directory:
-                    await self._copy_one(step, branch)
-            except FileNotFoundError as error:
-                if not ignore_missing or error.filename != self.source.store.url(step.source.name):
-                    raise
+            if not step.source.is_directory:
+                await self._copy_one(step, order.pinned_version(step.source), branch)
 
         steps = await self._real_steps(steps)
+        order = CommitOrder(self.source.tree, self.target.tree, steps, ignore_missing, self.condition is None)
         await _make_directories(self.target, steps)
-        await progress.run(self.target, steps, copy_one)
+        await order.run(copy_one, progress, self.target.options.concurrency)
 
     async def move(self, steps: Sequence[Step], progress: Progress) -> None:
         """Copy everything, then delete the versions that were copied, and nothing else."""
+
+        async def move_one(step: Step, branch: Progress) -> Entry | None:
+            return await self._move_one(step, order.pinned_version(step.source), branch)
+
         store = self.source.store
         steps = await self._real_steps(steps)
         for source, target in steps:
             store.naming.check_removable(source.name)
             if self._is_one_store and source.is_directory and target.startswith(prefix_of(source.name)):
                 raise os_error(errno.EINVAL, store.url(source.name), "Cannot move a directory into itself")
+        steps = await self._rename_committed_folders(steps)
+        order = CommitOrder(self.source.tree, self.target.tree, steps, False, self.condition is None)
         await _make_directories(self.target, [step for step in steps if not step.source.is_link])
-        copied = [entry for entry in await progress.run(self.target, steps, self._move_one) if entry]
+        copied = list(filter(None, await order.run(move_one, progress, self.target.options.concurrency)))
         files = [entry for entry in copied if not entry.is_directory]
         # Not every store honours a condition on a delete, so look again just before.
         current = zip(files, await self.source.fresh_tree.info_many([f.name for f in files]), strict=True)
@@ -91,7 +97,8 @@ class Copier(NamedTuple):
         moved = [
             each for each in copied if each.name not in replaced and not store.naming.is_bucket(each.name)
         ]
-        await delete(self.source, moved)
+        await delete(self.source, list(filter(is_commit_file, moved)))
+        await delete(self.source, [entry for entry in moved if not is_commit_file(entry)])
         if replaced:
             cause = (
                 "The object was replaced while being moved; the old version was moved, and the new one stays"
@@ -171,14 +178,37 @@ class Copier(NamedTuple):
         spellings = {unicodedata.normalize("NFC", re.sub("/+", "/", name)) for name in (source.name, target)}
         return len(spellings) == 1 and not source.is_directory and await _has_version(self.source, step)
 
-    async def _move_one(self, step: Step, progress: Progress) -> Entry | None:
-        """Returns what is left to delete."""
+    async def _rename_committed_folders(self, steps: list[Step]) -> list[Step]:
+        """On a local disk, a step or a model moves at once, where it can. Returns the steps that are left."""
+        store, tree = self.source.store, self.source.fresh_tree
+        if not (self._is_one_store and store.endpoint == LOCAL_FILES.endpoint):
+            return steps
+        assert isinstance(store, SupportsRename)
+        order, targets = CommitOrder(tree, tree, steps), {source.name: target for source, target in steps}
+        for folder, target in steps:
+            is_there = folder.name in targets and order.has_commit_file(folder.name)
+            if not (is_there and folder.is_real_directory) or await blocking(os.path.lexists, target):
+                continue
+            inside = {each.name for each in await tree.find(prefix_of(folder.name), None)} | {folder.name}
+            if all(targets.get(name) == target + name.removeprefix(folder.name) for name in inside):
+                above = [Step(each, to) for each, to in steps if target.startswith(prefix_of(to))]
+                await _make_directories(self.target, above)
+                if await store.rename(folder, WriteSpec(target)):
+                    self.source.tree.forget_under("/")
+                    self.target.tree.forget_under("/")
+                    for name in inside:
+                        del targets[name]
+        return [step for step in steps if step.source.name in targets]
+
+    async def _move_one(self, step: Step, pinned: str | None, progress: Progress) -> Entry | None:
+        """Returns what is left to delete. Renaming a pinned file would leave its folder whole nowhere."""
         source, target = step
         if source.is_real_directory:
             return source
         store, spec = self.source.store, WriteSpec(target, self.condition)
         if (
             self.source is self.target
+            and (pinned is None or source.is_link)
             and isinstance(store, SupportsRename)
             and await store.rename(source, spec)
         ):
@@ -192,20 +222,22 @@ class Copier(NamedTuple):
         if is_alike and not self._is_one_store and await _has_version(self.target, step):
             cause = "The target has this object's name and version, so it may be this object, which stays"
             raise os_error(errno.EINVAL, store.url(source.name), cause)
-        return await self._copy_one(step, progress)
+        return await self._copy_one(step, pinned, progress)
 
-    async def _copy_one(self, step: Step, progress: Progress) -> Entry:
-        """Copy that version of the source or, if it has been replaced, the current one. Returns which."""
+    async def _copy_one(self, step: Step, pinned: str | None, progress: Progress) -> Entry:
+        """Copy that version of the source or, unless it is pinned, the current one. Returns which."""
         source, target = step.source, self.target
         spec = WriteSpec(step.target, self.condition, mode=source.mode)
 
         async def copy_current() -> Entry:
-            return await copy_version(target, await target.store.stat(source.name), spec)
+            current = await target.store.stat(source.name)
+            _check_pinned(target.store, pinned, current)
+            return await copy_version(target, current, spec)
 
         try:
             if self.source is not target or source.is_streamed:  # One side's credentials may not do.
                 self.source.tree.forget(source.name)
-                return await retry_read(lambda: self._stream(source.name, spec, progress))
+                return await retry_read(lambda: self._stream(source.name, pinned, spec, progress))
             try:
                 return await copy_version(target, source, spec)
             except ObjectChangedError:
@@ -214,11 +246,12 @@ class Copier(NamedTuple):
             logger.warning("Nothing was copied to %r: %s", target.store.url(spec.name), describe(error))
             raise
 
-    async def _stream(self, name: str, spec: WriteSpec, progress: Progress) -> Entry:
+    async def _stream(self, name: str, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
         """Copy through this process. Returns the version that was read."""
         first = slice(0, self.target.first_part_size)
         with await look_up(self.source, name, first) as found:
             source, checker = found.source, None
+            _check_pinned(self.source.store, pinned, source.entry)
             if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
                 checker = Checker(source, reads_all=True, in_parts=True)
             (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
@@ -271,10 +304,12 @@ async def download(session: Session, steps: Sequence[Step], progress: Progress) 
         if step.source.is_directory:
             await blocking(lambda: os.makedirs(step.target, exist_ok=True))
         else:
-            await retry_read(lambda: _download(session, step.source.name, step.target, branch))
+            pinned = order.pinned_version(step.source)
+            await retry_read(lambda: _download(session, step.source.name, step.target, branch, pinned))
 
+    order = CommitOrder(session.tree, Tree(LOCAL_FILES, session.options), steps)
     await _make_private_directories(LOCAL_FILES, steps)
-    await progress.run(session, steps, download_one)
+    await order.run(download_one, progress, session.options.concurrency)
 
 
 async def download_file(session: Session, name: str, path: str, progress: Progress) -> None:
@@ -309,10 +344,13 @@ async def upload(
 
     async def upload_one(step: Step, branch: Progress) -> None:
         if not step.source.is_directory:
-            await _upload(session, step.source.name, spec._replace(name=step.target), transaction, branch)
+            own, pinned = spec._replace(name=step.target), order.pinned_version(step.source)
+            await _upload(session, step.source.name, own, transaction, branch, pinned)
 
+    at_once = transaction is None and spec.condition is None
+    order = CommitOrder(Tree(LOCAL_FILES, session.options), session.tree, steps, replaces_at_once=at_once)
     await _make_directories(session, steps)
-    await progress.run(session, steps, upload_one)
+    await order.run(upload_one, progress, session.options.concurrency)
 
 
 async def upload_file(
@@ -338,6 +376,11 @@ def is_upload_abandoned(paths: Any, targets: Any) -> bool:
 
 def slash_after_file(url: str) -> OSError:
     return os_error(errno.EISDIR, url, "A file's name cannot end in a slash")
+
+
+def _check_pinned(store: Store, pinned: str | None, found: Entry) -> None:
+    if is_changed(pinned, found) and not is_private(found.version):
+        raise object_changed(store.url(found.name))
 
 
 async def _has_version(session: Session, step: Step) -> bool:
@@ -403,8 +446,11 @@ async def _send_in_order(source: Stream, parts: MultipartUploader, progress: Pro
             await parts.send_buffer(buffer, buffer[:filled])
 
 
-async def _download(session: Session, name: str, path: str, progress: Progress) -> None:
+async def _download(
+    session: Session, name: str, path: str, progress: Progress, pinned: str | None = None
+) -> None:
     with await look_up(session, name, slice(0, REQUEST_BYTES)) as found:
+        _check_pinned(session.store, pinned, found.source.entry)
         progress.start(found.source.entry.known_size)
         file = LocalUpload(WriteSpec(path, mode=found.source.entry.mode), durable=False)
         try:
@@ -439,9 +485,16 @@ async def _write_out(found: Lookup, descriptor: int, progress: Progress) -> None
 
 
 async def _upload(
-    session: Session, path: str, spec: WriteSpec, transaction: Transaction | None, progress: Progress
+    session: Session,
+    path: str,
+    spec: WriteSpec,
+    transaction: Transaction | None,
+    progress: Progress,
+    pinned: str | None = None,
 ) -> None:
     with open(path, "rb", buffering=0) as file:
+        if pinned is not None:
+            _check_pinned(LOCAL_FILES, pinned, await LOCAL_FILES.stat(path))
         status = os.fstat(file.fileno())
         progress.start(status.st_size)
         async with ObjectUpload(session, spec._replace(mode=status.st_mode), status.st_size) as target:

@@ -208,21 +208,21 @@ class Progress:
     async def run(
         self, session: Session, steps: Sequence[Step], work: "Callable[[Step, Progress], Awaitable[R]]"
     ) -> list[R]:
-        """Take the steps in parallel, and count them. Each gets a branch to count its bytes on."""
-
-        async def run_one(step: Step) -> R:
-            with self._lock:
-                branch = self._callback.branched(step.source.name, step.target)
-            try:
-                result = await work(step, Progress(branch, self._lock))
-            finally:
-                with self._lock:
-                    branch.close()
-            self.advance(1)
-            return result
-
+        """Take the steps in parallel."""
         self.start(len(steps))
-        return await session.each(run_one, steps)
+        return await session.each(lambda step: self.take(step, work), steps)
+
+    async def take(self, step: Step, work: "Callable[[Step, Progress], Awaitable[R]]") -> R:
+        """Take one step, and count it. It gets a branch to count its bytes on."""
+        with self._lock:
+            branch = self._callback.branched(step.source.name, step.target)
+        try:
+            result = await work(step, Progress(branch, self._lock))
+        finally:
+            with self._lock:
+                branch.close()
+        self.advance(1)
+        return result
 
 
 def _without_placeholders(steps: list[Step]) -> list[Step]:
