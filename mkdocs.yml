@@ -14,6 +14,7 @@ nav:
       - guides/checkpoints.md
       - guides/serving.md
       - guides/offline.md
+      - guides/monitoring.md
       - guides/migrating.md
       - guides/libraries.md
   - Help:
@@ -36,6 +37,7 @@ nav:
       - api/gfile.md
       - api/paths.md
       - api/cache.md
+      - api/metrics.md
   - The project:
       - architecture.md
       - adding-a-store.md

@@ -65,7 +65,7 @@ class SqliteStore:
 
     @contextlib.contextmanager
     def _transaction(self):  # A fork has to wait, since an open connection cannot survive one.
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         with forks.postponed, contextlib.closing(sqlite3.connect(self.endpoint, timeout=60)) as db, db:
             db.execute("BEGIN IMMEDIATE")
             db.execute("CREATE TABLE IF NOT EXISTS objects (name TEXT PRIMARY KEY, version, mtime, data)")

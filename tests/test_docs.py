@@ -11,7 +11,7 @@ import pytest
 
 import warmfs
 from integration.peers.differences import DIFFERENCES
-from warmfs import api, cache, checkpoint, gfile, paths
+from warmfs import api, cache, checkpoint, gfile, metrics, paths
 from warmfs.checkpoint import CheckpointManager
 from warmfs.options import OPTION_PARSERS
 from warmfs.runtime.stats import Snapshot
@@ -24,7 +24,7 @@ def page(name):
 
 
 def public_objects():
-    for module in (warmfs, cache, checkpoint, gfile, paths):
+    for module in (warmfs, cache, checkpoint, gfile, metrics, paths):
         for name in module.__all__:
             yield module.__name__, name, getattr(module, name)
 

@@ -178,3 +178,16 @@ def test_switching_over(example, bucket):
 def test_asyncio(example, bucket):
     example("asyncio")
     assert bucket.get("notes.txt") == b"hello" * 3
+
+
+def test_watching_a_job(example, capsys, caplog):
+    with caplog.at_level("INFO", "warmfs"):  # It puts the level back.
+        example("Statistics")
+    assert re.search(r"uploaded\n.* 5 B", capsys.readouterr().out)
+
+
+def test_exporting_metrics(example, monkeypatch):
+    monkeypatch.setattr("warmfs.metrics._exporters", exporters := {})
+    monkeypatch.setattr("warmfs.runtime.stats.last_totals_go_to", [])
+    example("OpenTelemetry")
+    assert len(exporters) == 1

@@ -1,6 +1,7 @@
 """Trouble that lasts: outages, throttling, trickles, and hosts that were never right."""
 
 import errno
+import re
 import socket
 import socketserver
 import ssl
@@ -39,6 +40,20 @@ def test_a_minutes_outage_in_the_middle_of_an_upload(proxy, connect, clock, dire
     proxy.spoil(faults.unanswered("reset"), when=lambda _: clock.now_seconds() < 60)
     connect(max_concurrency=1).pipe(f"{root}/a", large)
     assert (direct.cat(f"{root}/a"), clock.now_seconds() >= 60) == (large, True)
+
+
+@each_cloud
+@pytest.mark.parametrize(("seconds", "warnings"), [(2, [0]), (75, [2, 3])])
+def test_a_long_outage_is_logged_now_and_then(proxy, connect, clock, direct, root, caplog, seconds, warnings):
+    direct.pipe(f"{root}/a", DATA)
+    (fs := connect()).info(f"{root}/a")
+    proxy.spoil(faults.hang_up, when=lambda _: clock.now_seconds() < seconds)
+    with caplog.at_level("DEBUG", "warmfs"):
+        assert fs.cat(f"{root}/a") == DATA
+    logged = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert len(logged) in warnings
+    assert all(f"{root}/a" in each and "Still waiting" in each for each in logged)
+    assert re.search(r"GET \S+a\S* bytes=0-\d*: 20[06] after \d+ ms", caplog.text)
 
 
 @each_cloud

@@ -48,8 +48,8 @@ def test_what_is_frozen_is_copied_by_the_store(connect, state):
     connect().save(1, state(1))
     restarted = connect(keep_last=1, skip_instance_cache=True)
     restarted.save(2, state(2))
-    assert restarted._run.client.stats.bytes_uploaded < 10_000
-    read_back = restarted._run.client.stats.bytes_fetched - state(2)["frozen"].nbytes
+    assert restarted._run.client.stats.counts.bytes_uploaded < 10_000
+    read_back = restarted._run.client.stats.counts.bytes_fetched - state(2)["frozen"].nbytes
     assert 0 < read_back < 10_000
     assert_same(connect().restore(), state(2))
 

@@ -1,7 +1,10 @@
 import json
+import os
+import signal
 
 import pytest
 
+from tests.helpers import start_fork
 from warmfs.options import size_text
 from warmfs.runtime.stats import Snapshot, Stats
 
@@ -40,3 +43,39 @@ def test_the_table_shows_every_figure():
 )
 def test_sizes(size, text):
     assert size_text(size) == text
+
+
+def test_forked_workers_and_theirs_are_counted_even_if_killed(make_fs, root):
+    (fs := make_fs()).pipe(f"{root}/a", b"abc")
+    other = make_fs()
+
+    def read():
+        for _ in range(100):
+            fs.cat(f"{root}/a")
+
+    def rank():
+        before = fs.stats().bytes_served
+        for wait in [start_fork(read) for _ in range(2)]:
+            wait()
+        assert fs.stats().bytes_served == before + 600
+
+    def die():
+        read()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    for epoch in (1, 2):
+        for wait in [start_fork(work) for work in (read, rank, rank)]:
+            wait()
+        with pytest.raises(AssertionError, match="the child failed"):
+            start_fork(die)()
+        assert fs.stats().bytes_served == epoch * 1800
+    assert other.stats().requests == 0
+
+
+def test_workers_that_have_ended_leave_room_for_more(make_fs, root):
+    (fs := make_fs()).pipe(f"{root}/a", b"abc")
+    start_fork(int)()
+    rows = len(fs.client.stats._table.rows_of_descendants())
+    for _ in range(5):
+        start_fork(lambda: fs.cat(f"{root}/a"))()
+    assert (len(fs.client.stats._table.rows_of_descendants()), fs.stats().bytes_served) == (rows, 15)

@@ -438,7 +438,9 @@ class Model:
         assert stored == {name: data for name, data in expected.items() if data is not None}, "a wrong write"
         for name, fs in self.clients.items():  # `stats()` would work out much else.
             assert fs.client._session.pool.size <= CACHE_BYTES * (name != "bare"), "too much in RAM"
-        written = sum(self.clients[name].client._session.stats.bytes_fetched for name in ("disk", "trusting"))
+        written = sum(
+            self.clients[name].client._session.stats.counts.bytes_fetched for name in ("disk", "trusting")
+        )
         if written > self.bytes_written_to_disk:
             self.bytes_written_to_disk = written
             assert usage(self.folder) <= DISK_BYTES, "too much on disk"

@@ -194,10 +194,10 @@ class SaveQueue:
         """False if the background save has stalled. It may need what the interrupted call holds."""
         stats = self._saver.run.client.stats
         for _ in range(_MAX_STALL_CHECKS):  # Other threads' requests count too.
-            requests = stats.requests
+            requests = stats.counts.requests
             if self._background.join(_STALL_SECONDS):
                 return True
-            if stats.requests == requests:
+            if stats.counts.requests == requests:
                 break
         return False
 

@@ -63,7 +63,7 @@ class Client:
         self.driver = driver
         self.name_of = driver.name_of
         self.options = Options.parse(driver.given)
-        self.stats = Stats()
+        self.stats = Stats(driver.protocol[0].removeprefix("warm") or "warm")
         self._find_shared = find_shared
         self._usual = Session(driver.make_store(self.options, self.stats), self.options, self.stats)
         self._handler_sessions: dict[int, Session] = {}

@@ -12,5 +12,6 @@ interpreter     guards against what Python 3.14 and its free-threaded build do d
 buffers         memory for bytes in transit
 hashing         CRCs and MD5
 stats           the counters behind `stats()`
+shared_rows     memory in which forked workers report to their parent
 native_threads  waiting at exit for the threads of C++ libraries such as pyarrow
 """

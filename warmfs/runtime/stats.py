@@ -1,18 +1,34 @@
-"""What a filesystem has done: `Stats` holds the running counts, and `fs.stats()` returns a `Snapshot`."""
+"""What a filesystem has done: `Stats` holds the running counts, and `fs.stats()` returns a `Snapshot`.
 
+A forked worker counts straight into memory that it shares with its parent, so a kill loses nothing.
+"""
+
+import contextlib
+import ctypes
 import dataclasses
-from collections import deque
+import math
+import os
+import weakref
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmfs.options import size_text
+from warmfs.runtime import forks
+from warmfs.runtime.shared_rows import Table
+
+Totals = Counter[str | int]  # The counts by name, and the replies by bucket.
 
 _RECENT_REQUESTS = 1000
+# Replies are counted by their latency, from 0.1 ms to two minutes: first the writes, and then the reads.
+_SHORTEST_SECONDS, _BUCKETS_PER_DOUBLING, _BUCKETS = 2.0**-13, 4, 80
+
+last_totals_go_to: list[Callable[["Stats"], None]] = []  # Called as a filesystem's counts are collected.
+_shared: "weakref.WeakSet[Stats]" = weakref.WeakSet()
 
 
 @dataclass(slots=True, kw_only=True)
 class _Counts:
-    transport: str | None = None  # "native" or "requests", if the store is reached over HTTP.
     requests: int = 0
     retries: int = 0
     hedges: int = 0
@@ -45,10 +61,13 @@ class Snapshot(_Counts):
     | `disk_bytes` | What the disk cache holds for all processes |
     | `disk_evictions` | Files that this process has evicted from the disk cache |
 
-    The latencies cover the last 1,000 HTTP reads, stats and listings. The first use of a fetched block counts
-    as a miss, even if it was read ahead.
+    The counts include processes that were forked after the filesystem was made, such as a `DataLoader`'s
+    workers, but not spawned ones. The latencies, the evictions and `ram_bytes` are this process's own. The
+    latencies cover its last 1,000 HTTP reads, stats and listings. The first use of a fetched block counts as
+    a miss, even if it was read ahead.
     """
 
+    transport: str | None = None
     ram_evictions: int = 0
     ram_bytes: int = 0
     disk_evictions: int = 0
@@ -102,14 +121,102 @@ class Latencies:
         return [ordered[(len(ordered) * rank - 1) // 100] for rank in ranks]
 
 
-@dataclass(slots=True, kw_only=True)
-class Stats(_Counts):
-    """The running counts."""
+_NAMES = [each.name for each in dataclasses.fields(_Counts)]
 
-    latencies: Latencies = field(default_factory=Latencies)
+
+@dataclass(slots=True, kw_only=True)
+class Counts(_Counts):
+    """What one process has counted."""
+
+    replies: list[int] = field(default_factory=lambda: [0] * 2 * _BUCKETS)
+
+
+class _SharedCounts(ctypes.Structure):
+    """Stands in for `Counts` in a forked process."""
+
+    _fields_ = (*((name, ctypes.c_int64) for name in _NAMES), ("replies", ctypes.c_int64 * (2 * _BUCKETS)))
+
+
+class Stats:
+    """The running counts. A fork replaces `counts`, so keep no reference to that."""
+
+    def __init__(self, store: str = "") -> None:
+        """Without the name of a `store`, they are never reported."""
+        self.store = store
+        self.transport: str | None = None  # "native" or "requests", if the store is reached over HTTP.
+        self.counts = Counts()
+        self.latencies = Latencies()
+        self.is_inherited = False
+        self._table: Table | None = None
+        self._correction: Totals = Counter()  # What was inherited, less what was in the rows by then.
+        self._at_fork: Totals = Counter()
+        if store:
+            _shared.add(self)
+            forks.reset_in_children(self)
+
+    def note_reply(self, seconds: float, *, is_read: bool) -> None:
+        if is_read:
+            self.latencies.add(seconds)
+        bucket = int(math.log2(seconds / _SHORTEST_SECONDS) * _BUCKETS_PER_DOUBLING) if seconds > 0 else 0
+        self.counts.replies[is_read * _BUCKETS + max(min(bucket, _BUCKETS - 1), 0)] += 1
+
+    def totals(self) -> Totals:
+        """Of this process and of those forked from it."""
+        totals = self._correction.copy()
+        for row in [self.counts, *(self._table.rows_of_descendants() if self._table else ())]:
+            totals.update(_totals_of(row))
+        return totals
 
     def snapshot(self) -> Snapshot:
-        taken = Snapshot(**{each.name: getattr(self, each.name) for each in dataclasses.fields(_Counts)})
+        totals = self.totals()
+        taken = Snapshot(transport=self.transport)
+        for name in _NAMES:
+            setattr(taken, name, totals[name])
         if self.latencies:
             taken.latency_p50, taken.latency_p90, taken.latency_p99 = self.latencies.percentiles(50, 90, 99)
         return taken
+
+    def before_fork(self) -> None:
+        with contextlib.suppress(OSError):
+            self._table = self._table or Table(_SharedCounts)
+        self._at_fork = self.totals()
+
+    def after_fork(self) -> None:
+        inherited = self._at_fork.copy()
+        self.counts = (self._table and self._table.own_row()) or Counts()
+        self.is_inherited, self._correction = True, Counter()
+        inherited.subtract(self.totals())
+        self._correction = inherited
+
+    def __del__(self) -> None:
+        for report in last_totals_go_to if self.store and not self.is_inherited else ():
+            report(self)
+
+
+def made_here() -> list[Stats]:
+    return [each for each in _all() if not each.is_inherited]
+
+
+def meaning_of(bucket: int) -> tuple[bool, float]:
+    """Whether it holds reads, and their typical seconds."""
+    is_read, place = divmod(bucket, _BUCKETS)
+    return bool(is_read), _SHORTEST_SECONDS * 2 ** ((place + 0.5) / _BUCKETS_PER_DOUBLING)
+
+
+def _totals_of(counts: Counts) -> dict[str | int, int]:
+    named: dict[str | int, int] = {name: getattr(counts, name) for name in _NAMES}
+    return named | {bucket: count for bucket, count in enumerate(counts.replies[:]) if count}
+
+
+def _all() -> list[Stats]:
+    """Other threads may be making filesystems, so the set is copied in one step."""
+    return [each for ref in _shared.data.copy() if (each := ref())]  # type: ignore[attr-defined]
+
+
+def _before_fork() -> None:
+    with forks.postponed:
+        for each in _all():
+            each.before_fork()
+
+
+os.register_at_fork(before=_before_fork)

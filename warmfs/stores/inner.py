@@ -83,7 +83,7 @@ class Inner:
     def _turn(self) -> Iterator[Any]:
         with self._turns:
             raise_if_cancelled()
-            self._stats.requests += 1
+            self._stats.counts.requests += 1
             yield self._current or self._remade()
 
     def after_fork(self) -> None:

@@ -65,17 +65,17 @@ class LocalStore:
         return name
 
     def stat(self, name: str) -> Entry:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         return _stat_entry(name)
 
     def read(self, name: str, start: int, end: int, version: str | None = None) -> BlockingDownload:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         if entry := kernel_file_entry(name, name):
             return KernelFileDownload(name, entry)
         return _FileDownload(name, start, end, version)
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         directory, _, stem = prefix.rpartition("/")
         try:
             os.stat(directory + "/")
@@ -93,7 +93,7 @@ class LocalStore:
         write_whole(self.start_upload(spec), lambda upload: upload.put_part(1, 0, data))
 
     def start_upload(self, spec: WriteSpec, like: Entry | None = None) -> "LocalUpload":
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         upload = LocalUpload(spec, durable=self._durable)
         upload.start()
         return upload
@@ -103,7 +103,7 @@ class LocalStore:
         return True
 
     def rename(self, source: Entry, spec: WriteSpec) -> bool:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         _make_parents(spec.name)
         try:
             if spec.condition:
@@ -120,7 +120,7 @@ class LocalStore:
         return True
 
     def delete(self, files: Sequence[Entry]) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         for file in files:
             with contextlib.suppress(FileNotFoundError):
                 if file.version and _stat_entry(file.name).version != file.version:
@@ -128,7 +128,7 @@ class LocalStore:
                 os.unlink(file.name)
 
     def make_directory(self, name: str) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         os.makedirs(name, exist_ok=True)
 
     def make_private_directory(self, name: str, mode: int) -> None:
@@ -140,7 +140,7 @@ class LocalStore:
             self.delete([Entry(f"{directory.name}/{name}") for name in names])
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         for name, *_ in directories:
             with contextlib.suppress(FileNotFoundError):
                 if not os.listdir(name):

@@ -49,7 +49,7 @@ class MemoryStore:
         return BytesDownload(entry, start, memoryview(data)[start:end])
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         entries = [entry for key, (entry, _) in _objects.copy().items() if key.startswith(prefix)]
         return page_of(entries, prefix, recursive=recursive)
 
@@ -64,7 +64,7 @@ class MemoryStore:
         return True
 
     def delete(self, files: Sequence[Entry]) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         with _lock:
             for file in files:
                 if file.version and file.name in _objects:
@@ -72,14 +72,14 @@ class MemoryStore:
                 _objects.pop(file.name, None)
 
     def make_directory(self, name: str) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         _objects[name + "/"] = _Object(Entry(name, mtime=self._clock.now_seconds(), is_directory=True), b"")
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:
         self.delete([Entry(directory.name + "/") for directory in directories])
 
     def _get(self, name: str, version: str | None = None) -> _Object:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         found = _objects.get(name)
         if version is not None and (found is None or found.entry.version != version):
             raise object_changed(self.url(name))
@@ -88,7 +88,7 @@ class MemoryStore:
         return found
 
     def _write(self, spec: WriteSpec, data: bytes) -> None:
-        self._stats.requests += 1
+        self._stats.counts.requests += 1
         name, condition = spec.name, spec.condition
         entry = Entry(name, len(data), uuid.uuid4().hex, self._clock.now_seconds())
         with _lock:

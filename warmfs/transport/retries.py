@@ -10,6 +10,7 @@ allowance that grows with each read, so they add only a few percent to the load.
 import email.utils
 import errno
 import functools
+import math
 import os
 import random
 import time
@@ -28,6 +29,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 120.0
 _FIRST_DELAY_SECONDS = 0.1
 _MAX_DELAY_SECONDS = 10.0
+_LONG_WAIT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10.0, 30.0
 _MIN_ATTEMPTS = 5  # Time can pass without any: the machine sleeps, or the request waits its turn.
 # What may be a mistake of the user's is tried briefly. Once the settings have worked it is tried often
 # enough to outlast bad luck, and still ends within seconds.
@@ -76,6 +78,7 @@ class Record:
     """Whether any request of one client has succeeded, which makes a mistake in its settings unlikely."""
 
     has_worked = False
+    warned_at = -math.inf  # When a long wait was last logged.
 
     def note_success(self) -> None:
         self.has_worked = True
@@ -127,9 +130,20 @@ class Retries:
         asked = min(self._seconds_until(failure.retry_after), PATIENCE_SECONDS - self._slept)
         delay = max(_jitter.uniform(ceiling / 2, ceiling), asked)
         logger.debug("%s %r: %s; trying again in %.2f s", self._action, self._url, failure, delay)
-        self._stats.retries += 1
+        if spent + delay >= _LONG_WAIT_SECONDS or failure.kind is TimeoutError:
+            self._warn(failure, spent)
+        self._stats.counts.retries += 1
         self._slept += delay
         await sleep_on(self._clock, delay)
+
+    def _warn(self, failure: Transient, spent: float) -> None:
+        """Once for all of a client's requests, which an outage hits together."""
+        if (now := self._clock.now_seconds()) - self._record.warned_at >= _SECONDS_BETWEEN_WARNINGS:
+            self._record.warned_at = now
+            message = (
+                "Still waiting for the store: %s %r has been failing for %.0f s of at most %.0f; last: %s"
+            )
+            logger.warning(message, self._action, self._url, spent, PATIENCE_SECONDS, failure)
 
     def _is_hopeless(self, failure: Transient, spent: float) -> bool:
         if most := failure.attempts:
@@ -209,7 +223,7 @@ class Hedging:
         if waited < _MIN_PATIENCE_SECONDS or not is_affordable or waited < self.patience():
             return False
         self._allowance -= 1
-        self._stats.hedges += 1
+        self._stats.counts.hedges += 1
         return True
 
     def patience(self) -> float:

@@ -5,6 +5,7 @@ once the head has come. The body waits on the connection until the caller says w
 """
 
 import functools
+import logging
 import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Self
 
 from urllib3 import HTTPHeaderDict
 
+from warmfs.errors import logger, printable
 from warmfs.options import KIB, MIB, Options
 from warmfs.runtime import forks, hashing
 from warmfs.runtime.buffers import OnLanded, Target, allocate, scatter
@@ -123,7 +125,7 @@ class Transport:
                 await server.resolve()
             raise_if_cancelled()
             task, started = current_task(), self._hedging.now()
-            self._stats.requests += 1
+            self._stats.counts.requests += 1
             racers.append(exchange := server.route.send(*request))
             if hedging:
                 hedging.note_read()
@@ -135,8 +137,10 @@ class Transport:
             reply = Reply(exchange, slots, ticket, silence, check)
             racers.remove(exchange)
             weight, server.has_answered = ticket.weight, True
+            self._stats.note_reply(waited := self._hedging.now() - started, is_read=is_safe)
+            if logger.isEnabledFor(logging.DEBUG):
+                _log_reply(method, f"{server.label}/{target}", sent, reply.status, waited)
             if is_safe:
-                self._stats.latencies.add(self._hedging.now() - started)
                 reply.hedging = hedging
             if method == "GET":
                 length = reply.headers.get("content-length", "")
@@ -184,7 +188,7 @@ class Transport:
             may_hedge = hedging is not None and hedges < MAX_HEDGES
             if may_hedge and hedging and hedging.allows(hedging.now() - sent_at):
                 sent_at, hedges = hedging.now(), hedges + 1
-                self._stats.requests += 1
+                self._stats.counts.requests += 1
                 racers.append(server.route.send(*request))
             else:
                 await pause(HEDGE_POLL_SECONDS if may_hedge else CHECK_SECONDS)
@@ -331,3 +335,12 @@ class Reply:
 
 def as_pieces(body: Payload | None) -> Sequence[memoryview]:
     return [body] if isinstance(body, memoryview) else body or ()
+
+
+def _log_reply(method: str, url: str, headers: Mapping[str, str], status: int, seconds: float) -> None:
+    """The values in a query may be secret, so only its names are shown."""
+    path, _, query = url.partition("?")
+    names = "&".join(field.partition("=")[0] for field in query.split("&") if "=" in field)
+    ranges = (value for name, value in headers.items() if name.lower() in ("range", "x-ms-range"))
+    words = method, f"{path}?{names}" if names else path, *ranges
+    logger.debug("%s: %d after %.0f ms", printable(" ".join(words)), status, seconds * 1000)

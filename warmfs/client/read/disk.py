@@ -87,7 +87,7 @@ class DiskDownload(Download):
         if block != self._in_scratch and block not in self._coming:
             self.close()
             if await self._read_or_claim(block, offset, target):
-                self._session.stats.disk_hits += 1
+                self._session.stats.counts.disk_hits += 1
                 return
             self._claim_following(block)
             self._download = await self._version.download(block, min(self._coming.stop, self._version.size))
@@ -144,8 +144,8 @@ class DiskDownload(Download):
     async def _receive(self, block: int, data: memoryview) -> None:
         assert self._download is not None
         await self._download.read_into(block, data)
-        self._session.stats.bytes_fetched += len(data)
-        self._session.stats.disk_misses += 1
+        self._session.stats.counts.bytes_fetched += len(data)
+        self._session.stats.counts.disk_misses += 1
         self._coming = range(block + self._coming.step, self._coming.stop, self._coming.step)
         if not self._coming:
             self._download.close()  # It holds a request slot.

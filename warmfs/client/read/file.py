@@ -132,8 +132,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
                 if len(found) == size and block.data is data and self._position == start:
                     self._position = start + size
                     self._unobserved += size
-                    self._stats.ram_hits += 1
-                    self._stats.bytes_served += size
+                    self._stats.counts.ram_hits += 1
+                    self._stats.counts.bytes_served += size
                     block.is_touched = True
                     return found
         start, end = self._advance(size)

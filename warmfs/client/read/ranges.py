@@ -137,13 +137,13 @@ def _is_all(version: ObjectVersion, ranges: Sequence[Span]) -> bool:
 async def _read_small(version: ObjectVersion, opened: Download, policy: Policy) -> bytes:
     """The short way for all of an object of less than a block. The cache shares the caller's copy."""
     stats, data = version.session.stats, opened.take() or await _receive_whole(version, opened)
-    stats.bytes_fetched += len(data)
+    stats.counts.bytes_fetched += len(data)
     if policy.is_verified:
         await verify_whole(version, opened.checksum, data)
     if policy.uses_ram:
         version.pool.keep_small(version.key, data)
-        stats.ram_misses += 1
-    stats.bytes_served += len(data)
+        stats.counts.ram_misses += 1
+    stats.counts.bytes_served += len(data)
     return data
 
 
@@ -292,8 +292,8 @@ class _Read:
             left = await self._version.session.disk_slots.blocking(read, group)
             for index in group[: len(group) - len(left)]:
                 self._version.has_bypassed_ram = True
-                self._stats.ram_misses += self._policy.uses_ram
-                self._stats.disk_hits += 1
+                self._stats.counts.ram_misses += self._policy.uses_ram
+                self._stats.counts.disk_hits += 1
                 self._count(index * unit, index * unit + unit)
             return left
 
@@ -376,10 +376,10 @@ class _Read:
             crc = await download.receive(start, end, targets, algorithm, publish)
         publish(end)
         if not self._disk:
-            self._stats.bytes_fetched += end - start
+            self._stats.counts.bytes_fetched += end - start
         if bypassed := sum(not extent.block for extent in extents):
             version.has_bypassed_ram = True
-            self._stats.ram_misses += bypassed * self._policy.uses_ram
+            self._stats.counts.ram_misses += bypassed * self._policy.uses_ram
         self._count(start, end)
         return crc
 

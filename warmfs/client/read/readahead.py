@@ -309,7 +309,7 @@ class Prefetcher:
             block = self._held.popleft()
             self._pool.release(block)
             if not block.served and (data := block.data) is not None:
-                self._version.session.stats.read_ahead_wasted += len(data)
+                self._version.session.stats.counts.read_ahead_wasted += len(data)
 
     def stop(self) -> None:
         for task, scope in self._fetches:

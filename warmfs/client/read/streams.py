@@ -56,7 +56,7 @@ class Stream:
         if self._held[0] != index:
             self._held = index, self._cached(index) or await self._fetch(index)
         data = memoryview(self._held[1])[offset : offset + most]
-        self.session.stats.bytes_served += len(data)
+        self.session.stats.counts.bytes_served += len(data)
         return data
 
     async def fill(self, targets: Sequence[Target]) -> None:
@@ -106,12 +106,12 @@ class Stream:
         if block.data is not view:
             return None
         self._pool.use(block)
-        self.session.stats.ram_hits += 1
+        self.session.stats.counts.ram_hits += 1
         self._note(index, data)
         return data
 
     async def _fetch(self, index: int) -> bytes:
-        self.session.stats.ram_misses += 1
+        self.session.stats.counts.ram_misses += 1
         try:
             if (data := await self._from_disk(index)) is not None:
                 return data
@@ -139,7 +139,7 @@ class Stream:
             return b"" if await self._ends_on_disk_before(index, self.on_disk) else None
         if data is None:
             return None
-        self.session.stats.disk_hits += 1
+        self.session.stats.counts.disk_hits += 1
         self._keep(index, data, shared_view(bytearray(data)))
         return data
 
@@ -172,10 +172,10 @@ class Stream:
         buffer = allocate(self._length_at(start))
         await download.read_into(start, buffer)
         data = buffer[: max(download.position - start, 0)].tobytes()
-        self.session.stats.bytes_fetched += len(data)
+        self.session.stats.counts.bytes_fetched += len(data)
         self._keep(index, data, buffer)
         if self.on_disk:
-            self.session.stats.disk_misses += 1
+            self.session.stats.counts.disk_misses += 1
             self.on_disk.keep(start, data, is_last=start + len(data) == self.size)
         return data
 

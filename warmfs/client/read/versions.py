@@ -98,8 +98,8 @@ class ObjectVersion:
             return None
         if pages := self.disk.read_pages(start, end):
             self.has_bypassed_ram = True
-            self._stats.ram_misses += 1
-            self._stats.disk_hits += 1
+            self._stats.counts.ram_misses += 1
+            self._stats.counts.disk_hits += 1
             self.note_served(end, end - start)
         return pages or None
 
@@ -145,14 +145,14 @@ class ObjectVersion:
         elif not block_start < self.stopped_at <= start:  # Reading on through a block is one use of it.
             self.pool.use(block)
         if block.served:
-            self._stats.ram_hits += 1
+            self._stats.counts.ram_hits += 1
         else:
             block.served = True
-            self._stats.ram_misses += 1
+            self._stats.counts.ram_misses += 1
 
     def note_served(self, end: int, count: int) -> None:
         self.stopped_at, self.stopped_when = end, self.pool.traffic
-        self._stats.bytes_served += count
+        self._stats.counts.bytes_served += count
 
     def _gather(self, start: int, end: int) -> tuple[bytes, list[Block]] | None:
         """Join ready blocks with one copy. A large read is left to `read_bytes`, which uses huge pages."""

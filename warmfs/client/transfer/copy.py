@@ -270,7 +270,7 @@ class Copier(NamedTuple):
             else:
                 await _send_in_parallel(source, parts, checker, progress)
             await parts.complete()
-        self.target.stats.bytes_uploaded += parts.offset
+        self.target.stats.counts.bytes_uploaded += parts.offset
         return source.entry._replace(size=parts.offset)
 
 

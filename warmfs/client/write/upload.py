@@ -262,7 +262,7 @@ class ObjectUpload:
             await self._parts.complete()
         finally:
             self._session.forget(self.name)
-        self._session.stats.bytes_uploaded += self.size - self._base_size
+        self._session.stats.counts.bytes_uploaded += self.size - self._base_size
 
 
 @dataclass
@@ -298,7 +298,7 @@ async def put_object(session: Session, spec: WriteSpec, data: memoryview, *, pre
         await store.put(spec, data)
     finally:
         session.forget(spec.name)
-    session.stats.bytes_uploaded += len(data)
+    session.stats.counts.bytes_uploaded += len(data)
 
 
 class Segment(Protocol):
@@ -341,7 +341,7 @@ async def put_segments(session: Session, spec: WriteSpec, segments: Sequence[Seg
                 buffer = parts.next_buffer()
                 await parts.send_buffer(buffer, buffer[:size], fill=lambda *place: blocking(read, *place))
         await parts.complete()
-    session.stats.bytes_uploaded += total
+    session.stats.counts.bytes_uploaded += total
 
 
 async def probe_conditions(session: Session, spec: WriteSpec) -> bool:
