@@ -1,14 +1,15 @@
 """Reading many blocks of many files, each checked and read straight into the array that wants it.
 
 A file's blocks are cut into batches, and each batch is read and checked on a worker thread. The RAM cache is
-bypassed: a copy of each byte there would cost time, and evict the dataset.
+bypassed: a copy of each byte there would cost time, and evict the dataset. Blocks for a GPU land in
+pinned memory, and each thread sends its own on while the others download.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmfs.checkpoint.arrays import Body
+from warmfs.checkpoint.arrays import Body, Index
 from warmfs.checkpoint.errors import brief, damaged
 from warmfs.checkpoint.manifest import Shard, Tensor, checksum
 from warmfs.checkpoint.run import Run, Step
@@ -100,6 +101,8 @@ def shard_file(
     for start, tensor in shard.with_offsets():
         if tensor.name in bodies:
             blocks += blocks_of(start, tensor, block_size, bodies[tensor.name])
+    if len(blocks) == 1 and with_header and shard.size > shard.header_size:
+        blocks = []  # Its tensors are all for other processes' devices.
     return File(name, shard.size, blocks)
 
 
@@ -138,7 +141,7 @@ def fetch(
             batches.append((file, file.blocks))
         else:
             batches += ((file, some) for some in _split(file.blocks, max_bytes))
-    batches.sort(key=lambda batch: -_span(batch[1]))  # The short ones then even out the end.
+    batches.sort(key=lambda batch: (_turn(batch[1]), -_span(batch[1])))  # The short ones even out the end.
     client.workers.map(load, batches, most=_MAX_BATCHES_AT_ONCE)
 
 
@@ -200,7 +203,8 @@ def _split(blocks: list[Block], max_bytes: int) -> Iterator[list[Block]]:
 
 def _buffers_for(blocks: list[Block], directs: list[Body | None]) -> list[memoryview]:
     staged = sum(block.size for block, direct in zip(blocks, directs, strict=True) if not direct)
-    scratch, buffers = allocate(staged, huge_pages=True), []
+    gpu = next((body.gpu for block in blocks for body in block.bodies if body.gpu), None)
+    scratch, buffers = gpu.borrow(staged) if gpu else allocate(staged, huge_pages=True), []
     for block, direct in zip(blocks, directs, strict=True):
         if direct and direct.view is not None:
             buffers.append(direct.view[block.offset :][: block.size])
@@ -208,6 +212,11 @@ def _buffers_for(blocks: list[Block], directs: list[Body | None]) -> list[memory
             buffers.append(scratch[: block.size])
             scratch = scratch[block.size :]
     return buffers
+
+
+def _turn(blocks: list[Block]) -> Index:
+    turns = (body.turn(block.offset) for block in blocks for body in block.bodies)
+    return min(filter(None, turns), default=())
 
 
 def _ranges(blocks: list[Block]) -> list[tuple[int, int]]:

@@ -2,7 +2,19 @@
 
 Each library has an `Adapter`: a module of its name here, which is imported only when the library is met. An
 adapter shows an array as a `Body`, which is its elements as one row of bytes in C order, whatever their
-layout or device. Saving and restoring only ever read and write bodies.
+layout or device. Saving and restoring only ever read and write bodies. `cuda` holds the streams and the
+pinned memory behind the body of a tensor on a GPU.
+
+To load an array onto a device:
+
+    adapter = adapter_for(library)
+    device = adapter.parse_device(what_the_user_typed)  # On the user's thread, as is `allocate`.
+    filled, body = adapter.allocate(dtype, shape, device)
+    ...  # Have `fetch` write each of the body's bytes once. On a device, it has no `view`.
+    array = adapter.finish(filled, stored)
+
+If the array is a slice of what is stored, is stored in chunks or has another type, write to the bodies that
+`adapter.window` gives instead.
 """
 
 import functools
@@ -12,13 +24,16 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
 from warmfs.checkpoint.manifest import ArrayRef, Tensor
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.parallel import Workers
+
+if TYPE_CHECKING:
+    from warmfs.checkpoint.arrays.cuda import Gpu
 
 T = TypeVar("T")
 Index = tuple[int, ...]
@@ -35,15 +50,25 @@ class Unsupported(Exception):
 class Body(Protocol):
     size: int
     view: memoryview | None = None  # The bytes themselves, if they are contiguous in host memory.
+    gpu: "Gpu | None" = None  # The CUDA device that has them.
+    holders: Sequence[int] = ()  # The JAX processes that can read them, if the array spans several.
 
     def read(self, offset: int, target: memoryview) -> None: ...
 
+    def start_read(self, offset: int, target: memoryview) -> None:
+        """Like `read`, but the bytes need only be there after `gpu.wait`."""
+        self.read(offset, target)
+
     def write(self, offset: int, data: memoryview) -> None:
-        """`data` holds whole elements."""
+        """`data` holds whole elements, and is free again once this returns."""
 
     def wants(self, offset: int, size: int) -> bool:
         """Whether writing these bytes would change anything."""
         return True
+
+    def turn(self, offset: int) -> Index:
+        """A body that holds host memory until its writes add up needs them roughly in this order."""
+        return ()
 
 
 class TensorData(NamedTuple):
@@ -61,6 +86,8 @@ class ArrayInfo(NamedTuple):
     identity: Hashable  # Equal for tied arrays.
     is_writable: bool = True
     details: Mapping[str, Any] = MappingProxyType({})  # Optional fields of `ArrayRef`.
+    # A sharded array is stored as these, each under the index of its first element, and not as its `body`.
+    chunks: Mapping[Index, "ArrayInfo"] = MappingProxyType({})
 
 
 class Adapter(Protocol):
@@ -69,8 +96,20 @@ class Adapter(Protocol):
     def dtype_and_shape(self, array: Any) -> tuple[str, Index]:
         """As they would be stored. The array may be abstract, and is not fetched from its device."""
 
-    def allocate(self, dtype: str, shape: Index) -> tuple[Any, Body]:
-        """An array to fill, which may be another library's, and its body."""
+    def parse_device(self, device: Any) -> Any:
+        """The device that a user named. One that does not exist raises `ValueError`. None stays None."""
+
+    def device_of(self, like: Any) -> Any:
+        """Where an array belongs that is to be like this one, which may be abstract."""
+
+    def allocate(self, dtype: str, shape: Index, device: Any = None) -> tuple[Any, Body]:
+        """What is to be filled, which need not be an array yet, and its body. `device` is hashable."""
+
+    def window(self, filled: Any, stored: ArrayRef, corner: Index) -> Body:
+        """The body of `stored`, for writing. It casts the elements that `filled` has, and drops the others.
+
+        The first element of `filled` is at `corner` in `stored`. For a chunk, that is minus its offsets.
+        """
 
     def finish(self, filled: Any, stored: ArrayRef) -> Any:
         """What the user gets once that array has been filled."""
@@ -87,6 +126,12 @@ def library_of(value: object) -> str | None:
         if isinstance(value, getattr(sys.modules.get(name), class_name, ())):
             return name
     return None
+
+
+def library_of_device(device: object) -> str | None:
+    """None for a name or a number, which any library may have."""
+    package = type(device).__module__.partition(".")[0]
+    return {"torch": "torch", "jax": "jax", "jaxlib": "jax"}.get(package)
 
 
 def map_ranges(
@@ -124,18 +169,46 @@ class _Box(NamedTuple):
     shape: Index
 
 
+class Overlap:
+    """What an array of `shape`, taken as a row of bytes, shares with the box of `extent` at `corner`."""
+
+    def __init__(self, shape: Index, element_size: int, corner: Index, extent: Index) -> None:
+        self._shape, self._element_size = shape, element_size
+        sides = zip(shape, corner, extent, strict=True)
+        self._edges = [range(max(at, 0), min(at + length, size)) for size, at, length in sides]
+        self.is_empty = not all(self._edges)
+        self.is_whole = tuple(map(len, self._edges)) == shape
+        self._first = self._last = 0  # Of the shared elements, in C order.
+        for size, edge in zip(shape, self._edges, strict=True):
+            self._first, self._last = self._first * size + edge.start, self._last * size + edge.stop - 1
+
+    def boxes(self, offset: int, size: int) -> Iterator[tuple[_Box, list[range]]]:
+        """The boxes within those bytes, each with the edges of what it shares."""
+        start, stop = offset // self._element_size, (offset + size) // self._element_size
+        if start <= self._last and self._first < stop:
+            for box in _boxes(self._shape or (1,), start, stop):
+                sides = zip(box.corner, box.shape, self._edges or [range(1)], strict=True)
+                edges = [range(max(at, edge.start), min(at + n, edge.stop)) for at, n, edge in sides]
+                if all(edges):
+                    yield box, edges
+
+    def count(self, offset: int, size: int) -> int:
+        """How many of the elements in those bytes are shared."""
+        return sum(math.prod(map(len, edges)) for _, edges in self.boxes(offset, size))
+
+
 class StridedBody(Body):
     """Any other array. It is copied box by box, so that no temporary is larger than what was asked for.
 
-    The bytes are those of an array of `shape`, of which `array` may be just the window at `corner`.
+    The bytes are those of an array of `shape`, in which the first element of `array` is at `corner`.
     """
 
     def __init__(self, array: Any, element_size: int, shape: Index, corner: Index | None = None) -> None:
         self.size = math.prod(shape) * element_size
         self._array = array if shape else array[None]
         self._element_size = element_size
-        self._shape = shape or (1,)
-        self._corner = corner or (0,) * len(self._shape)
+        self._corner = corner or (0,) * self._array.ndim
+        self._overlap = Overlap(shape or (1,), element_size, self._corner, tuple(self._array.shape))
 
     def read(self, offset: int, target: memoryview) -> None:
         before, after = offset % self._element_size, -(offset + len(target)) % self._element_size
@@ -152,7 +225,7 @@ class StridedBody(Body):
             self._copy(own, theirs)
 
     def wants(self, offset: int, size: int) -> bool:
-        return any(self._overlaps(offset, size))
+        return any(self._overlap.boxes(offset, size))
 
     def _wrap(self, memory: memoryview, shape: Index) -> Any:
         """An array whose elements are that memory."""
@@ -163,17 +236,17 @@ class StridedBody(Body):
 
     def _pairs(self, offset: int, memory: memoryview) -> Iterator[tuple[Any, Any]]:
         """Parts of the array, each with the same elements in `memory`."""
-        for box, edges in self._overlaps(offset, len(memory)):
+        for box, edges in self._overlap.boxes(offset, len(memory)):
             start = box.first * self._element_size - offset
             theirs = self._wrap(memory[start : start + math.prod(box.shape) * self._element_size], box.shape)
             yield self._array[_slices(edges, self._corner)], theirs[_slices(edges, box.corner)]
 
-    def _overlaps(self, offset: int, size: int) -> Iterator[tuple[_Box, list[range]]]:
-        for box in _boxes(self._shape, offset // self._element_size, (offset + size) // self._element_size):
-            sides = zip(box.corner, box.shape, self._corner, self._array.shape, strict=True)
-            edges = [range(max(a, b), min(a + a_size, b + b_size)) for a, a_size, b, b_size in sides]
-            if all(edges):
-                yield box, edges
+
+def part_for(array: Any, shape: Index, corner: Index) -> Any:
+    """The view that a stored array of `shape` fills, if all of that lies inside `array`; else None."""
+    if not Overlap(shape, 1, corner, tuple(array.shape)).is_whole:
+        return None
+    return array[(*(slice(-at, size - at) for at, size in zip(corner, shape, strict=True)), ...)]
 
 
 def _slices(edges: list[range], corner: Index) -> tuple[slice, ...]:

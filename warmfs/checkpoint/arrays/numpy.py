@@ -26,9 +26,25 @@ def describe(array: Any) -> ArrayInfo:
     return ArrayInfo(dtype, array.itemsize, array.shape, _body(array), identity, is_writable)
 
 
-def allocate(dtype: str, shape: Index) -> tuple[Any, Body]:
+def parse_device(device: Any) -> None:
+    if device is not None and str(device) != "cpu":
+        raise ValueError(f"NumPy has no device {brief(device)}; load the arrays as PyTorch's or JAX's")
+
+
+def device_of(like: Any) -> None:
+    return None
+
+
+def allocate(dtype: str, shape: Index, device: None = None) -> tuple[Any, Body]:
     array = np.empty(shape, parse_dtype(dtype))
     return array, _body(array)
+
+
+def window(filled: Any, stored: ArrayRef, corner: Index) -> Body:
+    dtype = parse_dtype(stored.dtype)
+    if dtype == filled.dtype and (part := arrays.part_for(filled, stored.shape, corner)) is not None:
+        return _body(part)
+    return _StridedBody(filled, dtype, stored.shape, corner)
 
 
 def finish(filled: Any, stored: ArrayRef) -> Any:
@@ -75,12 +91,16 @@ def _body(array: Any) -> Body:
     # As integers, no bit pattern can be changed by a copy.
     size = array.itemsize
     plain = array.view(f"u{size}") if size in (1, 2, 4, 8) else array[..., None].view("u1")
-    return _StridedBody(plain, plain.itemsize, plain.shape)
+    return _StridedBody(plain, plain.dtype, plain.shape)
 
 
 class _StridedBody(StridedBody):
+    def __init__(self, array: Any, dtype: np.dtype[Any], shape: Index, corner: Index | None = None) -> None:
+        super().__init__(array, dtype.itemsize, shape, corner)
+        self._dtype = dtype
+
     def _wrap(self, memory: memoryview, shape: Index) -> Any:
-        return np.frombuffer(memory, self._array.dtype).reshape(shape)
+        return np.frombuffer(memory, self._dtype).reshape(shape)
 
     def _copy(self, target: Any, source: Any) -> None:
-        np.copyto(target, source)
+        np.copyto(target, source, casting="unsafe")

@@ -1,11 +1,12 @@
-"""The adapter for PyTorch. A tensor on a device is a strided body, and is staged through host memory."""
+"""The adapter for PyTorch. A tensor on any device but the CPU or a CUDA GPU is moved by plain copies."""
 
+import operator
 from typing import Any
 
 import torch
 
 from warmfs.checkpoint import arrays
-from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported
+from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported, cuda
 from warmfs.checkpoint.errors import Incompatible, brief
 from warmfs.checkpoint.manifest import ArrayRef
 from warmfs.runtime.buffers import ANY_BYTES, advise_huge_pages
@@ -24,9 +25,40 @@ def describe(tensor: Any) -> ArrayInfo:
     return ArrayInfo(dtype, tensor.element_size(), shape, _body(tensor), identity, is_writable, details)
 
 
-def allocate(dtype: str, shape: Index) -> tuple[Any, Body]:
-    tensor = torch.empty(shape, dtype=parse_dtype(dtype), device="cpu")
-    advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+def parse_device(device: Any) -> Any:
+    """The result has its index, since each thread has a current device of its own."""
+    if device is None:
+        return None
+    named = device.strip().lower().replace("gpu", "cuda") if isinstance(device, str) else device
+    try:
+        if not isinstance(named, str | bool | torch.device) or str(named).isdecimal():
+            kind = torch.accelerator.current_accelerator()
+            index = int(named) if isinstance(named, str) else operator.index(named)
+            named = f"{kind.type if kind else 'cuda'}:{index}"
+        parsed = torch.device(named)
+        module = torch.get_device_module(parsed.type)
+    except (RuntimeError, TypeError):
+        advice = "name one such as 'cpu', 'cuda' or 'cuda:1'"
+        raise ValueError(f"PyTorch cannot load onto the device {brief(device)}; {advice}") from None
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    count = module.device_count() if module.is_available() else 0
+    if not 0 <= (parsed.index or 0) < count:
+        raise ValueError(f"There is no device {brief(device)}: PyTorch sees {count} of type {parsed.type!r}")
+    if parsed.index is None and hasattr(module, "current_device"):
+        return torch.device(parsed.type, module.current_device())
+    return parsed
+
+
+def device_of(like: Any) -> Any:
+    """The meta device stands for no choice."""
+    return None if like.is_meta else like.device
+
+
+def allocate(dtype: str, shape: Index, device: Any = None) -> tuple[Any, Body]:
+    tensor = torch.empty(shape, dtype=parse_dtype(dtype), device=device or "cpu")
+    if tensor.is_cpu:
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor, _body(tensor)
 
 
@@ -50,12 +82,12 @@ def dtype_and_shape(tensor: Any) -> tuple[str, Index]:
     return dtype_name(tensor.dtype), tuple(tensor.shape)
 
 
-def window(target: Any, chunk: ArrayRef, corner: Index) -> Body:
-    """The body of a stored `chunk`, for writing. `target` takes the part at `corner`, in its own type."""
-    if tuple(target.shape) == chunk.shape and dtype_name(target.dtype) == chunk.dtype:
-        return describe(target).body
-    _check(target)
-    return _StridedBody(target.detach(), parse_dtype(chunk.dtype), chunk.shape, corner)
+def window(filled: Any, stored: ArrayRef, corner: Index) -> Body:
+    _check(filled)
+    tensor, dtype = filled.detach(), parse_dtype(stored.dtype)
+    if dtype == tensor.dtype and (part := arrays.part_for(tensor, stored.shape, corner)) is not None:
+        return _body(part)
+    return _strided_body(tensor, dtype, stored.shape, corner)
 
 
 def dtype_name(dtype: Any) -> str:
@@ -78,14 +110,11 @@ def _check_kind(tensor: Any) -> None:
 
 
 def _check(tensor: Any) -> None:
-    """Afterwards the tensor's memory holds its values, for any thread to use."""
     _check_kind(tensor)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size() if tensor.numel() else 0
     if tensor.is_meta or tensor.untyped_storage().nbytes() < needed:
         raise Unsupported("a tensor without memory, on the meta device or freed")
-    if not tensor.is_cpu:  # Our threads copy on their own stream, which does not wait for the user's.
-        torch.get_device_module(tensor.device).synchronize(*([tensor.device] if tensor.is_cuda else []))
 
 
 def _body(tensor: Any) -> Body:
@@ -98,7 +127,16 @@ def _body(tensor: Any) -> Body:
             memory = shared_view(ANY_BYTES.from_address(tensor.data_ptr())).cast("B")
             return FlatBody(memory[: tensor.nbytes], owner=tensor)
         tensor = tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))  # Not every type can copy.
-    return _StridedBody(tensor, tensor.dtype, tuple(tensor.shape))
+    return _strided_body(tensor, tensor.dtype, tuple(tensor.shape))
+
+
+def _strided_body(tensor: Any, dtype: Any, shape: Index, corner: Index | None = None) -> Body:
+    """Whichever thread uses the body, it comes after the work that this thread has given the device."""
+    if tensor.is_cuda:
+        return _GpuBody(tensor, dtype, shape, corner)
+    if not tensor.is_cpu:
+        torch.accelerator.synchronize(tensor.device)
+    return _StridedBody(tensor, dtype, shape, corner)
 
 
 class _StridedBody(StridedBody):
@@ -112,3 +150,39 @@ class _StridedBody(StridedBody):
     def _copy(self, target: Any, source: Any) -> None:
         with torch.inference_mode():  # Or a tensor that was made in that mode could not be written.
             target.copy_(source)
+
+
+class _GpuBody(_StridedBody):
+    """No copy outlasts its call, except that of `start_read`. Those of several threads overlap."""
+
+    gpu: cuda.Gpu
+
+    def __init__(self, tensor: Any, dtype: Any, shape: Index, corner: Index | None) -> None:
+        super().__init__(tensor, dtype, shape, corner)
+        self.gpu = cuda.gpu_of(tensor.device)
+        self.gpu.follow_caller()
+
+    def read(self, offset: int, target: memoryview) -> None:
+        pinned = FlatBody(self.gpu.borrow(cuda.BUFFER_BYTES))
+        skipped = offset % self._element_size
+        while target:  # Whole elements are copied, though an upload's part may begin or end inside one.
+            size = min(len(target), pinned.size - skipped)
+            whole = skipped + size + -(skipped + size) % self._element_size
+            try:
+                self.start_read(offset - skipped, pinned.view[:whole])
+            finally:
+                self.gpu.wait()
+            pinned.read(skipped, target[:size])
+            offset, target, skipped = offset + size, target[size:], 0
+
+    def start_read(self, offset: int, target: memoryview) -> None:
+        super().read(offset, target)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        try:
+            super().write(offset, data)
+        finally:
+            self.gpu.wait()
+
+    def _copy(self, target: Any, source: Any) -> None:
+        self.gpu.start_copy(target, source)
