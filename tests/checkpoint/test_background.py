@@ -5,7 +5,7 @@ import pytest
 
 from tests.checkpoint.states import assert_same, state_of
 from tests.helpers import WAIT, in_threads, run_python, start_fork
-from warmfs.checkpoint import CheckpointManager, background
+from warmfs.checkpoint import CheckpointManager, background, snapshot
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def test_the_state_is_saved_as_it_was_at_the_call(manager, gate, fs):
 
 
 def test_the_buffer_is_reused_and_only_once_it_is_free(manager, monkeypatch):
-    sizes, allocate = [], background.allocate
+    sizes, allocate = [], snapshot.allocate
     monkeypatch.setattr(
-        background, "allocate", lambda size, **named: sizes.append(size) or allocate(size, **named)
+        snapshot, "allocate", lambda size, **named: sizes.append(size) or allocate(size, **named)
     )
     for step in range(5):
         manager.save(step, state_of(step, frozen=False), wait=False)

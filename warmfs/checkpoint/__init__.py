@@ -2,6 +2,8 @@
 
 manager      `CheckpointManager`, which checks its arguments and calls the modules below
 background   the order of a manager's saves: blocking, in the background, and from signal handlers
+snapshot     the copy of the arrays that a background save works on
+processes    saving and restoring on all the processes of a JAX job
 save         packing tensors into shards, uploading or copying those, and the commit protocol
 retention    which steps are kept, and clearing what dead savers left
 restore      rebuilding a state, in new arrays or in the user's own

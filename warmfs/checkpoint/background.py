@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import ctypes
 import errno
-import itertools
 import math
 import multiprocessing
 import multiprocessing.util
@@ -20,22 +19,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from warmfs.checkpoint.arrays import FlatBody, TensorData, map_ranges
+from warmfs.checkpoint.arrays import TensorData
 from warmfs.checkpoint.manifest import build_manifest
+from warmfs.checkpoint.processes import JointSave
+from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
+from warmfs.checkpoint.snapshot import Snapshot
 from warmfs.checkpoint.state import Encoder
 from warmfs.errors import describe, logger
-from warmfs.options import MIB
 from warmfs.runtime import forks, loop, signals
-from warmfs.runtime.buffers import allocate
 from warmfs.runtime.parallel import Latch
 
 _STALL_SECONDS = 1.0  # Real seconds, since the machine is about to be taken away.
 _MAX_STALL_CHECKS = 10
 _LOST_TO_A_RIVAL = (errno.EEXIST, errno.ENOENT, errno.ECANCELED)
-_ALIGNMENT = 64
-_COPY_BYTES = 32 * MIB  # What one thread copies at a time.
-_HEADROOM = 1.25  # For a state that grows a little. Memory that is never touched costs nothing.
 _AFTER_ALL_OTHERS = -sys.maxsize - 1  # A priority among the finalizers of multiprocessing.
 
 _unraised: dict[Latch, str] = {}  # The saves whose failure no call has raised, in words.
@@ -53,12 +50,15 @@ class _Save:
         self.request = request._replace(concurrent_steps=self.concurrent_steps)
         self.caller: int | None = threading.get_ident()  # None once it is in the background.
         self.attempt: Attempt | None = None
+        self.joint: JointSave | None = None  # If other processes take part.
         self.is_overtaken = False  # A handler has stored this step.
 
-    def encode(self, state: Any) -> None:
+    def encode(self, state: Any, run: Run) -> None:
         encoder = Encoder()
         self.tensors, self.trees = encoder.tensors, {"state": encoder.encode(state)}
         build_manifest("", self.request.step, self.request.metrics, [], self.trees)  # Checks the tree's size.
+        if joint := JointSave.of(run, self.request.step, self.tensors):
+            self.joint, self.tensors = joint, joint.own(self.tensors)
 
     def copy(self) -> "_Save":
         other = _Save(self.request)
@@ -72,7 +72,7 @@ class SaveQueue:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._background = _SaveThread()
-        self._snapshot = allocate(0)  # Is reused, since touching new memory takes longer than the copy.
+        self._snapshot = Snapshot()
         self._lock = forks.Lock()  # Guards the snapshot, and keeps saves from threads in order.
         self.after_fork()
         forks.reset_in_children(self)
@@ -113,19 +113,19 @@ class SaveQueue:
             try:
                 self.wait()
             finally:
-                self._snapshot = allocate(0)
+                self._snapshot.free()
 
     def _save_in_turn(self, save: _Save, state: Any, *, wait: bool) -> bool:
         """Returns whether it goes on in the background."""
         try:
             self._running.add(save)
-            save.encode(state)
+            save.encode(state, self._saver.run)
             with self._lock:
                 self._background.join()
                 if wait:
                     self._store(save, may_change=True)
                     return False
-                save.tensors = self._take_snapshot(save.tensors)
+                save.tensors = self._snapshot.take(self._saver.run.client.workers, save.tensors)
                 subject = f"The background save of step {save.request.step} to {self._saver.run.url!r}"
                 self._background.start(subject, lambda: self._store(save, may_change=False))
                 save.caller = None
@@ -134,24 +134,13 @@ class SaveQueue:
             if save.caller is not None:
                 self._running.discard(save)
 
-    def _take_snapshot(self, tensors: Sequence[TensorData]) -> list[TensorData]:
-        sizes = [each.body.size for each in tensors]
-        starts = list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
-        if len(self._snapshot) < starts[-1]:
-            self._snapshot = allocate(0)  # Free the old one first.
-            self._snapshot = allocate(int(starts[-1] * _HEADROOM), huge_pages=True)
-        views = [self._snapshot[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-
-        def copy(index: int, offset: int, size: int) -> None:
-            tensors[index].body.read(offset, views[index][offset : offset + size])
-
-        map_ranges(self._saver.run.client.workers, tensors, _COPY_BYTES, copy)
-        return [TensorData(each.tensor, FlatBody(view)) for each, view in zip(tensors, views, strict=True)]
-
     def _store(self, save: _Save, *, may_change: bool) -> None:
         try:
             save.attempt = Attempt(self._saver, save.request)
-            save.attempt.save(save.tensors, save.trees, may_change=may_change)
+            if save.joint:
+                save.joint.save(save.attempt, save.tensors, save.trees, may_change=may_change)
+            else:
+                save.attempt.save(save.tensors, save.trees, may_change=may_change)
         except (OSError, RuntimeError):
             if not save.is_overtaken:
                 raise
@@ -159,7 +148,7 @@ class SaveQueue:
             self._running.discard(save)
 
     def _save_from_handler(self, save: _Save, state: Any) -> None:
-        save.encode(state)
+        save.encode(state, self._saver.run)
         self._join_unless_stalled()
         self._overtake(save, may_change=True)
 
@@ -181,7 +170,7 @@ class SaveQueue:
             except OSError as error:
                 # If no rival was admitted, a step that exists is not ours to replace.
                 was_admitted = any(rival.attempt and rival.attempt.name for rival in rivals)
-                if error.errno not in _LOST_TO_A_RIVAL or not was_admitted:
+                if error.errno not in _LOST_TO_A_RIVAL or not was_admitted or save.joint:
                     raise
                 save.request = save.request._replace(overwrite=True)
                 self._store(save, may_change=may_change)
@@ -192,6 +181,8 @@ class SaveQueue:
 
     def _join_unless_stalled(self) -> bool:
         """False if the background save has stalled. It may need what the interrupted call holds."""
+        if any(each.joint and each.caller is None for each in list(self._running)):
+            return self._background.join()  # It is quiet while it waits for the others, and cannot be redone.
         stats = self._saver.run.client.stats
         for _ in range(_MAX_STALL_CHECKS):  # Other threads' requests count too.
             requests = stats.counts.requests

@@ -145,6 +145,18 @@ def fetch(
     client.workers.map(load, batches, most=_MAX_BATCHES_AT_ONCE)
 
 
+def copy_body(source: Body, targets: Sequence[Body]) -> None:
+    """Write what has been fetched into one body to others."""
+    for offset in range(0, source.size, _SMALL_BATCH_BYTES):
+        size = min(_SMALL_BATCH_BYTES, source.size - offset)
+        if source.view is not None:
+            data = source.view[offset : offset + size]
+        else:
+            source.read(offset, data := source.gpu.borrow(size) if source.gpu else allocate(size))
+        for target in targets:
+            target.write(offset, data)
+
+
 async def _learn_version(client: Client, file: File) -> None:
     try:
         file.entry = await client.stat(file.name)

@@ -11,6 +11,7 @@ from warmfs.api import locate
 from warmfs.checkpoint.background import SaveQueue
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.fetch import verify
+from warmfs.checkpoint.processes import restore_jointly
 from warmfs.checkpoint.restore import restore
 from warmfs.checkpoint.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.run import LAST_STEP, Run, Step
@@ -116,11 +117,19 @@ class CheckpointManager:
         - `None`, `bool`, `int` of any size, `float`, `complex`, `str`, `bytes` and NumPy scalars.
         - NumPy arrays, except those of objects or records. They come back in C order.
         - PyTorch tensors and parameters that are dense and not quantized, with their `requires_grad`.
-        - JAX arrays and random keys that one process can address.
+        - JAX arrays and random keys, with any sharding. Each distinct shard is stored once.
 
         Tied arrays are stored once and come back tied. Other views of the same memory come back separate.
-        Tensors on a GPU are staged through ordinary host memory, and JAX keeps a whole host copy of each
-        array. A blocking save needs memory for the upload parts in flight and eight more.
+        A blocking save needs memory for the upload parts in flight and eight more.
+
+        **On a CUDA GPU**, tensors are copied through pinned memory on a stream of warmfs's own. Like a
+        kernel, the copies come after the work on your current stream, so have that wait for any other stream
+        that writes the tensors. They have all ended when `save` returns. Other devices get plain copies.
+
+        **In a JAX job of several processes**, call `save` on all of them with the same step. Each writes its
+        own shards, and the step is committed once. Whatever is not a global array is taken from the first
+        process. An error on one is raised on all, and a process that falls silent for a minute or is ten
+        minutes late causes a `TimeoutError`. If all arrays are replicated, one process's call is enough.
 
         If the store fails at or just after the commit, the step may be there, whole, despite the error. The
         failure of a background save is logged at once, and raised by the next `save`, `wait` or `close`. That
@@ -177,24 +186,32 @@ class CheckpointManager:
         into: Any = None,
         *,
         like: Any = None,
+        device: Any = None,
         strict: bool = True,
         fallback: bool = False,
     ) -> Any:
         """Return the state of a step.
 
         Every byte is checked, and a block that fails is fetched once more. Arrays arrive on the CPU, or on
-        JAX's default device, unless `into` or `like` says otherwise. A restore bypasses the RAM cache, and
-        needs up to 4 MiB for each request only for arrays that are not contiguous on the CPU.
+        JAX's default device, unless `device`, `into` or `like` says otherwise. A restore bypasses the RAM
+        cache. Tensors for a CUDA GPU pass through at most 256 MiB of pinned memory, which PyTorch keeps for
+        reuse, and are ready for use on any stream when this returns. Shards for JAX's accelerators pass
+        through host memory in slabs of 64 MiB.
+
+        A JAX array may get any sharding, whichever it was saved with, and a process fetches only the 4 MiB
+        blocks that its own devices need. If the shardings span several processes, all of them must call
+        `restore`. They then all get the same step, even with `fallback`, or all raise.
 
         `into` and `like` must have the nesting of the whole state, even with `only`, and hold `state_dict()`s
         rather than modules. An optimizer's must then be passed to its `load_state_dict`. Even when `strict`,
         some places accept whatever was saved: `None`, an empty dict or list such as a new optimizer's state,
         and a list or `Counter` without arrays. An inner dict without arrays gains the keys that it lacks.
 
-        `into` is changed only after it has been found to fit and every byte has proved sound. Up to 256 MiB
-        of arrays wait in memory meanwhile. The rest are read twice, so that no second state has to fit in
-        memory, and `cache_dir` saves the second download. If the store fails during the second read, the
-        error says that `into` is partly filled.
+        `into` is changed only after it has been found to fit and every byte has proved sound. Meanwhile,
+        tensors wait in up to three quarters of their GPU's free memory, and then in 256 MiB of host memory.
+        The rest are read twice, so that no second state has to fit in memory, and `cache_dir` saves the
+        second download. If the store fails during the second read, the error says that `into` is partly
+        filled.
 
         Args:
             step: The step to restore. The default is the latest.
@@ -205,6 +222,10 @@ class CheckpointManager:
             into: A state to fill in place, on any device. This suits PyTorch and NumPy.
             like: A state that stays unchanged. The result is a new tree with its classes, array libraries,
                 devices and sharding. This suits JAX and optax, and may hold `ShapeDtypeStruct`s.
+            device: Where all new PyTorch and JAX arrays go, even those of `like`: a name such as `"cuda"`,
+                `"cuda:1"` or `"cpu"`, a number, a `torch.device`, or a JAX device or sharding. NumPy's arrays
+                and those of `into` stay where they are. As with `map_location` in `torch.load`, the state of
+                a random generator moves too, and needs `.cpu()`.
             strict: If false, a key that only one side has is skipped. Yours keeps its value, and a saved one
                 appears only in the result of `into`.
             fallback: If the step is damaged, log that and return the newest sound step before it. To continue
@@ -214,7 +235,7 @@ class CheckpointManager:
             FileNotFoundError: There is no such step.
             DamagedCheckpointError: The step is damaged.
             KeyError: `only` names an unknown key, or `strict` is set and the keys differ.
-            ValueError: An array of `into` or `like` has another type or shape.
+            ValueError: An array of `into` or `like` has another type or shape, or `device` does not exist.
             TypeError: `into` holds something immutable, such as a JAX array or a count in a named tuple.
         """
         number, keys = _parse_optional_step(step), parse_only(only)
@@ -223,12 +244,13 @@ class CheckpointManager:
         template = Template(like if into is None else into, into is not None, _flag("strict", strict))
         self._saves.join()
 
-        def read(found: Step) -> Any:
-            state = restore(self._run, found, keys, template)
-            self._restored_step = found.number
-            return state
+        def read(found: Step) -> tuple[Step, Any]:
+            return found, restore(self._run, found, keys, template, device)
 
-        return self._run.with_step(number, read, fallback=_flag("fallback", fallback))
+        find = functools.partial(self._run.with_step, use=read, fallback=_flag("fallback", fallback))
+        found, state = restore_jointly(self._run, number, [template.tree, device], find)
+        self._restored_step = found.number
+        return state
 
     @property
     def restored_step(self) -> int | None:

@@ -14,8 +14,6 @@ import xxhash
 
 from warmfs.checkpoint import errors
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief, count, dimensions, expect, field
-from warmfs.checkpoint.tree import ArrayRef as ArrayRef
-from warmfs.checkpoint.tree import NumpyScalar as NumpyScalar
 from warmfs.checkpoint.tree import TreeParser, float_node
 from warmfs.options import MIB
 

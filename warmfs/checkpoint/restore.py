@@ -11,10 +11,19 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 from warmfs.checkpoint import state
-from warmfs.checkpoint.arrays import Body, FlatBody, Index, Unsupported, adapter_for, library_of
+from warmfs.checkpoint.arrays import (
+    Body,
+    FlatBody,
+    Index,
+    Unsupported,
+    adapter_for,
+    library_of,
+    library_of_device,
+)
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Malformed, brief, parsing
-from warmfs.checkpoint.fetch import read_tensors
+from warmfs.checkpoint.fetch import copy_body, read_tensors
+from warmfs.checkpoint.manifest import BYTE, Tensor
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import Path, Selection, Template, children_of, is_namedtuple
 from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
@@ -24,27 +33,26 @@ from warmfs.runtime.buffers import BytesBuilder, allocate
 Deferred = Callable[[], Any]  # Gives a value, once the tensors have been fetched.
 
 _MAX_STAGED_BYTES = 256 * MIB
+_SHARE_OF_FREE_GPU = 0.75  # The rest is for temporaries, and for libraries with allocators of their own.
 _FILLING_THREADS = 4
 
 
-def restore(run: Run, step: Step, only: list[Any] | None, template: Template) -> Any:
+def restore(run: Run, step: Step, only: list[Any] | None, template: Template, device: Any = None) -> Any:
     """The user's own arrays are written only when every byte has proved sound.
 
-    Those that fit wait in memory meanwhile. The others are read twice, so that no second state is needed.
+    Those that fit wait meanwhile, on their GPU or in host memory. The others are read twice.
     """
     with parsing(run.client.url(step.folder), f"Step {step.number}"):
         expected = template.tree if template.is_strict else None
         selection = state.select(step.manifest.state, only, f"Step {step.number}", expected)
         template.check(step.manifest.state, selection)
-        decoder = _Decoder(template)
+        decoder = _Decoder(template, device)
         finish = decoder.decode(step.manifest.state, selection, template.tree, ())
+        decoder.arrays.check_device()
     bodies, own = decoder.arrays.new_bodies, decoder.arrays.own_bodies()
-    staged, room = {}, _MAX_STAGED_BYTES
+    staged = _waiting_places(own)
     for name in own:
-        bodies.setdefault(name, [])  # With no body, a tensor is only checked.
-        if (size := step.manifest.tensors[name].size) <= room:
-            staged[name], room = allocate(size, huge_pages=True), room - size
-            bodies[name].append(FlatBody(staged[name]))
+        bodies[name] += [staged[name]] if name in staged else []  # With no body, a tensor is only checked.
     read_tensors(run, step, bodies, with_headers=only is None)
     result = finish()
     try:
@@ -53,21 +61,34 @@ def restore(run: Run, step: Step, only: list[Any] | None, template: Template) ->
         error.add_note("The step was sound, but into is only partly filled; restore it again.")
         raise
 
-    def fill(name: str) -> None:
-        for body in own[name]:
-            body.write(0, staged[name])
-
-    run.client.workers.map(fill, [name for name in staged if staged[name]], most=_FILLING_THREADS)
+    run.client.workers.map(lambda name: copy_body(staged[name], own[name]), [*staged], _FILLING_THREADS)
     for assign in decoder.assignments:
         assign()
     return result
 
 
+def _waiting_places(own: Mapping[str, list[Body]]) -> dict[str, Body]:
+    places, rooms = {}, dict[Any, float]({None: _MAX_STAGED_BYTES})  # By GPU.
+    for name, (body, *_) in own.items():
+        if (gpu := body.gpu) and gpu not in rooms:
+            rooms[gpu] = gpu.free_bytes() * _SHARE_OF_FREE_GPU
+        if gpu and body.size <= rooms[gpu]:
+            try:
+                _, places[name] = adapter_for("torch").allocate("uint8", (body.size,), gpu.device)
+                rooms[gpu] -= body.size
+            except RuntimeError:  # The process may have a lower limit than the device.
+                rooms[gpu] = 0
+        if name not in places and body.size <= rooms[None]:
+            places[name] = FlatBody(allocate(body.size, huge_pages=True))
+            rooms[None] -= body.size
+    return places
+
+
 class _Decoder:
     """Rebuilds the containers and plain values. It changes nothing of the user's."""
 
-    def __init__(self, template: Template) -> None:
-        self.arrays = _Destinations(template)
+    def __init__(self, template: Template, device: Any) -> None:
+        self.arrays = _Destinations(template, device)
         self.assignments: list[Callable[[], None]] = []  # These update the dicts and lists of `into`.
         self._template = template
 
@@ -121,9 +142,11 @@ class _Decoder:
 class _Destinations:
     """Chooses where each stored array goes: into one of the user's own, or into a new one."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, device: Any) -> None:
         self.new_bodies = defaultdict[str, list[Body]](list)  # By the name of the tensor that fills them.
         self._template = template
+        self._device = device  # As the user named it.
+        self._devices: dict[str, Any] = {}  # The same, by library.
         self._own: dict[Hashable, list[tuple[str, Body]]] = {}  # By the identity of the array.
         self._allocated: dict[Hashable, Any] = {}
         self._finished: dict[Hashable, Any] = {}
@@ -149,84 +172,92 @@ class _Destinations:
             return lambda: own
         if library:
             return self._like(stored, own, library, place)
-        if isinstance(stored, ChunkedRef):
-            whole = self._assemble(stored)
-            return lambda: whole
         return self._new(stored)
 
-    def _new(self, stored: ArrayRef) -> Deferred:
-        filled = self._allocate(stored, stored.library)
+    def _new(self, stored: ArrayRef | ChunkedRef) -> Deferred:
+        sample = _sample(stored)
+        filled = self._allocate(stored, sample.library)
 
         def finish() -> Any:
-            if stored not in self._finished:
-                self._finished[stored] = adapter_for(stored.library).finish(filled, stored)
-            return self._finished[stored]
+            if (key := (id(filled), sample)) not in self._finished:
+                self._finished[key] = adapter_for(sample.library).finish(filled, sample)
+            return self._finished[key]
 
         return finish
 
-    def _assemble(self, stored: ChunkedRef) -> Any:
-        whole, _ = adapter_for("torch").allocate(stored.dtype, stored.shape)
-        for name, body in _chunks_into(stored, whole):
-            self.new_bodies[name].append(body)
-        return whole
-
-    def _allocate(self, stored: ArrayRef, library: str) -> Any:
-        """Tied arrays get one memory."""
-        key = stored.tensor.name, stored.dtype, library
-        if key not in self._allocated:
-            self._allocated[key], body = adapter_for(library).allocate(stored.dtype, stored.shape)
-            self.new_bodies[stored.tensor.name].append(_checked(stored, body))
+    def _allocate(self, stored: ArrayRef | ChunkedRef, library: str, like: Any = None) -> Any:
+        """Tied arrays get one memory on each device."""
+        adapter, device = adapter_for(library), self._device_for(library)
+        if device is None and like is not None:
+            device = adapter.device_of(like)
+        names = tuple(each.tensor.name for each in _chunks_of(stored).values())
+        if (key := (names, stored.dtype, stored.shape, library, device)) not in self._allocated:
+            filled, body = adapter.allocate(stored.dtype, stored.shape, device)
+            self._allocated[key] = filled
+            if isinstance(stored, ArrayRef):
+                self.new_bodies[stored.tensor.name].append(_checked(stored, body))
+            else:
+                for name, window in _windows(stored, filled, library):
+                    self.new_bodies[name].append(window)
         return self._allocated[key]
+
+    def _device_for(self, library: str) -> Any:
+        """A device is not for NumPy's arrays, nor one library's for the other's."""
+        if library not in self._devices:
+            is_meant = library != "numpy" and library_of_device(self._device) in (None, library)
+            self._devices[library] = adapter_for(library).parse_device(self._device) if is_meant else None
+        return self._devices[library]
+
+    def check_device(self) -> None:
+        """Raise if the device is for none of the arrays."""
+        if not self._template.is_in_place and all(each is None for each in self._devices.values()):
+            for library in self._devices:
+                adapter_for(library).parse_device(self._device)
 
     def _into_own(self, stored: ArrayRef | ChunkedRef, own: Any, library: str, place: str) -> None:
         try:
             array = adapter_for(library).describe(own)
         except Unsupported as reason:
             raise TypeError(f"Cannot fill {place}: it is {reason}") from None
-        _check_form(stored, (array.dtype, array.shape), library, place)
+        _check_form(stored, (array.dtype, array.shape), place)
         if not array.is_writable:
             raise ValueError(f"Cannot fill {place}: it is read-only, or repeats its elements")
         if isinstance(stored, ArrayRef):
             pairs = [(stored.tensor.name, _checked(stored, array.body))]
         else:
-            pairs = _chunks_into(stored, own)
+            pairs = _windows(stored, own, library)
         # Of two tensors for one memory the later wins, as in `load_state_dict`.
         self._own[library, array.identity] = pairs
 
     def _like(self, stored: ArrayRef | ChunkedRef, own: Any, library: str, place: str) -> Deferred:
         adapter: Any = adapter_for(library)
         try:
-            _check_form(stored, adapter.dtype_and_shape(own), library, place)
+            _check_form(stored, adapter.dtype_and_shape(own), place)
         except Unsupported as reason:
             raise TypeError(f"Cannot make an array like {place}: it is {reason}") from None
-        if isinstance(stored, ChunkedRef):
-            whole = self._assemble(stored)
-            return lambda: adapter.finish_like(whole, own)
-        if library == "jax" and stored.key_kind != adapter.key_kind(own):
+        if library == "jax" and _sample(stored).key_kind != adapter.key_kind(own):
             raise ValueError(f"{place} and what was saved are not random keys of one kind")
-        filled = self._allocate(stored, library)
-        if library == "numpy":
-            return lambda: filled
-        if library == "jax":
-            return lambda: adapter.finish(filled, stored, like=own)
-
-        def finish() -> Any:
-            if (key := (stored.tensor.name, own.device)) not in self._finished:  # Tied on a device too.
-                self._finished[key] = adapter.finish_like(filled, own)
-            return adapter.finish_like(self._finished[key], own)
-
-        return finish
+        filled = self._allocate(stored, library, own)
+        if library == "torch":
+            return lambda: adapter.finish_like(filled, own)
+        return lambda: adapter.finish(filled, _sample(stored))
 
 
-def _chunks_into(stored: ChunkedRef, whole: Any) -> list[tuple[str, Body]]:
-    from warmfs.checkpoint.arrays.torch import window
+def _chunks_of(stored: ArrayRef | ChunkedRef) -> Mapping[Index, ArrayRef]:
+    return stored.chunks if isinstance(stored, ChunkedRef) else {(0,) * len(stored.shape): stored}
 
-    pairs = []
-    for offsets, chunk in stored.chunks.items():
-        slices = tuple(slice(at, at + size) for at, size in zip(offsets, chunk.shape, strict=True))
-        body = window(whole.detach()[slices], chunk, (0,) * len(offsets))
-        pairs.append((chunk.tensor.name, _checked(chunk, body)))
-    return pairs
+
+def _sample(stored: ArrayRef | ChunkedRef) -> ArrayRef:
+    """What tells the library and the details. An empty tensor of DCP's may have no chunk."""
+    return next(iter(_chunks_of(stored).values()), ArrayRef(Tensor("", BYTE, (0,)), "torch"))
+
+
+def _windows(stored: ChunkedRef, whole: Any, library: str) -> list[tuple[str, Body]]:
+    window = adapter_for(library).window
+    return [
+        (chunk.tensor.name, _checked(chunk, window(whole, chunk, tuple(-at for at in offsets))))
+        for offsets, chunk in stored.chunks.items()
+    ]
 
 
 def _checked(stored: ArrayRef, body: Body) -> Body:
@@ -237,12 +268,10 @@ def _checked(stored: ArrayRef, body: Body) -> Body:
     return body
 
 
-def _check_form(stored: ArrayRef | ChunkedRef, form: tuple[str, Index], library: str, place: str) -> None:
+def _check_form(stored: ArrayRef | ChunkedRef, form: tuple[str, Index], place: str) -> None:
     if form != (stored.dtype, stored.shape):
         saved = f"{brief(stored.dtype)} {list(stored.shape)}"
         raise ValueError(f"{place} is {form[0]!r} {list(form[1])}, but {saved} was saved")
-    if isinstance(stored, ChunkedRef) and library != "torch":
-        raise TypeError(f"{place} must be a PyTorch tensor, since ranks saved it in chunks")
 
 
 def _is_filled(stored: Any, own: Any) -> bool:

@@ -17,7 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warmfs.checkpoint import manifest
-from warmfs.checkpoint.arrays import Body, FlatBody, TensorData, Unsupported, adapter_for, library_of
+from warmfs.checkpoint.arrays import (
+    ArrayInfo,
+    Body,
+    FlatBody,
+    TensorData,
+    Unsupported,
+    adapter_for,
+    library_of,
+)
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import MAX_DIMENSIONS, brief
 from warmfs.checkpoint.manifest import Dtype, Tensor
@@ -93,6 +101,15 @@ class Encoder:
         if not (library := library_of(value)):
             raise Unsupported(f"of type {type(value).__qualname__}; {_advice(value)}")
         array = adapter_for(library).describe(value)
+        if not array.chunks:
+            return self._array(array, library, path)
+        chunks = [
+            self._array(chunk, library, (*path, "@" + ",".join(map(str, offsets)))) | {"offsets": offsets}
+            for offsets, chunk in array.chunks.items()
+        ]
+        return {"chunks": chunks, "dtype": array.dtype, "shape": array.shape}
+
+    def _array(self, array: ArrayInfo, library: str, path: Path) -> dict[str, Any]:
         dtype = manifest.DTYPES_BY_NAME.get(array.dtype)
         if (identity := (library, array.identity)) not in self._by_identity:
             shape = array.shape if dtype else (*array.shape, array.element_size)

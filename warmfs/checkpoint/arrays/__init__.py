@@ -28,7 +28,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
-from warmfs.checkpoint.manifest import ArrayRef, Tensor
+from warmfs.checkpoint.manifest import Tensor
+from warmfs.checkpoint.tree import ArrayRef
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.parallel import Workers
 

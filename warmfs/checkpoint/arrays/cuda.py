@@ -52,12 +52,16 @@ class Gpu:
 
     def borrow(self, size: int) -> memoryview:
         """A small pinned buffer. It goes back to PyTorch's cache with its last view, and is used again."""
+        room = max(size, BUFFER_BYTES)
         try:
             with self._selected():
-                tensor = torch.empty(max(size, BUFFER_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True)
+                tensor = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=True)
         except RuntimeError:  # Pageable memory is only slower.
             return allocate(size, huge_pages=True)
         return shared_view(tensor.numpy())[:size]
+
+    def pin(self, size: int) -> "PinnedMemory":
+        return PinnedMemory(self, size)
 
     def free_bytes(self) -> int:
         return int(torch.cuda.mem_get_info(self.device)[0])

@@ -21,7 +21,7 @@ from warmfs.checkpoint import manifest
 from warmfs.checkpoint.arrays import ArrayInfo, Body, Index, Overlap, Unsupported
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Incompatible, brief
-from warmfs.checkpoint.manifest import ArrayRef
+from warmfs.checkpoint.tree import ArrayRef
 from warmfs.options import MIB
 from warmfs.runtime import buffers
 from warmfs.runtime.interpreter import RLock
@@ -57,7 +57,7 @@ def describe(array: Any) -> ArrayInfo:
             body.holders = sorted({device.process_index for device in devices})
         chunks[box.corner] = ArrayInfo(dtype, element_size, box.shape, body, (id(array), box), False, details)
     whole = next(iter(chunks.values()))._replace(shape=data.shape, identity=id(array))
-    return whole._replace(chunks=chunks) if len(chunks) > 1 else whole
+    return whole._replace(chunks=chunks) if len(chunks) > 1 and data.size else whole
 
 
 def parse_device(device: Any) -> Any:
@@ -104,7 +104,7 @@ def window(filled: Any, stored: ArrayRef, corner: Index) -> Body:
     return body
 
 
-def finish(filled: Any, stored: ArrayRef, like: Any = None) -> Any:
+def finish(filled: Any, stored: ArrayRef) -> Any:
     array = filled.array
     if stored.key_kind:
         array = jax.random.wrap_key_data(array, impl=stored.key_kind)
@@ -113,7 +113,7 @@ def finish(filled: Any, stored: ArrayRef, like: Any = None) -> Any:
         if jax.numpy.result_type(zero) == array.dtype:
             with jax.set_mesh(None):
                 array = jax.jit(_weaken, static_argnums=1, out_shardings=filled.sharding)(array, zero)
-    return array if like is None or device_of(like) is None else jax.device_put(array, device_of(like))
+    return array
 
 
 def dtype_and_shape(array: Any) -> tuple[str, Index]:
@@ -148,7 +148,8 @@ class _Source(Body):
             low, high = max(offset, start), min(offset + len(target), start + size)
             if low < high:
                 with self._lock:
-                    slab, unread = self._fetched.pop(start, None) or (self._fetch(box), size)
+                    kept = self._fetched.pop(start, None)
+                    slab, unread = kept or (self._fetch(box), size)
                     if unread > high - low:
                         self._fetched[start] = slab, unread - (high - low)
                 slab.read(low - start, target[low - offset : high - offset])
@@ -240,8 +241,9 @@ class _Slab:
         """JAX takes over memory that is aligned as this is, where it would copy NumPy's own."""
         with self._shard.lock:
             if self._memory is None:
-                size = math.prod(self.shape) * self._shard.dtype.itemsize
-                self._memory = np.ndarray(self.shape, self._shard.dtype, buffers.allocate(size, huge_pages=True))
+                dtype = self._shard.dtype
+                memory = buffers.allocate(math.prod(self.shape) * dtype.itemsize, huge_pages=True)
+                self._memory = np.ndarray(self.shape, dtype, memory)
             return self._memory
 
     def count(self, written: int) -> None:
@@ -287,14 +289,14 @@ class _Target(Body):
         if self._filled.is_on_host:
             return ()
         index = np.unravel_index(offset // self._element_size, self._stored.shape)
-        return self._filled.serial, *(int(at) - corner for at, corner in zip(index, self._corner, strict=True))
+        return self._filled.serial, *(int(a) - b for a, b in zip(index, self._corner, strict=True))
 
 
 def _shards_of(sharding: Any, shape: Index) -> dict[_Box, list[Any]]:
     """The distinct boxes of an array, each with the devices of all processes that have it."""
     found: dict[_Box, list[Any]] = {}
     for device, index in sharding.devices_indices_map(shape).items():
-        found.setdefault(_Box((0,) * len(shape), shape) if 0 in shape else _box_of(index, shape), []).append(device)
+        found.setdefault(_box_of(index, shape), []).append(device)
     return dict(sorted(found.items()))
 
 
@@ -312,7 +314,8 @@ def _cut(shape: Index, element_size: int) -> Iterator[_Box]:
     axis, count = next((axis, _SLAB_BYTES // size) for axis, size in enumerate(sizes) if size <= _SLAB_BYTES)
     inner = shape[axis + 1 :]
     for *outer, at in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], count)):
-        yield _Box((*outer, at, *(0 for _ in inner)), (*(1 for _ in outer), min(count, shape[axis] - at), *inner))
+        extent = (1,) * axis + (min(count, shape[axis] - at), *inner)
+        yield _Box((*outer, at) + (0,) * len(inner), extent)
 
 
 def _sum(first: Index, second: Index) -> Index:

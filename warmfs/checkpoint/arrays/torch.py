@@ -8,7 +8,7 @@ import torch
 from warmfs.checkpoint import arrays
 from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported, cuda
 from warmfs.checkpoint.errors import Incompatible, brief
-from warmfs.checkpoint.manifest import ArrayRef
+from warmfs.checkpoint.tree import ArrayRef
 from warmfs.runtime.buffers import ANY_BYTES, advise_huge_pages
 from warmfs.runtime.interpreter import shared_view
 
@@ -70,11 +70,10 @@ def finish(filled: Any, stored: ArrayRef) -> Any:
 
 
 def finish_like(filled: Any, like: Any) -> Any:
-    """`finish`, with the device and class of `like`. The meta device stands for the CPU."""
-    moved = filled.detach().to("cpu" if like.is_meta else like.device)
+    """`finish`, with the class of `like`."""
     if isinstance(like, torch.nn.Parameter):
-        return torch.nn.Parameter(moved, like.requires_grad)
-    return moved.requires_grad_(like.requires_grad)
+        return torch.nn.Parameter(filled, like.requires_grad)
+    return filled.detach().requires_grad_(like.requires_grad)
 
 
 def dtype_and_shape(tensor: Any) -> tuple[str, Index]:
