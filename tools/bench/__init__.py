@@ -25,8 +25,13 @@ disk         A cold read through the disk cache takes at most twice as long as w
 disk_scale   Start-up and hits cost at most a quarter more with 100,000 cached objects than with 10,000.
 eviction     Hit rates in training's loops.
 scale        A job of ten times the size takes at most 15 times as long, in bounded memory.
-checkpoints  distilgpt2 with its Adam state, at twice the best peer's speed. A background save blocks for at
-             most 1.5 copies of the state. It needs Linux and 13 GB of memory.
+checkpoints  distilgpt2 with its Adam state. It needs Linux and 12 GB of memory. `--rows` chooses among:
+             bucket       Saving and restoring at twice the best peer's speed.
+             folder       The same beside Orbax, from the page cache. Both sync each file of arrays before
+                          they commit. Only warmfs syncs the commit itself, and checksums the arrays.
+             stall        A background save holds up training no longer than any peer does.
+             memory       A larger state needs at most 512 MiB beyond itself.
+             fine_tuning  From the third save on, a mostly frozen model uploads at most 5% of itself.
 settings     On request: all the settings that were tried for the peers.
 sweep        On request: warmfs's block sizes and concurrency.
 """

@@ -72,7 +72,7 @@ class Bench:
         return eviction.run()
 
     def checkpoints(self) -> Iterable[str]:
-        return checkpoints.run(self._runner.repeats)
+        return checkpoints.run(self._runner.repeats, self._arguments.rows, self._arguments.skip)
 
     def _choose(self, offered: dict[str, rows.Row], usual: Iterable[str] = ()) -> list[rows.Row]:
         names = self._arguments.rows or usual or offered
@@ -101,7 +101,8 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last two")
-    parser.add_argument("--rows", type=names, help=f"for peers, minio and settings: {','.join(ROWS)}")
+    offered = f"for peers, minio and settings: {','.join(ROWS)}; for checkpoints: "
+    parser.add_argument("--rows", type=names, help=offered + ",".join(checkpoints.ROWS))
     parser.add_argument("--skip", type=names, default=[], help="whom to leave out, such as s3fs,ceiling")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="an SVG file for peers to draw")
@@ -109,7 +110,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if unknown := set(arguments.skip) - {*CLIENTS, CEILING}:
+    if unknown := set(arguments.skip) - {*CLIENTS, CEILING, *checkpoints.PEERS}:
         parser.error(f"--skip knows no {', '.join(sorted(unknown))}")
     if arguments.url is not None:
         if not re.fullmatch(r"s3://[^/]+(/.*)?", arguments.url):

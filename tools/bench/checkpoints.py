@@ -1,13 +1,16 @@
-"""Checkpoints beside torch.save and PyTorch's distributed checkpoints, over s3fs and s3torchconnector."""
+"""Checkpoints beside PyTorch's own ways to save, over s3fs and s3torchconnector, and beside Orbax."""
 
-import json
+import multiprocessing
 import os
+import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import requests
 
@@ -15,112 +18,105 @@ from tools.bench import origin
 from tools.bench.tables import row, table
 
 MIB = 2**20
-LEAST_SPEED, MOST_COPIES, MOST_GROWTH, MOST_UPLOADED = 2, 1.5, 512 * MIB, 0.05
+LEAST_SPEED, MOST_GROWTH, MOST_UPLOADED = 2, 512 * MIB, 0.05
 MOST_REPEATS = 3
-COPIES = 5
+COPIES = 4
 BACKGROUND_SAVES = 3
-
-# By client and whether it restores into existing tensors. The first of a client's rows also saves.
-ROWS = {
-    ("TorchS3fs", False): ("`torch.save`, s3fs", "`torch.load`, s3fs"),
-    ("TorchConnector", False): ("`torch.save`, s3torchconnector", "`torch.load`, s3torchconnector"),
-    ("DcpS3fs", True): ("DCP, s3fs", "DCP, s3fs"),
-    ("DcpConnector", True): ("DCP, s3torchconnector", "DCP, s3torchconnector"),
-    ("WarmfsDcp", True): ("DCP, warmfs", "DCP, warmfs"),
-    ("Warmfs", False): ("warmfs `save()`", "warmfs `restore()`"),
-    ("Warmfs", True): (None, "warmfs `restore(into=)`"),
-}
+ROWS = ["bucket", "folder", "stall", "memory", "fine_tuning"]  # Methods of `CheckpointBench`.
+PACKAGES = ["orbax-checkpoint", "safetensors", "transformers"]
 
 Run = dict[str, float]
 
 
-def run(repeats: int) -> list[str]:
+class Entrant(NamedTuple):
+    client: str  # A class of `checkpoint_clients`.
+    library: str  # What `--skip` calls it.
+    saving: str | None  # Without a label, it restores what the one before it saved.
+    restoring: str | None = None
+    is_in_place: bool = False
+
+
+WARMFS = [
+    Entrant("Warmfs", "warmfs", "warmfs `save()`", "warmfs `restore()`"),
+    Entrant("Warmfs", "warmfs", None, "warmfs `restore(into=)`", is_in_place=True),
+]
+IN_A_BUCKET = [
+    Entrant("TorchS3fs", "s3fs", "`torch.save`, s3fs", "`torch.load`, s3fs"),
+    Entrant("TorchConnector", "s3torchconnector", "`torch.save`, connector", "`torch.load`, connector"),
+    Entrant("DcpS3fs", "s3fs", "DCP, s3fs", "DCP, s3fs", is_in_place=True),
+    Entrant("DcpConnector", "s3torchconnector", "DCP, connector", "DCP, connector", is_in_place=True),
+    Entrant("WarmfsDcp", "warmfs", "DCP, warmfs", "DCP, warmfs", is_in_place=True),
+    *WARMFS,
+]
+IN_A_FOLDER = [
+    Entrant("Orbax", "orbax", "Orbax, OCDBT", "Orbax, OCDBT"),
+    Entrant("OrbaxFiles", "orbax", "Orbax, a file for each array", "Orbax, a file for each array"),
+    *WARMFS,
+]
+STALLING = [
+    Entrant("TorchFile", "torch", "`torch.save`"),
+    Entrant("SafetensorsFile", "safetensors", "safetensors' `save_file`"),
+    Entrant("DcpAsync", "torch", "DCP's `async_save`"),
+    Entrant("WarmfsBackground", "warmfs", "warmfs `save(wait=False)`"),
+]
+PEERS = {each.library for each in IN_A_BUCKET + IN_A_FOLDER + STALLING} - {"warmfs"}
+
+
+def run(repeats: int, rows: Sequence[str] | None, skipped: Collection[str]) -> list[str]:
     """Prints the tables, and returns the targets that were missed."""
     if sys.platform != "linux":
         print("\nThe checkpoints section needs Linux, and was skipped.")
         return []
-    print("\n" + ", ".join(f"{name} {version(name)}" for name in ("s3torchconnector", "transformers")))
-    with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
-        path = os.path.join(folder, "state.pt")
-        subprocess.run([sys.executable, "-m", "tools.bench.states", path], check=True)
-        os.sync()
-        room = COPIES * os.path.getsize(path) + 256 * MIB
-        with origin.running(room=room) as endpoint:
-            bench = CheckpointBench(endpoint, path, min(repeats, MOST_REPEATS))
-            rounds = bench.speed()
-            bench.background()
-            bench.memory(rounds)
-            bench.fine_tuning()
-    return bench.misses
+    if unknown := [name for name in rows or () if name not in ROWS]:
+        sys.exit(f"No row {unknown[0]!r} here; choose from {', '.join(ROWS)}")
+    rows = rows or ROWS
+    print("\n" + ", ".join(f"{name} {version(name)}" for name in PACKAGES))
+    path = _in_fresh_process("make")
+    room = (COPIES if "memory" in rows else 2) * os.path.getsize(path) + 256 * MIB
+    with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder, origin.running(room=room) as endpoint:
+        bench = CheckpointBench(endpoint, Path(folder, "run"), min(repeats, MOST_REPEATS), skipped)
+        return [miss for name in rows for miss in getattr(bench, name)()]
 
 
 class CheckpointBench:
-    def __init__(self, endpoint: str, path: str, repeats: int) -> None:
+    """A method for each row, which prints its tables and yields the targets that it missed."""
+
+    def __init__(self, endpoint: str, folder: Path, repeats: int, skipped: Collection[str]) -> None:
         self._endpoint = endpoint
-        self._path = path
+        self._folder = folder
         self._repeats = repeats
-        self.misses: list[str] = []
+        self._skipped = skipped
 
-    def speed(self) -> list[dict[tuple, Run]]:
-        rounds = [self._round(list(ROWS)) for _ in range(self._repeats)]
-        for column, work in enumerate(("save", "restore")):
-            runs = {key: _medians([runs[work, *key] for runs in rounds]) for key in ROWS if ROWS[key][column]}
-            best = min(run["seconds"] for key, run in runs.items() if not key[0].startswith("Warmfs"))
-            table(
-                work.capitalize(),
-                "Seconds",
-                "Speed by the best peer's",
-                "Requests",
-                "MiB moved",
-                "CPU s",
-                "Origin CPU s",
-                "MiB beyond the state",
-            )
-            for key, run in runs.items():
-                label = ROWS[key][column]
-                row(
-                    label,
-                    f"{run['seconds']:.2f}",
-                    f"{best / run['seconds']:.2f}x",
-                    f"{run['requests']:.0f}",
-                    f"{(run['sent'] + run['received']) / MIB:.0f}",
-                    f"{run['cpu']:.2f}",
-                    f"{run['origin_cpu']:.2f}",
-                    f"{run['growth'] / MIB:.0f}",
-                )
-                if key[0] == "Warmfs" and best < LEAST_SPEED * run["seconds"]:
-                    self.misses.append(f"{label} is less than {LEAST_SPEED}x as fast as the best peer")
-        return rounds
+    def bucket(self) -> Iterator[str]:
+        return self._speed(IN_A_BUCKET, "a bucket", "s3://bench/run")
 
-    def background(self) -> None:
-        runs = []
+    def folder(self) -> Iterator[str]:
+        return self._speed(IN_A_FOLDER, "a local folder", str(self._folder))
+
+    def stall(self) -> Iterator[str]:
+        entrants, rounds = self._chosen(STALLING), []
         for _ in range(self._repeats):
-            self._empty()
-            runs.append(self._run("background", saves=BACKGROUND_SAVES))
-        run = _medians(runs)
-        table("Blocked by", "Seconds", "Memory copies")
-        row("One copy into touched memory", f"{run['copy']:.3f}", "")
-        for step in range(1, BACKGROUND_SAVES + 1):
-            label, seconds = f"`save(wait=False)` number {step}", run[f"save{step}"]
-            row(label, f"{seconds:.3f}", f"{seconds / run['copy']:.2f}x")
-            # The first has to make its buffers: shown, but not a target.
-            if step > 1 and seconds > MOST_COPIES * run["copy"]:
-                self.misses.append(f"{label} blocks for more than {MOST_COPIES}x a memory copy")
+            rounds.append({})
+            for each in entrants:
+                self._empty()
+                arguments = {"client": each.client, "url": str(self._folder), "saves": BACKGROUND_SAVES}
+                rounds[-1][each] = self._run("stall", **arguments)
+        runs = {each: _medians([runs[each] for runs in rounds]) for each in entrants}
+        table("Seconds that training waits, with a local folder", "First save", "Later saves")
+        for each, run in runs.items():
+            row(each.saving, f"{run['first']:.3f}", f"{run['later']:.3f}")
+        for which in ("first", "later") if runs else ():
+            if min(runs, key=lambda each: runs[each][which]).library != "warmfs":
+                yield f"A peer's {which} save stalls training for less time than ours in the background"
 
-    def memory(self, rounds: list[dict[tuple, Run]]) -> None:
-        ours = [key for key in ROWS if key[0] == "Warmfs"]
-        large = self._round(ours, COPIES)
-        table(
-            "Most MiB beyond the state", "The state", f"{COPIES} times the state", f"Seconds, {COPIES} times"
-        )
-        for (work, *key), run in large.items():
-            label = ROWS[*key][work == "restore"]
-            growths = max(runs[work, *key]["growth"] for runs in rounds), run["growth"]
-            row(label, *(f"{growth / MIB:.0f}" for growth in growths), f"{run['seconds']:.2f}")
-            if max(growths) > MOST_GROWTH:
-                self.misses.append(f"{label} needs more than {MOST_GROWTH // MIB} MiB beyond the state")
+    def memory(self) -> Iterator[str]:
+        table(f"{COPIES} times the state", "MiB beyond the state", "Seconds")
+        for label, run in self._round(WARMFS, "s3://bench/run", COPIES).items():
+            row(label[1], f"{run['growth'] / MIB:.0f}", f"{run['seconds']:.2f}")
+            if run["growth"] > MOST_GROWTH:
+                yield f"{label[1]} needs more than {MOST_GROWTH // MIB} MiB beyond the state"
 
-    def fine_tuning(self) -> None:
+    def fine_tuning(self) -> Iterator[str]:
         """Counts of bytes, which one run settles."""
         self._empty()
         runs = self._run("fine_tune", first=1, last=3) + self._run("fine_tune", first=4, last=4)
@@ -131,27 +127,67 @@ class CheckpointBench:
             changed = f"{run['changed'] / run['size']:.1%}" if step > 1 else ""
             row(label, f"{share:.1%}", changed, f"{run['received'] / MIB:.1f}", f"{run['requests']:.0f}")
             if step >= 3 and share > MOST_UPLOADED:
-                self.misses.append(f"Fine-tuning's save {step} uploads over {MOST_UPLOADED:.0%} of the state")
+                yield f"Fine-tuning's save {step} uploads over {MOST_UPLOADED:.0%} of the state"
 
-    def _round(self, keys: list[tuple[str, bool]], copies: int = 1) -> dict[tuple, Run]:
-        """Each client saves to an empty bucket, and restores what it saved."""
+    def _speed(self, entrants: list[Entrant], place: str, url: str) -> Iterator[str]:
+        rounds = [self._round(self._chosen(entrants), url) for _ in range(self._repeats)]
+        medians = {key: _medians([runs[key] for runs in rounds]) for key in rounds[0]}
+        for work in ("Save to", "Restore from"):
+            runs = {label: run for (kind, label), run in medians.items() if kind == work}
+            best = min((run["seconds"] for label, run in runs.items() if "warmfs" not in label), default=0)
+            titles = "Speed by the best peer's", "Requests", "MiB moved", "CPU s", "Origin CPU s"
+            table(f"{work} {place}", "Seconds", *titles, "MiB beyond the state")
+            for label, run in runs.items():
+                row(
+                    label,
+                    f"{run['seconds']:.2f}",
+                    f"{best / run['seconds']:.2f}x" if best else "",
+                    f"{run['requests']:.0f}",
+                    f"{(run['sent'] + run['received']) / MIB:.0f}",
+                    f"{run['cpu']:.2f}",
+                    f"{run['origin_cpu']:.2f}",
+                    f"{run['growth'] / MIB:.0f}",
+                )
+                if label.startswith("warmfs") and 0 < best < LEAST_SPEED * run["seconds"]:
+                    yield f"With {place}, {label} is less than {LEAST_SPEED}x as fast as the best peer"
+
+    def _round(self, entrants: list[Entrant], url: str, copies: int = 1) -> dict[tuple[str, str], Run]:
+        """Each client saves to an empty place, and restores what it saved."""
         runs = {}
-        for client, is_in_place in keys:
-            if ROWS[client, is_in_place][0]:
+        for each in entrants:
+            arguments = {"client": each.client, "url": url, "copies": copies}
+            if each.saving:
                 self._empty()
-                runs["save", client, is_in_place] = self._run("save", client=client, copies=copies)
-            runs["restore", client, is_in_place] = self._run(
-                "restore", client=client, is_in_place=is_in_place, copies=copies
+                runs["Save to", each.saving] = self._run("save", **arguments)
+            runs["Restore from", each.restoring] = self._run(
+                "restore", is_in_place=each.is_in_place, **arguments
             )
         return runs
 
+    def _chosen(self, entrants: list[Entrant]) -> list[Entrant]:
+        return [each for each in entrants if each.library not in self._skipped]
+
     def _empty(self) -> None:
         requests.delete(f"{self._endpoint}/").raise_for_status()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os.sync()  # Or the next client would wait for the disk on behalf of the last.
 
     def _run(self, workload: str, **arguments: object) -> Any:
-        command = [sys.executable, "-m", "tools.bench.checkpoint_workloads", workload, json.dumps(arguments)]
-        command += [self._endpoint, self._path]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        return _in_fresh_process("measure", workload, arguments, self._endpoint, os.environ["SSL_CERT_FILE"])
+
+
+def _in_fresh_process(function: str, *arguments: object) -> Any:
+    """It is forked from one that has only imported PyTorch, which takes longer than most runs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tools.bench.checkpoint_workloads"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_call, function, arguments).result()
+
+
+def _call(function: str, arguments: tuple) -> Any:
+    from tools.bench import checkpoint_workloads
+
+    return getattr(checkpoint_workloads, function)(*arguments)
 
 
 def _medians(runs: list[Run]) -> Run:

@@ -13,7 +13,7 @@ import certifi
 from tools.bench import programs
 from tools.bench.pacing import SHAPES
 
-_CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 @contextlib.contextmanager
@@ -27,5 +27,5 @@ def running(folder: Path | str = "", link: str = "cloud", room: int = 0) -> Iter
         with programs.running(programs.ORIGIN, *flags) as endpoint:
             # With the usual authorities, so that clients pay for loading a bundle of the real size.
             bundle.write_text(f"{bundle.read_text()}\n{certifi.contents()}")
-            with mock.patch.dict(os.environ, dict.fromkeys(_CERTIFICATE_VARIABLES, str(bundle))):
+            with mock.patch.dict(os.environ, dict.fromkeys(CERTIFICATE_VARIABLES, str(bundle))):
                 yield endpoint

@@ -1,17 +1,22 @@
-"""The training states that are saved. To make the stored one: python -m tools.bench.states FILE"""
+"""The training states that are saved."""
 
 import math
-import sys
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 MODEL = "distilbert/distilgpt2"
 TRAINABLE_SHARE = 0.01
+PATH = Path(__file__).resolve().parents[2] / "build" / "bench" / "distilgpt2-adam.pt"
 
 
-def make(path: str) -> None:
+def make() -> Path:
+    """The stored state, which is kept for later runs."""
+    if PATH.exists():
+        return PATH
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -23,14 +28,18 @@ def make(path: str) -> None:
     tokens = torch.randint(model.config.vocab_size, (1, model.config.n_positions))
     model(tokens, labels=tokens).loss.backward()
     optimizer.step()
-    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    PATH.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = PATH.with_suffix(".part")
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, unfinished)
+    os.sync()
+    return unfinished.rename(PATH)
 
 
-def stored(path: str, copies: int = 1) -> dict:
+def stored(copies: int = 1) -> dict:
     """Views of the file, which `scaled` and `blank` turn into private memory."""
     if copies == 1:
-        return torch.load(path, mmap=True)
-    return {f"copy{index}": stored(path) for index in range(copies)}
+        return torch.load(PATH, mmap=True)
+    return {f"copy{index}": stored() for index in range(copies)}
 
 
 def factors(copies: int) -> float | dict[str, float]:
@@ -54,6 +63,17 @@ def tensors(state: Any) -> list[torch.Tensor]:
     return list({tensor.data_ptr(): tensor for tensor in _leaves(state)}.values())
 
 
+def flat(state: dict) -> dict[str, torch.Tensor]:
+    """For a library that knows no tied tensors, and would store them twice."""
+    return {str(index): tensor for index, tensor in enumerate(tensors(state))}
+
+
+def nested(found: dict[str, torch.Tensor], like: dict) -> dict:
+    """Undoes `flat`."""
+    by_address = {tensor.data_ptr(): found[name] for name, tensor in flat(like).items()}
+    return _rebuilt(like, lambda tensor: by_address[tensor.data_ptr()], {})
+
+
 def size(state: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors(state))
 
@@ -71,10 +91,10 @@ def is_same(found: Any, expected: Any, factor: Any = 1) -> bool:
     return found == expected
 
 
-def fine_tuning(path: str) -> Iterator[dict]:
+def fine_tuning() -> Iterator[dict]:
     """The state after each step of Adam, on random gradients for biases, layer norms and adapters."""
     torch.manual_seed(0)
-    base = scaled(stored(path)["model"], 1)
+    base = scaled(stored()["model"], 1)
     matrices = {name: tensor for name, tensor in base.items() if ".h." in name and tensor.dim() == 2}
     trainable = [tensor for tensor in base.values() if tensor.dim() == 1]
     frozen = size(base) - size(trainable)
@@ -113,7 +133,3 @@ def _leaves(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
-
-
-if __name__ == "__main__":
-    make(sys.argv[1])
