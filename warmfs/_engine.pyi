@@ -80,6 +80,39 @@ class Memory:
     def __new__(cls, size: int, huge_pages: bool) -> Memory: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+@final
+class PagesAhead:
+    """`read_pages`, begun on the engine's threads. In a forked child it is a miss."""
+
+    def __new__(
+        cls,
+        files: Sequence[tuple[str, str | None]],
+        identity: bytes,
+        start: int,
+        size: int,
+        terms: tuple[int, float, int],
+    ) -> PagesAhead: ...
+    def is_hit(self) -> bool:
+        """Whether it has ended well."""
+
+    def run(self) -> None:
+        """Make the read on this thread, unless it has begun."""
+
+    def result(self) -> tuple[bytes, bytes] | None: ...
+
+def read_pages(
+    files: Sequence[tuple[str, str | None]],
+    identity: bytes,
+    start: int,
+    size: int,
+    terms: tuple[int, float, int],
+) -> tuple[bytes, bytes] | None:
+    """Whole pages of the disk cache and their checksums, from the first of the files that has them sound.
+
+    Each file ends in a trailer, and comes with the file of its bytes if that is another. `terms` are the owner
+    that it must have, the second since which it must have been fetched, and the nanosecond of this use.
+    """
+
 def crc(algorithm: str, data: Buffer, before: int = 0) -> int:
     """Holds the GIL, so it is for up to a few MiB."""
 

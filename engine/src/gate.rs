@@ -1,5 +1,8 @@
 //! Memory and files on loan from the caller, and the gate that ends the loan.
 
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
@@ -76,6 +79,24 @@ impl Span {
         // SAFETY: the gate cannot drain while the pass lives, so the memory is valid. If its owner changes
         // it meanwhile the bytes are wrong, as with any system call, but they never steer an access.
         unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+
+    /// Fills that range from a file and returns it, unless the read fails or falls short.
+    pub(crate) fn fill<'a>(
+        &'a self,
+        range: Range<usize>,
+        file: &File,
+        at: u64,
+        _pass: &'a Pass,
+    ) -> Option<&'a [u8]> {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range was just checked, and the pass keeps the memory valid. It may be uninitialized, so
+        // a reference is made only once the system has written all of it.
+        unsafe {
+            let start = self.start.add(range.start);
+            let count = libc::pread(file.as_raw_fd(), start.cast(), range.len(), at.try_into().ok()?);
+            (count == range.len() as isize).then(|| slice::from_raw_parts(start, range.len()))
+        }
     }
 
     pub(crate) fn write(&self, offset: usize, data: &[u8], _pass: &Pass) {

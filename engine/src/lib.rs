@@ -10,6 +10,7 @@ mod gate;
 mod http;
 mod landing;
 mod net;
+mod pages;
 mod port;
 #[cfg(feature = "python")]
 mod python;
@@ -26,6 +27,7 @@ pub use failure::{Failure, Kind};
 pub use gate::{Gate, Span};
 pub use http::{Head, Invalid, RequestHead};
 pub use landing::{Landing, Place, Target};
+pub use pages::{Pages, PagesAhead};
 pub use port::Port;
 pub use route::{Proxy, Route, Server, Settings};
 pub use runtime::ProcessLocal;

@@ -6,6 +6,7 @@ mod checksums;
 mod exchange;
 mod headers;
 mod memory;
+mod pages;
 mod port;
 mod route;
 
@@ -33,6 +34,8 @@ fn _engine(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<port::Port>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<checksums::Digest>()?;
+    module.add_class::<pages::PagesAhead>()?;
+    module.add_function(wrap_pyfunction!(pages::read_pages, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::crc, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::join_crcs, module)?)
 }

@@ -12,7 +12,7 @@ No process ever waits for a lock, since its holder might be stopped. Only this p
 
 from warmfs.cache.disk.folder import digest_of
 from warmfs.cache.disk.locks import Claimant
-from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES, DiskName, DiskObject, block_size_for
+from warmfs.cache.disk.objects import LARGE_BLOCK_BYTES, DiskName, DiskObject, block_size_for, read_one_block
 from warmfs.cache.disk.quota import Limits
 from warmfs.cache.disk.tier import BlockWriter, DiskTier, Maintenance
 
@@ -27,4 +27,5 @@ __all__ = [
     "Maintenance",
     "block_size_for",
     "digest_of",
+    "read_one_block",
 ]

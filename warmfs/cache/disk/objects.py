@@ -9,6 +9,7 @@ changed, so a memory map of it stays true after its eviction.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Hashable, Iterable
@@ -60,12 +61,13 @@ class DiskName:
 
     def block_name(self, offset: int, size: int = 0) -> str:
         size = size or self.block_size
-        place = b"%b%d-%d" % (self._digest, size, offset // size)
-        return f"{hashlib.blake2b(place, digest_size=16).hexdigest()}.block"
+        return _block_name(self._digest, size, offset // size)
 
     def may_have(self, offset: int) -> bool:
-        names = (self.block_name(offset, size) for size in self._block_sizes)
-        return any(map(self.tier.is_present, names)) or self.tier.is_present(self.sums_name)
+        for size in self._block_sizes:
+            if self.tier.is_present(self.block_name(offset, size)):
+                return True
+        return self.tier.is_present(self.sums_name)
 
     def may_have_all(self, size: int) -> bool:
         """Each block is looked for twice, since it may move into a local copy between any two looks."""
@@ -116,8 +118,7 @@ class DiskObject(DiskName):
         size = self._block_sizes[0]
         if self._is_in_copy or start % PAGE_BYTES or end % PAGE_BYTES or end > start - start % size + size:
             return None
-        name = self.block_name(start, size)
-        return self.tier.read(name, self.identity, lambda trailer: trailer.pages(start, end))
+        return self.tier.read_pages(self.block_name(start, size), self.identity, start, end)
 
     def has(self, start: int, end: int) -> bool:
         """Whether the trailers say that these bytes are there. Their checksums are not checked."""
@@ -244,14 +245,24 @@ class DiskObject(DiskName):
         return count
 
 
+def read_one_block(tier: DiskTier, block_size: int, key: Hashable, version: str, size: int) -> bytes | None:
+    """`read_pages` of all of a small object. Making a `DiskObject` would take a quarter as long again."""
+    return tier.read_pages(_block_name(digest_of(key), block_size, 0), digest_of(key, version, size), 0, size)
+
+
 def block_size_for(limit: float, asked: int | None) -> int:
     """What a miss fetches at least."""
     is_small = limit < _MIN_BLOCKS * BLOCK_BYTES or (asked or BLOCK_BYTES) < BLOCK_BYTES // 4
     return PAGE_BYTES if is_small else BLOCK_BYTES
 
 
-def _with_first(block_size: int) -> list[int]:
-    return sorted(_BLOCK_SIZES, key=lambda size: size != block_size)
+def _block_name(digest: bytes, size: int, index: int) -> str:
+    return hashlib.blake2b(b"%b%d-%d" % (digest, size, index), digest_size=16).hexdigest() + ".block"
+
+
+@functools.cache
+def _with_first(block_size: int) -> tuple[int, ...]:
+    return tuple(sorted(_BLOCK_SIZES, key=lambda size: size != block_size))
 
 
 def _pin(path: str, holding: contextlib.ExitStack) -> int | None:

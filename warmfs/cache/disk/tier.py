@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from warmfs import engine
 from warmfs.cache.disk.eviction import RECORDS_SHARE, BlockId, NoRoom, Space, is_in_use, oldest_first
 from warmfs.cache.disk.folder import (
     PROBATION,
@@ -107,6 +108,8 @@ class DiskTier:
         """
         for directory in (name[0], PROBATION):
             path, descriptor = self.folder.path(name, directory), -1
+            if not os.access(path, os.F_OK, follow_symlinks=False):  # A third of the cost of an exception.
+                continue
             try:
                 descriptor = open_file(path)
                 return self._read(descriptor, path, identity, use, renew=renew)
@@ -117,6 +120,18 @@ class DiskTier:
                 if descriptor >= 0:
                     os.close(descriptor)
         return None
+
+    def read_pages(self, name: str, identity: bytes, start: int, end: int) -> bytes | None:
+        """A quicker `read` of whole pages of a block. It may miss what `read` finds, or finds damaged."""
+        if not engine.IS_USED:
+            return self.read(name, identity, lambda trailer: trailer.pages(start, end))
+        files = ((self.folder.path(name), None),)
+        hit = engine.native.read_pages(files, identity, start, end - start, self.terms())
+        return hit[0] if hit else None
+
+    def terms(self) -> tuple[int, float, int]:
+        """For the engine: whose files it may serve, how old they may be, and the time of their use."""
+        return self.folder.user, self.clock.now_seconds() - self.limits.max_age, time.time_ns()
 
     def touch(self, descriptor: int, status: os.stat_result, *, renew: bool) -> None:
         fetched_at = int(self.clock.now_seconds() * 1e9) if renew else status.st_mtime_ns
@@ -136,14 +151,10 @@ class DiskTier:
 
     def load_record(self, key: object, *, renew: bool) -> bytes | None:
         """A record is a little metadata, such as a saved stat or listing."""
-
-        def read(trailer: Trailer) -> bytes:
-            data = bytearray(trailer.length)
-            trailer.read_into(trailer.descriptor, 0, memoryview(data))
-            return bytes(data)
-
         identity = digest_of(key)
-        return self.read(f"{identity.hex()}.facts", identity, read, renew=renew)
+        if not os.access(self.folder.path(name := f"{identity.hex()}.facts"), os.F_OK, follow_symlinks=False):
+            return None  # As for most names, and no record goes on probation.
+        return self.read(name, identity, lambda trailer: trailer.pages(0, trailer.length), renew=renew)
 
     def save_record(self, key: object, data: bytes | None) -> None:
         identity = digest_of(key)

@@ -6,21 +6,44 @@ Nobody waits for a claim while holding another, so processes cannot wait for eac
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from warmfs.cache.disk import BlockWriter, Claimant, DiskName
+from warmfs.cache.disk import BlockWriter, Claimant, DiskName, read_one_block
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import is_small, verify_whole
 from warmfs.client.read.versions import ObjectVersion
+from warmfs.client.session import Session
+from warmfs.options import KIB
 from warmfs.runtime.buffers import OnLanded, Target, allocate, scatter, split_direct
-from warmfs.stores.base import Download
+from warmfs.stores.base import Download, Entry
 
+T = TypeVar("T")
+
+_INLINE_BYTES = 256 * KIB  # Reading or writing so few takes less than handing them to another thread.
 _MAX_WAITS = 2  # After that, the block is evidently not being kept, and taking turns only wastes time.
 _MAX_WAIT_SECONDS = 60  # For one block, even from a process that gets on with others.
 
 
 class Busy(Exception):
     """Another process or thread is fetching these bytes."""
+
+
+def read_small_from_disk(session: Session, entry: Entry) -> bytes | None:
+    """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
+
+    Such an object was checked before it was stored. It gets no copy in RAM, where the system keeps one.
+    """
+    tier, size, block_size = session.disk, entry.size, session.disk_block_size
+    if tier is None or not 0 < size <= block_size or size > session.pool.block_size:
+        return None
+    data = read_one_block(tier, block_size, session.cache_name(entry.name), entry.version, size)
+    if data is not None:
+        stats = session.stats
+        stats.ram_misses += 1
+        stats.disk_hits += 1
+        stats.bytes_served += size
+    return data
 
 
 class DiskDownload(Download):
@@ -129,7 +152,7 @@ class DiskDownload(Download):
 
     async def _read(self, offset: int, target: memoryview) -> bool:
         read = functools.partial(self._disk.read, offset, target, renew=self.is_wanted)
-        return await self._blocking(read) == len(target)
+        return await self._on_disk(read) == len(target)
 
     def _claim_following(self, first: int) -> None:
         size, end = self._disk.block_size, min(self.end, self._version.size)
@@ -153,7 +176,12 @@ class DiskDownload(Download):
             await verify_whole(self._version, self._download.checksum, data)
         else:
             self._version.has_downloaded = True
-        await self._blocking(self._write, block, data)
+        await self._on_disk(self._write, block, data)
+
+    async def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
+        if self._version.size <= _INLINE_BYTES:
+            return work(*arguments)
+        return await self._blocking(work, *arguments)
 
     def _write(self, block: int, data: memoryview) -> None:
         if not self._writer or self._writer.position != block:
