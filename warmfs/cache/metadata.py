@@ -3,10 +3,10 @@
 Each filesystem has a cache of its own, so two sets of credentials never share one.
 """
 
+import math
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
-
-from cachetools import TLRUCache
 
 from warmfs.clock import Clock
 from warmfs.runtime import forks
@@ -30,18 +30,23 @@ class MetadataCache(Generic[V]):
     def __init__(self, ttl: float, clock: Clock) -> None:
         self._ttl = ttl
         self._clock = clock
-        self._lock = RLock()  # Guards the map and the generation.
+        self._lock = RLock()  # Guards what follows.
         self._generation = 0
-        self._answers = self._new_map()
+        # With the time of each, and the least recently used first. A TLRUCache costs a third of a disk hit.
+        self._answers: OrderedDict[str, tuple[float, tuple[V, ...]]] = OrderedDict()
+        self._count = 0  # Of their entries.
         forks.reset_in_children(self)
 
     def get(self, key: str) -> tuple[V, ...] | None:
         if not self._ttl:
             return None
         with self._lock:
-            found = self._answers.get(key)
+            if (found := self._answers.get(key)) is None:
+                return None
+            self._answers.move_to_end(key)
         # A clock that was set back must not lengthen the trust.
-        return found[1] if found and found[0] <= self._clock.now_seconds() else None
+        is_trusted = self._ttl == math.inf or 0 <= self._clock.now_seconds() - found[0] < self._ttl
+        return found[1] if is_trusted else None
 
     def ticket(self) -> Ticket:
         return Ticket(self._clock.now_seconds(), self._generation)
@@ -54,7 +59,10 @@ class MetadataCache(Generic[V]):
             if ticket.generation == self._generation:
                 for key, entries in answers:
                     if 0 < len(entries) <= _MAX_ENTRIES:
+                        self._drop(key)
+                        self._count += len(entries)
                         self._answers[key] = ticket.asked_at, entries
+                        self._trim(ticket.asked_at - self._ttl)
 
     def forget(self, keys: Iterable[str]) -> None:
         if not self._ttl:
@@ -62,8 +70,7 @@ class MetadataCache(Generic[V]):
         with self._lock:
             self._generation += 1
             for key in keys:
-                if key in self._answers:  # Most are not, and `pop` would ask the clock about each.
-                    self._answers.pop(key, None)
+                self._drop(key)
 
     def forget_under(self, prefix: str) -> None:
         with self._lock:
@@ -71,14 +78,16 @@ class MetadataCache(Generic[V]):
 
     def after_fork(self) -> None:
         if forks.was_held(self._lock):
-            self._answers = self._new_map()
+            self._answers, self._count = OrderedDict(), 0
         self._lock = RLock()
 
-    def _new_map(self) -> "TLRUCache[str, tuple[float, tuple[V, ...]]]":
-        ttl = self._ttl
-        return TLRUCache(
-            _MAX_ENTRIES,
-            ttu=lambda key, answer, now: answer[0] + ttl,
-            timer=self._clock.now_seconds,
-            getsizeof=lambda answer: len(answer[1]),
-        )
+    def _drop(self, key: str) -> None:
+        if found := self._answers.pop(key, None):
+            self._count -= len(found[1])
+
+    def _trim(self, expired_at: float) -> None:
+        while self._answers:
+            key = next(iter(self._answers))
+            if self._count <= _MAX_ENTRIES and self._answers[key][0] > expired_at:
+                return
+            self._drop(key)

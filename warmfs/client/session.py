@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 
-from warmfs.cache.disk import DiskName, DiskObject, DiskTier, Limits, block_size_for
+from warmfs.cache.disk import DiskName, DiskObject, DiskTier, Limits, block_size_for, read_one_block
 from warmfs.cache.pool import BlockPool, FileKey
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.namespace.tree import Tree
@@ -91,6 +91,21 @@ class Session:
             return None
         key, base_name = self.cache_name(entry.name), self.store.naming.base_name(entry.name)
         return DiskObject(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
+
+    def read_small_from_disk(self, entry: Entry) -> bytes | None:
+        """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
+
+        Such an object was checked before it was stored. It gets no copy in RAM, where the system keeps one.
+        """
+        size, block_size, counts = entry.size, self.disk_block_size, self.stats.counts
+        if self.disk is None or not 0 < size <= block_size or size > self.pool.block_size:
+            return None
+        data = read_one_block(self.disk, block_size, self.cache_name(entry.name), entry.version, size)
+        if data is not None:
+            counts.ram_misses += 1
+            counts.disk_hits += 1
+            counts.bytes_served += size
+        return data
 
     def cache_name(self, name: str) -> Hashable:
         return self.store.endpoint, name

@@ -117,6 +117,9 @@ class Folder:
     def all_files(self) -> Iterator[File]:
         return (file for directory in (PROBATION, *SHARDS) for file in self.files(directory))
 
+    def has_probation(self) -> bool:
+        return exists(f"{self.root}/{PROBATION}")
+
     def was_used(self) -> bool:
         return any(os.path.isdir(f"{self.root}/{directory}") for directory in (*SHARDS, PROBATION))
 
@@ -204,6 +207,11 @@ def digest_of(*parts: object) -> bytes:
 
 def extension_of(base_name: str) -> str:
     return next(_ENDING.finditer(base_name[-40:]))[0]
+
+
+def exists(path: str) -> bool:
+    """As `os.path.lexists`, at a third of the cost when there is nothing."""
+    return os.access(path, os.F_OK, follow_symlinks=False)
 
 
 def open_file(path: str, flags: int = os.O_RDONLY) -> int:

@@ -22,6 +22,7 @@ from warmfs.cache.disk.folder import (
     File,
     Folder,
     OpenFile,
+    exists,
     open_file,
     try_lock,
 )
@@ -229,8 +230,10 @@ class Claims:
 
     def is_claimed(self, name: str) -> bool:
         """A claim whose holder has died or stopped is broken on the way."""
+        if not exists(path := self._path(name)):
+            return False
         with contextlib.suppress(OSError):
-            status, is_alive = _probe(path := self._path(name))
+            status, is_alive = _probe(path)
             if is_alive and abs(time.time() - status.st_mtime) < STOPPED_SECONDS:
                 return True
             if os.path.samestat(status, os.lstat(path)):

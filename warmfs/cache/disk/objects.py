@@ -64,10 +64,10 @@ class DiskName:
         return _block_name(self._digest, size, offset // size)
 
     def may_have(self, offset: int) -> bool:
-        for size in self._block_sizes:
-            if self.tier.is_present(self.block_name(offset, size)):
-                return True
-        return self.tier.is_present(self.sums_name)
+        if self.tier.is_present(self.block_name(offset, self._block_sizes[0])):
+            return True
+        others = [self.block_name(offset, size) for size in self._block_sizes[1:]]
+        return self.tier.is_present(*others, self.sums_name)
 
     def may_have_all(self, size: int) -> bool:
         """Each block is looked for twice, since it may move into a local copy between any two looks."""
@@ -256,6 +256,7 @@ def block_size_for(limit: float, asked: int | None) -> int:
     return PAGE_BYTES if is_small else BLOCK_BYTES
 
 
+@functools.lru_cache(maxsize=1024)  # A miss asks for each name several times.
 def _block_name(digest: bytes, size: int, index: int) -> str:
     return hashlib.blake2b(b"%b%d-%d" % (digest, size, index), digest_size=16).hexdigest() + ".block"
 

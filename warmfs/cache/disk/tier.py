@@ -6,23 +6,26 @@ place once it is whole.
 
 import contextlib
 import errno
+import functools
 import math
 import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from warmfs import engine
 from warmfs.cache.disk.eviction import RECORDS_SHARE, BlockId, NoRoom, Space, is_in_use, oldest_first
 from warmfs.cache.disk.folder import (
+    PAGE_BYTES,
     PROBATION,
     Damaged,
     File,
     Folder,
     Trailer,
     digest_of,
+    exists,
     extension_of,
     footer,
     open_file,
@@ -38,6 +41,8 @@ from warmfs.runtime.background import Periodic
 
 T = TypeVar("T")
 
+_SHORT_TRAILER_BYTES = trailer_bytes(1)
+
 
 class DiskTier:
     def __init__(self, cache_dir: str, named: Limits, clock: Clock) -> None:
@@ -45,6 +50,8 @@ class DiskTier:
             raise ValueError("cache_dir needs Linux or macOS")
         self.folder = folder = Folder(cache_dir, clock)
         self.clock = clock
+        # The records of a few directories are looked for at each lookup under them.
+        self._record_of = functools.lru_cache(256)(functools.partial(_record_of, folder))
         self.lock_file = LockFile(folder)
         self._write_failure = errno.EIO, ""  # The latest. Not the error, whose traceback holds buffers.
         try:
@@ -81,10 +88,15 @@ class DiskTier:
         except OSError as error:
             self.folder.report(error)
 
-    def is_present(self, name: str) -> bool:
-        """Whether there is a file of that name, in whatever version or state."""
+    def is_present(self, *names: str) -> bool:
+        """Whether there is a file of any of these names, in whatever version or state."""
         path = self.folder.path
-        return os.access(path(name), os.F_OK) or os.access(path(name, PROBATION), os.F_OK)
+        for name in names:
+            if os.access(path(name), os.F_OK):
+                return True
+        return self.folder.has_probation() and any(
+            os.access(path(name, PROBATION), os.F_OK) for name in names
+        )
 
     def preload(self, name: str) -> bool:
         """Like `is_present`. The system reads ahead only within a file, so it is told of the next ones."""
@@ -108,7 +120,7 @@ class DiskTier:
         """
         for directory in (name[0], PROBATION):
             path, descriptor = self.folder.path(name, directory), -1
-            if not os.access(path, os.F_OK, follow_symlinks=False):  # A third of the cost of an exception.
+            if not exists(path):
                 continue
             try:
                 descriptor = open_file(path)
@@ -149,19 +161,26 @@ class DiskTier:
                 if os.access(path := self.folder.path(name, directory), os.F_OK):
                     self.space.remove(path)
 
-    def load_record(self, key: object, *, renew: bool) -> bytes | None:
+    def load_record(self, key: Hashable, *, renew: bool) -> bytes | None:
         """A record is a little metadata, such as a saved stat or listing."""
-        identity = digest_of(key)
-        if not os.access(self.folder.path(name := f"{identity.hex()}.facts"), os.F_OK, follow_symlinks=False):
-            return None  # As for most names, and no record goes on probation.
+        identity, name, path = self._record_of(key)
+        if not exists(path):  # As for most names. No record goes on probation.
+            return None
+        if engine.IS_USED and not renew:
+            try:
+                length = os.lstat(path).st_size - _SHORT_TRAILER_BYTES
+            except OSError:
+                return None
+            if 0 < length <= PAGE_BYTES and (data := self.read_pages(name, identity, 0, length)):
+                return data
         return self.read(name, identity, lambda trailer: trailer.pages(0, trailer.length), renew=renew)
 
-    def save_record(self, key: object, data: bytes | None) -> None:
-        identity = digest_of(key)
+    def save_record(self, key: Hashable, data: bytes | None) -> None:
+        identity, name, _ = self._record_of(key)
         if data is None:
-            self.remove(f"{identity.hex()}.facts")
+            self.remove(name)
         else:
-            self.store(f"{identity.hex()}.facts", identity, 0, memoryview(data), is_wanted=True)
+            self.store(name, identity, 0, memoryview(data), is_wanted=True)
 
     def uncached_copy(
         self, base_name: str, chunks: Iterable[memoryview], holding: contextlib.ExitStack
@@ -212,6 +231,12 @@ class DiskTier:
         if isinstance(error, Damaged):
             with contextlib.suppress(OSError):
                 self.space.remove(path)
+
+
+def _record_of(folder: Folder, key: Hashable) -> tuple[bytes, str, str]:
+    """Its identity, name and path."""
+    identity = digest_of(key)
+    return identity, (name := f"{identity.hex()}.facts"), folder.path(name)
 
 
 class BlockWriter:
@@ -312,7 +337,7 @@ class TempFile:
         path = self._folder.path(name, directory)
         os.utime(self._descriptor, ns=(time.time_ns(), int(fetched_at * 1e9)))
         for other in (name[0], PROBATION):
-            if os.access(older := self._folder.path(name, other), os.F_OK, follow_symlinks=False):
+            if exists(older := self._folder.path(name, other)):
                 self._space.remove(older)
         # A rename could replace another process's copy, whose bytes would then stay in the ledger.
         with contextlib.suppress(FileExistsError):

@@ -7,6 +7,7 @@ the name was invalidated.
 """
 
 import copy
+import functools
 import json
 import math
 import os
@@ -148,19 +149,28 @@ class OfflineMetadata:
         """The newest answer that covers `start`, or any start."""
         if not self._ttl or not (record := self._read(kind, name)):
             return None
-        places = [each for each in _with_ancestors(name) if each != "/"]
-        voids = [self._read(VOID, each) or 0 for each in places]
+        voided_at, load, endpoint = (
+            self._voided_here(kind, name),
+            self._tier.load_record,
+            self._store.endpoint,
+        )
+        for place in (name, *_places_above(parent_of(name))):
+            if data := load((VOID, endpoint, place), renew=self.is_prefetching):
+                voided_at = max(voided_at, json.loads(data))
+        newest = None
+        for saved_start, (asked_at, order, rows) in record.get(self._identity(), {}).items():
+            is_young = math.isinf(self._ttl) or 0 <= self._tier.clock.now_seconds() - asked_at < self._ttl
+            if (start is None or start.startswith(saved_start)) and order > voided_at and is_young:
+                newest, voided_at = Answer(asked_at, order, _decode(kind, name, rows)), order
+        return newest
+
+    def _voided_here(self, kind: str, name: str) -> int:
+        """When this process last voided that record."""
+        if not self._voided:
+            return 0
+        keys = [(kind, name), *((VOID, place) for place in (name, *_places_above(parent_of(name))))]
         with self._lock:
-            voids += [self._voided.get(key, 0) for key in [(kind, name), *((VOID, each) for each in places)]]
-        now = self._tier.clock.now_seconds()
-        answers = [
-            Answer(asked_at, order, _decode(kind, name, rows))
-            for saved_start, (asked_at, order, rows) in record.get(self._identity(), {}).items()
-            if (start is None or start.startswith(saved_start))
-            and order > max(voids)
-            and (math.isinf(self._ttl) or 0 <= now - asked_at < self._ttl)
-        ]
-        return max(answers, key=lambda answer: answer.order, default=None)
+            return max(self._voided.get(key, 0) for key in keys)
 
     def _all_entries(self, kind: str, name: str) -> list[Entry]:
         """Whoever saved them, and when."""
@@ -187,7 +197,7 @@ class OfflineMetadata:
 
     def _read(self, kind: str, name: str) -> Any:
         data = self._tier.load_record((kind, self._store.endpoint, name), renew=self.is_prefetching)
-        return json.loads(data) if data else None
+        return json.loads(data.decode()) if data else None
 
     def _write(self, kind: str, name: str, value: object) -> None:
         """An empty value deletes the record."""
@@ -196,8 +206,28 @@ class OfflineMetadata:
 
 
 def _decode(kind: str, name: str, rows: list[list[Any]]) -> tuple[Entry, ...]:
-    fields = ({"name": name, **dict(zip(_FIELDS[kind], row, strict=True))} for row in rows)
-    return tuple(Entry(**each) for each in fields)
+    entries = []
+    for (
+        size,
+        version,
+        mtime,
+        is_directory,
+        is_implied,
+        is_link,
+        version_id,
+        streamed,
+        ranges,
+        *listed,
+    ) in rows:
+        head = listed[0] if kind == LISTING else name, size, version, mtime, is_directory, is_implied, is_link
+        entries.append(Entry(*head, version_id=version_id, is_streamed=streamed, has_ranges=ranges))
+    return tuple(entries)
+
+
+@functools.lru_cache(maxsize=256)
+def _places_above(parent: str) -> tuple[str, ...]:
+    """The directory and all above it, under the names that their `VOID` records have."""
+    return tuple(each for each in _with_ancestors(parent) if each != "/")
 
 
 def _with_ancestors(name: str) -> list[str]:

@@ -9,14 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from warmfs.cache.disk import BlockWriter, Claimant, DiskName, read_one_block
+from warmfs.cache.disk import BlockWriter, Claimant, DiskName
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import is_small, verify_whole
 from warmfs.client.read.versions import ObjectVersion
-from warmfs.client.session import Session
 from warmfs.options import KIB
 from warmfs.runtime.buffers import OnLanded, Target, allocate, scatter, split_direct
-from warmfs.stores.base import Download, Entry
+from warmfs.stores.base import Download
 
 T = TypeVar("T")
 
@@ -27,23 +26,6 @@ _MAX_WAIT_SECONDS = 60  # For one block, even from a process that gets on with o
 
 class Busy(Exception):
     """Another process or thread is fetching these bytes."""
-
-
-def read_small_from_disk(session: Session, entry: Entry) -> bytes | None:
-    """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
-
-    Such an object was checked before it was stored. It gets no copy in RAM, where the system keeps one.
-    """
-    tier, size, block_size = session.disk, entry.size, session.disk_block_size
-    if tier is None or not 0 < size <= block_size or size > session.pool.block_size:
-        return None
-    data = read_one_block(tier, block_size, session.cache_name(entry.name), entry.version, size)
-    if data is not None:
-        stats = session.stats
-        stats.ram_misses += 1
-        stats.disk_hits += 1
-        stats.bytes_served += size
-    return data
 
 
 class DiskDownload(Download):

@@ -132,6 +132,9 @@ async def _look_up(
         return lookup.resolve(session, entry)
     try:
         wanted = first_range(cached and _if_reusable(cached))
+        on_disk = session.name_on_disk(name) if wanted and session.disk else None
+        if entry and not cached and wanted and on_disk and wanted[0] >= 0 and on_disk.may_have(wanted[0]):
+            return lookup.resolve(session, entry)
         if (
             wanted
             and session.has_ram_cache
@@ -140,7 +143,7 @@ async def _look_up(
             await other.wait()
             cached = pool.newest(cache_name)
             wanted = first_range(cached and _if_reusable(cached))
-        if wanted and session.disk and (on_disk := session.name_on_disk(name)):
+        if wanted and on_disk:
             lookup.disk_claim = FirstBlockClaim(on_disk)
             wanted = None if entry and 0 <= entry.size <= wanted[0] else lookup.disk_claim.take(*wanted)
             if not wanted:
@@ -219,10 +222,20 @@ def cat(
         first = slice(groups[0].start, groups[0].end) if groups else slice(0, 0)
 
     async def attempt() -> list[bytes]:
+        if session.disk and first is _WHOLE and policy.uses_disk and (data := _trusted_hit(session, name)):
+            return [data]
         with await look_up(session, name, first, detect_directories=detect_directories) as lookup:
             return await read_bytes(lookup.source, spans, policy, lookup)
 
     return retry_read(attempt)
+
+
+def _trusted_hit(session: Session, name: str) -> bytes | None:
+    """All of a small object that is on disk alone, while `metadata_ttl` spares the lookup."""
+    entry = session.tree.trusted_stat(name)
+    if entry is None or session.pool.newest(session.cache_name(name)):
+        return None
+    return session.read_small_from_disk(entry)
 
 
 async def cat_many(

@@ -98,6 +98,8 @@ async def read_bytes(
     )
     if opened and is_small_whole and opened.end - opened.position == size and not version.disk:
         return [await _read_small(version, opened, policy)]
+    if is_small_whole and version.disk and policy.uses_disk and not opened and (data := version.read_small()):
+        return [data]
     ranges = [(start, max(start, end)) for start, end, _ in (span.indices(size) for span in spans)]
     try:
         builders = [BytesBuilder(end - start) for start, end in ranges]

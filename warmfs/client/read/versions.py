@@ -94,14 +94,20 @@ class ObjectVersion:
                 self.note_use(each, start, end, streak + end - start)
             self.note_served(end, end - start)
             return found[0]
-        if block or not self.disk or not self.is_direct(end - start):
+        if block or not self.disk:
             return None
+        if not self.is_direct(end - start):
+            return self.read_small() if end - start == self.size else None
         if pages := self.disk.read_pages(start, end):
             self.has_bypassed_ram = True
             self._stats.counts.ram_misses += 1
             self._stats.counts.disk_hits += 1
             self.note_served(end, end - start)
         return pages or None
+
+    def read_small(self) -> bytes | None:
+        """All of an object of one block, if it is on disk and not in RAM."""
+        return None if self.pool.file(self.key) else self.session.read_small_from_disk(self.entry)
 
     def claim(
         self, index: int, claims: list[Block], *, ahead: bool = False, resumed: bool = False
