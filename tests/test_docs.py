@@ -14,7 +14,7 @@ from integration.peers.differences import DIFFERENCES
 from warmfs import api, cache, checkpoint, gfile, metrics, paths
 from warmfs.checkpoint import CheckpointManager
 from warmfs.options import OPTION_PARSERS
-from warmfs.runtime.stats import Snapshot
+from warmfs.runtime.stats import Statistics
 
 ROOT = Path(__file__).parent.parent
 
@@ -55,12 +55,12 @@ def test_the_checkpoint_manager_is_all_described():
 
 
 def test_every_option_and_statistic_is_described():
-    names = [*OPTION_PARSERS, *Snapshot().to_dict()]
+    names = [*OPTION_PARSERS, *Statistics().to_dict()]
     for cls in set(api._BY_SCHEME.values()):
         names += [*cls.driver.option_parsers, *cls.driver.write_parsers]
     names = [re.sub(r"exclude_\w+_credential", "exclude_*_credential", name) for name in names]
     refused = page("guides/migrating").partition("## What is missing")[2]
-    text = page("options") + refused + Snapshot.__doc__
+    text = page("options") + refused + Statistics.__doc__
     assert [name for name in names if not re.search(f"`{re.escape(name)}[`=]", text)] == []
 
 

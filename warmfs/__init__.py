@@ -25,6 +25,7 @@ __all__ = [
 if TYPE_CHECKING:
     from warmfs import cache, gfile
     from warmfs import checkpoint as checkpoint
+    from warmfs import data as data
     from warmfs import metrics as metrics
     from warmfs.api import copy, filesystem, open, register
 else:

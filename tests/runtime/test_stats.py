@@ -6,14 +6,14 @@ import pytest
 
 from tests.helpers import start_fork
 from warmfs.options import size_text
-from warmfs.runtime.stats import Snapshot, Stats
+from warmfs.runtime.stats import Statistics, Stats
 
 
 def test_percentiles_are_of_the_last_thousand_requests():
     stats = Stats()
     for milliseconds in [5000] * 50 + list(range(1000, 0, -1)):
         stats.latencies.add(milliseconds / 1000)
-    taken = stats.snapshot()
+    taken = stats.statistics()
     assert (taken.latency_p50, taken.latency_p90, taken.latency_p99) == (0.5, 0.9, 0.99)
 
 
@@ -22,7 +22,7 @@ def test_a_snapshot_stands_still_and_is_plain_data(make_fs, root):
     before = fs.stats()
     fs.pipe(f"{root}/a", b"abc")
     fs.cat(f"{root}/a")
-    assert before == Snapshot()
+    assert before == Statistics()
     found = json.loads(json.dumps(fs.stats().to_dict()))
     assert {name: value for name, value in found.items() if value} == {
         "requests": 2,
@@ -32,9 +32,9 @@ def test_a_snapshot_stands_still_and_is_plain_data(make_fs, root):
 
 
 def test_the_table_shows_every_figure():
-    for name in Snapshot().to_dict():
+    for name in Statistics().to_dict():
         shown = "777,000.0 ms" if name.startswith("latency") else "777"
-        assert str(Snapshot(**{name: 777})).count(shown) == 1
+        assert str(Statistics(**{name: 777})).count(shown) == 1
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ from warmfs.client.drivers import (
 )
 from warmfs.client.namespace.glob import Place, Purpose, Selection
 from warmfs.client.namespace.tree import Visit, Walk
+from warmfs.client.read.lookup import to_slice
+from warmfs.client.read.pinned import WHOLE, Part, PinnedFiles
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
 from warmfs.client.transfer.plan import Step
@@ -47,6 +49,7 @@ from warmfs.stores.base import (
 )
 
 __all__ = [
+    "WHOLE",
     "Attributes",
     "AzureDriver",
     "Client",
@@ -61,7 +64,9 @@ __all__ = [
     "IfVersion",
     "LocalDriver",
     "MemoryDriver",
+    "Part",
     "PendingUpload",
+    "PinnedFiles",
     "Place",
     "Purpose",
     "S3Driver",
@@ -79,5 +84,6 @@ __all__ = [
     "is_upload_abandoned",
     "note_local_file",
     "retry_read",
+    "to_slice",
     "validator_of",
 ]

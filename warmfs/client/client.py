@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from warmfs.cache.disk import Limits as DiskLimits
 from warmfs.client.drivers import Driver, LocalDriver
 from warmfs.client.layers import Readable, add_layers
-from warmfs.client.namespace import directories, glob
+from warmfs.client.namespace import directories, glob, scan
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import OnError, Tree, Walk, check_depth
 from warmfs.client.read import lookup
 from warmfs.client.read.file import Reader, StreamReader
+from warmfs.client.read.pinned import PinnedFiles
 from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
@@ -38,7 +39,7 @@ from warmfs.runtime import native_threads
 from warmfs.runtime.loop import run
 from warmfs.runtime.parallel import Workers, blocking
 from warmfs.runtime.signals import handler_depth
-from warmfs.runtime.stats import Snapshot, Stats
+from warmfs.runtime.stats import Statistics, Stats
 from warmfs.stores import base as stores
 from warmfs.stores.base import Attributes, Condition, Entry, IfAbsent, PendingUpload, WriteSpec
 from warmfs.stores.buckets import BucketStore
@@ -128,13 +129,13 @@ class Client:
             else stores.ConnectionInfo()
         )
 
-    def snapshot(self) -> Snapshot:
+    def statistics(self) -> Statistics:
         """The counters of `stats` as they are now, with the sizes of the caches."""
-        pool, disk, snapshot = self._session.pool, self._session.disk, self.stats.snapshot()
-        snapshot.ram_evictions, snapshot.ram_bytes = pool.evictions, pool.size
+        pool, disk, taken = self._session.pool, self._session.disk, self.stats.statistics()
+        taken.ram_evictions, taken.ram_bytes = pool.evictions, pool.size
         if disk:
-            snapshot.disk_evictions, snapshot.disk_bytes = disk.space.evictions, disk.size()
-        return snapshot
+            taken.disk_evictions, taken.disk_bytes = disk.space.evictions, disk.size()
+        return taken
 
     @property
     def workers(self) -> Workers:
@@ -193,6 +194,10 @@ class Client:
             if transaction:
                 transaction.add_open(layered, writer.commit_once_closed)
             return layered
+        return self.reader(opened, compression, text, fs)
+
+    def reader(self, opened: Source, compression: str | None, text: dict[str, Any] | None, fs: Any) -> Any:
+        """A blocking file over a version that has been looked up."""
         reader = StreamReader(self, opened, fs) if isinstance(opened, Stream) else Reader(self, opened, fs)
         native_threads.track(reader)
         return add_layers(reader, compression, text)
@@ -247,6 +252,10 @@ class Client:
             raise ValueError("local_path needs a disk cache: give cache_dir, and cache_dir_bytes above 0")
         with contextlib.ExitStack() as holding:
             yield run(prefetch.hold_local_path(self._session, name, holding))
+
+    def pin(self, entry_of: Callable[[int], Entry], count: int, key: bytes) -> PinnedFiles:
+        """For reading a list of known versions, with no request for what is cached."""
+        return PinnedFiles(lambda: self._session, entry_of, count, key)
 
     async def sign(self, name: str, seconds: int) -> str | None:
         """A URL that lets anyone read the file for so long, or None if the store has none."""
@@ -354,6 +363,11 @@ class Client:
             return await self._session.fresh_tree.listing(prefix, recursive=recursive)
         page = await self._session.store.list_page(prefix, recursive=recursive, token=None, limit=limit)
         return page.entries
+
+    async def scan(self, prefix: str, take: scan.Take, *, recursive: bool = True) -> None:
+        """Pass `take` the files whose names start so, a page at a time. It is fresh, and in no order."""
+        store = self._tree_to_list(prefix).store
+        await scan.scan(store, prefix, take, recursive=recursive, concurrency=self.options.concurrency)
 
     async def glob(
         self,

@@ -36,7 +36,7 @@ from warmfs.filesystems.conventions import Details, check_choice, is_many, opera
 from warmfs.filesystems.instances import SharedInstances, forget_instances, shared_client
 from warmfs.options import is_unset
 from warmfs.runtime.buffers import as_bytes
-from warmfs.runtime.stats import Snapshot
+from warmfs.runtime.stats import Statistics
 from warmfs.urls import another_store, is_universal_path, local_name, split_scheme, url_of
 
 _MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
@@ -68,9 +68,9 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
     def clear_instance_cache(cls) -> None:
         forget_instances(cls)
 
-    def stats(self) -> Snapshot:
-        """Return a snapshot of this filesystem's requests, bytes and cache hits."""
-        return self.client.snapshot()
+    def stats(self) -> Statistics:
+        """Return this filesystem's requests, bytes and cache hits so far."""
+        return self.client.statistics()
 
     def invalidate_cache(self, path: Any = None) -> None:
         """Forget the cached stats and listings of `path` and everything under it. Cached data stays."""

@@ -1,4 +1,4 @@
-"""What a filesystem has done: `Stats` holds the running counts, and `fs.stats()` returns a `Snapshot`.
+"""What a filesystem has done: `Stats` holds the running counts, and `fs.stats()` returns a `Statistics`.
 
 A forked worker counts straight into memory that it shares with its parent, so a kill loses nothing.
 """
@@ -43,7 +43,7 @@ class _Counts:
 
 
 @dataclass(slots=True, kw_only=True, repr=False)
-class Snapshot(_Counts):
+class Statistics(_Counts):
     """The counts since the filesystem was made. They print as a table, and `to_dict()` returns a dict.
 
     | Field | Meaning |
@@ -167,9 +167,9 @@ class Stats:
             totals.update(_totals_of(row))
         return totals
 
-    def snapshot(self) -> Snapshot:
+    def statistics(self) -> Statistics:
         totals = self.totals()
-        taken = Snapshot(transport=self.transport)
+        taken = Statistics(transport=self.transport)
         for name in _NAMES:
             setattr(taken, name, totals[name])
         if self.latencies:

@@ -284,6 +284,14 @@ class SupportsPosix(Capability):
         return directory
 
 
+class SupportsListingAfter(Capability):
+    """For stores that list in order of name. Without it, one directory is listed a page at a time."""
+
+    @abstractmethod
+    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
+        """As `list_page`, from the name `after` on, if one is given. It may leave out directories."""
+
+
 class SupportsChecksums(Capability):
     """Without it, downloads are not verified."""
 

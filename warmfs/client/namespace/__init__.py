@@ -2,6 +2,7 @@
 
 tree         stat, listings and `walk`, through the metadata cache
 offline      the stats and listings that `prefetch` saves on disk for later processes
+scan         listing very many files in parallel, a page at a time
 glob         patterns, and what the paths given to a bulk call stand for
 directories  making directories, and removing them and files
 """

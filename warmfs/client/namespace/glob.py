@@ -14,14 +14,13 @@ from typing import NamedTuple, cast
 
 from fsspec.utils import glob_translate
 
+from warmfs.client.namespace.scan import refuse_link_loop
 from warmfs.client.namespace.tree import Tree, check_depth
 from warmfs.errors import MISSING, is_refusal, os_error
 from warmfs.stores.base import Entry, SupportsPosix
 from warmfs.urls import ancestors_of, directory_of, is_root, prefix_of, url_of
 
 _FIXED_START = re.compile(r"[^*?[]*")
-# This ends a loop where the store cannot tell where a link leads. macOS gives up at 32, and Linux at 40.
-_MAX_NESTED_LINKS = 16
 
 
 class Place(NamedTuple):
@@ -286,10 +285,7 @@ async def _find(
             depth = maxdepth and maxdepth - 1 - entry.name.count("/", len(prefix))
             if depth == 0:
                 continue
-            above, is_same = (*ancestors_of(entry.name), "/"), tree.store.naming.is_same_place
-            if nesting == _MAX_NESTED_LINKS or any(is_same(entry.name, each) for each in above):
-                cause = "This link leads back to a directory that holds it; remove it, or name the rest"
-                raise os_error(errno.ELOOP, tree.store.url(entry.name), cause)
+            refuse_link_loop(tree.store, entry.name, nesting)
             # One at a time, so that a loop is met before its branches multiply.
             below = await _find(tree, prefix_of(entry.name), depth, purpose, nesting + 1)
             found += (other for other in below if other.name != entry.name)

@@ -286,7 +286,7 @@ class Tree:
     ) -> Page:
         limit = first_limit if token is None else None
         page = await self.store.list_page(prefix, recursive=recursive, token=token, limit=limit)
-        _check_within_prefix(self.store, prefix, page)
+        check_within_prefix(self.store, prefix, page)
         return page
 
 
@@ -383,7 +383,7 @@ def _with_implied(entries: Sequence[Entry], top: str) -> list[Entry]:
     return sorted([*files, *directories.values()], key=_by_name)
 
 
-def _check_within_prefix(store: Store, prefix: str, page: Page) -> None:
+def check_within_prefix(store: Store, prefix: str, page: Page) -> None:
     """What a server lists beyond the prefix would otherwise be copied, or deleted, with the rest."""
     # A temporary file, which is hidden, is listed as the directory that holds it.
     directory = prefix.rpartition("/")[0].rstrip("/")

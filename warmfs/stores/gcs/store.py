@@ -19,6 +19,7 @@ from warmfs.stores.base import (
     Limits,
     Page,
     PendingUpload,
+    SupportsListingAfter,
     Upload,
     WriteSpec,
     all_entries,
@@ -70,7 +71,7 @@ _OBJECTS, _FOLDERS = "o", "folders"  # A recursive listing of a hierarchical buc
 _FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 
 
-class GcsStore(BucketStore):
+class GcsStore(BucketStore, SupportsListingAfter):
     version_suffix = re.compile(r"(?:#|\?generation=)([0-9]+)\Z")
     version_format = "#{}"
     limits = Limits(
@@ -93,6 +94,10 @@ class GcsStore(BucketStore):
             return self._with_version_id(
                 to_entry(name, await describe(self._client, *self.split_version(name)))
             )
+
+    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
+        page = await self._list_objects(*split_name(prefix), recursive, token, None, split_name(after)[1])
+        return Page(page.entries) if page.next_token == _FOLDERS else page
 
     async def check_writable(self, name: str) -> None:
         await super().check_writable(name)
@@ -159,7 +164,7 @@ class GcsStore(BucketStore):
         return Page(entries, listing.get("nextPageToken"))
 
     async def _list_objects(
-        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None
+        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None, after: str = ""
     ) -> Page:
         collection, _, token = (token or _OBJECTS).partition(":")
         query = {"prefix": key} | ({"pageToken": token} if token else {})
@@ -168,6 +173,7 @@ class GcsStore(BucketStore):
                 if collection == _FOLDERS:
                     return await self._folder_page(bucket, key, query)
                 query |= {"maxResults": str(limit)} if limit else {}
+                query |= {"startOffset": after} if after else {}
                 return await self._object_page(bucket, key, query, recursive)
             except HttpError as error:
                 if error.reply.status != 404:

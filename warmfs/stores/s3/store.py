@@ -22,6 +22,7 @@ from warmfs.stores.base import (
     Limits,
     Page,
     PendingUpload,
+    SupportsListingAfter,
     Upload,
     WriteSpec,
     implied_directory,
@@ -68,7 +69,7 @@ _MOTO = "Werkzeug"  # It passes a CRC32 off as a CRC32C.
 _HEADERS = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in DIGEST_BYTES}
 
 
-class S3Store(BucketStore):
+class S3Store(BucketStore, SupportsListingAfter):
     version_suffix = re.compile(r"\?versionId=([^?&]+)\Z")
     version_format = "?versionId={}"
     _client: S3Client
@@ -138,6 +139,9 @@ class S3Store(BucketStore):
                 return await fetch_checksum(self, self._client, name, entry)
         return await super().checksum(name, entry)
 
+    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
+        return await self._list_objects(*split_name(prefix), recursive, token, None, split_name(after)[1])
+
     async def put(self, spec: WriteSpec, data: memoryview) -> None:
         await self.check_writable(spec.name)
         await put_object(self._client, spec, data)
@@ -196,9 +200,9 @@ class S3Store(BucketStore):
         return Page(entries, answer.document.findtext("ContinuationToken") or None)
 
     async def _list_objects(
-        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None
+        self, bucket: str, key: str, recursive: bool, token: str | None, limit: int | None, after: str = ""
     ) -> Page:
-        query = {"continuation-token": token} if token else {}
+        query = {"continuation-token": token} if token else {"start-after": after} if after else {}
         query |= {"list-type": "2", "encoding-type": "url", "prefix": key}
         query |= {} if recursive else {"delimiter": "/"}
         query |= {"max-keys": str(limit)} if limit else {}

@@ -1,0 +1,204 @@
+"""Reading files whose versions the caller knows already, with no request for what is cached.
+
+Knowing a version does not show that one may read it, and the caches are shared between credentials. So a
+file's first read is an ordinary one, which asks the store. That it was allowed is then kept as one bit, in a
+record of the disk cache that belongs to these credentials and this list of files.
+"""
+
+import contextlib
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from warmfs.cache.disk import Claimant, digest_of
+from warmfs.client.namespace.offline import OfflineMetadata
+from warmfs.client.read.lookup import Lookup, look_up
+from warmfs.client.read.ranges import Policy, Source, read_bytes, retry_read
+from warmfs.client.read.verification import Verification, can_verify, is_small
+from warmfs.client.read.versions import ObjectVersion
+from warmfs.client.session import Session
+from warmfs.errors import MISSING, ObjectChangedError, object_changed
+from warmfs.options import KIB
+from warmfs.runtime import forks
+from warmfs.runtime.parallel import SingleFlight
+from warmfs.stores.base import Entry
+from warmfs.stores.checksums import DamagedDownload
+
+Part = tuple[int, slice]  # A file's number in the list, and which of its bytes.
+
+WHOLE, NOTHING = slice(None, None), slice(0, 0)
+
+_MAX_GAP_BYTES = 16 * KIB
+_CHANGED = "The object was replaced or deleted after the snapshot was taken; take a new snapshot"
+
+
+class Grants:
+    """For each file of a list, whether the store has let these credentials read it."""
+
+    def __init__(self, session: Session, key: bytes, count: int) -> None:
+        self._tier = session.disk
+        self._bits = bytearray(-(-count // 8))
+        self._lock = forks.Lock()  # Guards changes to the bits, and the flag.
+        self._is_unsaved = False
+        # Credentials that cannot be compared are the same only in this process and its forks.
+        identity = self._tier and (session.store.credentials_identity() or uuid.uuid4().hex)
+        self._key = "grants", session.store.endpoint, key, digest_of(identity)
+
+    def __contains__(self, number: int) -> bool:
+        return bool(self._bits[number >> 3] >> (number & 7) & 1)
+
+    def add(self, number: int) -> None:
+        with self._lock:
+            self._bits[number >> 3] |= 1 << (number & 7)
+            self._is_unsaved = True
+
+    async def load(self) -> None:
+        """Learn what other processes have been allowed."""
+        await self._with_record(self._merge)
+
+    async def save(self) -> None:
+        if self._is_unsaved:
+            await self._with_record(self._merge_and_save)
+
+    async def _with_record(self, work: Callable[[], object]) -> None:
+        """Readers take the claim too, since a record is missing for a moment while it is replaced."""
+        if not self._tier:
+            return
+        name = digest_of(self._key).hex()
+        with contextlib.closing(Claimant(self._tier.claims)) as claimant:
+            while not (claimant.take(name) or self._tier.claims.is_this_threads(name)):
+                await self._tier.claims.wait(name, math.inf)
+            work()
+
+    def _merge(self) -> None:
+        assert self._tier is not None
+        if saved := self._tier.load_record(self._key, renew=True):
+            with self._lock:
+                both = int.from_bytes(saved) | int.from_bytes(self._bits)
+                self._bits[:] = both.to_bytes(len(self._bits))
+
+    def _merge_and_save(self) -> None:
+        assert self._tier is not None
+        self._merge()
+        with self._lock:
+            bits, self._is_unsaved = bytes(self._bits), False
+        self._tier.save_record(self._key, bits)
+
+
+class PinnedFiles:
+    """A numbered list of versions. Reads give bytes of those versions, or raise `ObjectChangedError`.
+
+    `key` is equal only for equal lists.
+    """
+
+    def __init__(
+        self, session: Callable[[], Session], entry_of: Callable[[int], Entry], count: int, key: bytes
+    ) -> None:
+        self._session = session  # A signal handler gets another.
+        self.entry_of = entry_of
+        self.count = count
+        usual = session()
+        self.grants = Grants(usual, key, count)
+        self._prefetched = usual.disk and OfflineMetadata(usual.disk, usual.store, math.inf)
+        self._asking = SingleFlight()
+
+    def read_cached(self, number: int, span: slice) -> bytes | None:
+        """A hit on a small file, which was checked as it came, and so needs no coroutine."""
+        if number not in self.grants or (entry := self.entry_of(number)).is_streamed:
+            return None
+        start, end, _ = span.indices(entry.size)
+        if start >= end:
+            return b""
+        version = ObjectVersion(self._session(), entry)
+        return version.read_cached(start, end) if is_small(version) else None
+
+    async def read(self, parts: Sequence[Part], *, is_sparse: bool = False) -> list[bytes | OSError]:
+        """The parts of one file share requests if they are close.
+
+        Where they `is_sparse`, nobody will want the bytes around them, so RAM's blocks are not filled.
+        """
+        session, spans_of = self._session(), defaultdict[int, list[slice]](list)
+        for number, span in parts:
+            spans_of[number].append(span)
+        policy = Policy(uses_ram=not is_sparse, max_gap=_MAX_GAP_BYTES)
+
+        async def read_file(number: int) -> Sequence[bytes | OSError]:
+            spans = spans_of[number]
+
+            async def attempt() -> list[bytes]:
+                lookup = await self.look_up(number, NOTHING if is_sparse else spans[0])
+                with lookup, contextlib.closing(lookup.source):
+                    return await read_bytes(lookup.source, spans, policy, lookup)
+
+            try:
+                is_new = number not in self.grants
+                found = await retry_read(attempt, after=(DamagedDownload,))
+                if is_new:
+                    await self.keep_checksum(number)
+                return found
+            except OSError as error:
+                return [self.explained(number, error)] * len(spans)
+
+        numbers = list(spans_of)
+        await self.load_grants(numbers)
+        results = dict(zip(numbers, map(iter, await session.each_small(read_file, numbers)), strict=True))
+        await self.grants.save()
+        return [next(results[number]) for number, _ in parts]
+
+    async def open(self, number: int) -> Source:
+        """For a file that is being opened."""
+        await self.load_grants([number])
+        is_new = number not in self.grants
+        with await self.look_up(number, NOTHING) as lookup:
+            if is_new:
+                await self.keep_checksum(number)
+            await self.grants.save()
+            return lookup.source
+
+    async def load_grants(self, numbers: Iterable[int]) -> None:
+        if not all(number in self.grants for number in numbers):
+            await self.grants.load()
+
+    async def look_up(self, number: int, span: slice) -> Lookup:
+        """For reading `span`. Until the file has been allowed, this makes a request."""
+        session, entry = self._session(), self.entry_of(number)
+        found: list[Lookup] = []
+
+        async def ask() -> None:
+            if not (self._prefetched and self._prefetched.stat(entry.name)):
+                found.append(await _confirm(session, entry, span))
+            self.grants.add(number)
+
+        while number not in self.grants:
+            await self._asking.lead(ask, entry.name)
+        return found.pop() if found else Lookup().resolve(session, entry)
+
+    async def keep_checksum(self, number: int) -> None:
+        """Call after a file's first read, so that checking it later takes no request."""
+        session = self._session()
+        if not session.disk or (entry := self.entry_of(number)).is_streamed:
+            return
+        if can_verify(version := ObjectVersion(session, entry)) and not is_small(version):
+            with contextlib.suppress(ObjectChangedError):  # The next read finds that out for itself.
+                await (verification := Verification.of(version)).ask(version, may_be_offline=False)
+                verification.note_sound(version, in_ram=False)
+
+    def explained(self, number: int, error: OSError) -> OSError:
+        """The usual advice, to open the file again, would not help."""
+        if not isinstance(error, ObjectChangedError):
+            return error
+        return object_changed(self._session().store.url(self.entry_of(number).name), _CHANGED)
+
+
+async def _confirm(session: Session, entry: Entry, span: slice) -> Lookup:
+    session.tree.forget_stat(entry.name)  # Under `metadata_ttl`, it may be older than the list.
+    try:
+        lookup = await look_up(session, entry.name, span, detect_directories=False)
+    except (*MISSING, IsADirectoryError):
+        raise object_changed(session.store.url(entry.name), _CHANGED) from None
+    if lookup.source.entry.version != entry.version:
+        lookup.close()
+        lookup.source.close()
+        raise object_changed(session.store.url(entry.name), _CHANGED)
+    return lookup
