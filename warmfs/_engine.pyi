@@ -109,8 +109,8 @@ def read_pages(
 ) -> tuple[bytes, bytes] | None:
     """Whole pages of the disk cache and their checksums, from the first of the files that has them sound.
 
-    Each file ends in a trailer, and comes with the file of its bytes if that is another. `terms` are the owner
-    that it must have, the second since which it must have been fetched, and the nanosecond of this use.
+    Each file ends in a trailer, and comes with the file of its bytes if that is another. `terms` are the
+    owner that it must have, the second since which it must have been fetched, and the nanosecond of this use.
     """
 
 def crc(algorithm: str, data: Buffer, before: int = 0) -> int:

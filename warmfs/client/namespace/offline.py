@@ -207,19 +207,8 @@ class OfflineMetadata:
 
 def _decode(kind: str, name: str, rows: list[list[Any]]) -> tuple[Entry, ...]:
     entries = []
-    for (
-        size,
-        version,
-        mtime,
-        is_directory,
-        is_implied,
-        is_link,
-        version_id,
-        streamed,
-        ranges,
-        *listed,
-    ) in rows:
-        head = listed[0] if kind == LISTING else name, size, version, mtime, is_directory, is_implied, is_link
+    for size, version, mtime, is_dir, is_implied, is_link, version_id, streamed, ranges, *listed in rows:
+        head = listed[0] if kind == LISTING else name, size, version, mtime, is_dir, is_implied, is_link
         entries.append(Entry(*head, version_id=version_id, is_streamed=streamed, has_ranges=ranges))
     return tuple(entries)
 
