@@ -14,6 +14,12 @@ tree         the nodes in which a manifest holds a state
 state        encoding a user's state, and matching `only`, `into` and `like` against a stored one
 arrays/      an adapter for each of NumPy, PyTorch and JAX
 dcp          the adapter for `torch.distributed.checkpoint`
+preemption   saving after SIGTERM, at the end of a step that all ranks agree on
+ranks        small exchanges between the ranks of a job
+huggingface  the callback for the `Trainer` of transformers
+lightning    the plug-in and the callback for PyTorch Lightning
+named        checkpoints that go by a path, as Lightning's do, saved and removed in order
+replay       the random state and the data order of a Lightning run, for its resume
 safetensors  `load_safetensors`, for files that others wrote
 admin        what the `warmfs checkpoint` command calls
 errors       the errors, and the checks of untrusted JSON

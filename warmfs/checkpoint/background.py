@@ -71,7 +71,7 @@ class SaveQueue:
 
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
-        self._background = _SaveThread()
+        self._background = SaveThread()
         self._snapshot = Snapshot()
         self._lock = forks.Lock()  # Guards the snapshot, and keeps saves from threads in order.
         self.after_fork()
@@ -193,8 +193,8 @@ class SaveQueue:
         return False
 
 
-class _SaveThread:
-    """Runs one save at a time, and keeps the failures."""
+class SaveThread:
+    """Runs saves, and keeps the failures. A save must not end before the one that was started before it."""
 
     def __init__(self) -> None:
         self.after_fork()

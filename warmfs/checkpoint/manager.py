@@ -11,6 +11,7 @@ from warmfs.api import locate
 from warmfs.checkpoint.background import SaveQueue
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.fetch import verify
+from warmfs.checkpoint.preemption import Preemption
 from warmfs.checkpoint.processes import restore_jointly
 from warmfs.checkpoint.restore import restore
 from warmfs.checkpoint.retention import Retention, RetentionPolicy
@@ -359,6 +360,22 @@ class CheckpointManager:
         from warmfs.checkpoint.dcp import Reader
 
         return self._run.with_step(_parse_optional_step(step), functools.partial(Reader, self._run))
+
+    def save_on_preemption(self, *, dcp: bool = False) -> Preemption:
+        """Arrange that SIGTERM saves at the next step's end, and then exits with status 143.
+
+        Call this on the main thread of every rank, and call `end_step` of the result after each step. Under
+        `torch.distributed` or `jax.distributed`, a signal to any rank stops them all at the same step. The
+        lowest rank with this URL saves, or all of them if JAX arrays span them. A Python handler that the
+        program already has runs after the save. Forked children get that handler back.
+
+        `DataLoader` workers that are forked after this call ignore a SIGTERM to the whole job. Older workers
+        and spawned ones die of it. The step under way is then still saved, unless it needs another batch.
+
+        Args:
+            dcp: Have every rank save its part through `torch.distributed.checkpoint`, as FSDP needs.
+        """
+        return Preemption(self, self._run.url, uses_dcp=_flag("dcp", dcp))
 
     def __enter__(self) -> Self:
         return self

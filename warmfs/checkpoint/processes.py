@@ -20,6 +20,7 @@ from typing import Any, Self, TypeVar
 from warmfs.checkpoint.arrays import TensorData, adapter_for, library_of, library_of_device
 from warmfs.checkpoint.errors import brief, damaged
 from warmfs.checkpoint.manifest import Dtype, Shard, Tensor, checksum
+from warmfs.checkpoint.ranks import jax_service
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Attempt
 from warmfs.errors import describe, object_changed, os_error
@@ -52,7 +53,7 @@ class JointSave:
     def of(cls, run: Run, step: int, tensors: Sequence[TensorData]) -> Self | None:
         """None if this process saves by itself."""
         members = sorted({holder for each in tensors for holder in each.body.holders})
-        if all(each.body.holders in ((), members) for each in tensors) and not (members and _service()):
+        if all(each.body.holders in ((), members) for each in tensors) and not (members and jax_service()):
             return None
         return cls(run, step, tensors, members)
 
@@ -106,7 +107,7 @@ def restore_jointly(
     They can find different ones, since a step may arrive meanwhile, and since each sees only the damage in
     its own bytes. They then try again from the oldest.
     """
-    if not (_service() and len(members := sorted(set(_processes_in(places)))) > 1):
+    if not (jax_service() and len(members := sorted(set(_processes_in(places)))) > 1):
         return restore(number)
     results: list[tuple[Step, T]] = []
 
@@ -142,7 +143,7 @@ class _Meeting:
 
     def __init__(self, url: str, topic: str, members: list[int]) -> None:
         self.me, self.first = sys.modules["jax"].process_index(), members[0]
-        self._url, self._topic, self._members, self._service = url, topic, members, _service()
+        self._url, self._topic, self._members, self._service = url, topic, members, jax_service()
         if self._service is None:
             raise RuntimeError(f"A {topic} on several processes needs jax.distributed.initialize()")
         if self.me not in members:
@@ -231,12 +232,6 @@ class _Meeting:
                 return None
             cause = f"JAX's coordination service failed during the {self._topic}: {brief(str(error))}"
             raise os_error(errno.ECONNABORTED, self._url, cause) from error
-
-
-def _service() -> Any:
-    """None outside a distributed job. JAX has no public name for it; its own checkpoints use this one."""
-    module = sys.modules.get("jax._src.distributed")
-    return module and module.global_state.client
 
 
 def _processes_in(tree: Any) -> Iterator[int]:
