@@ -1,0 +1,228 @@
+"""Tensors on a GPU. Most tests run on a fake one, and again on a real one where there is one."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from tests.checkpoint.states import assert_same
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, fetch, manifest, restore, snapshot
+
+pytestmark = pytest.mark.full
+
+
+class Gpus:
+    def __init__(self, torch, fake):
+        self.torch, self.fake = torch, fake
+        self.last = torch.device("cuda", torch.cuda.device_count() - 1)
+
+    def put(self, tensor, device=None):
+        return self.torch.empty(tensor.shape, dtype=tensor.dtype, device=device or self.last).copy_(tensor)
+
+    def get(self, tree):
+        """On a new stream, which waits for no other."""
+        if isinstance(tree, dict):
+            return {key: self.get(each) for key, each in tree.items()}
+        if not tree.is_cuda:
+            return tree
+        with self.torch.cuda.device(tree.device), self.torch.cuda.stream(self.torch.cuda.Stream(tree.device)):
+            return self.torch.empty(tree.shape, dtype=tree.dtype).copy_(tree.detach())
+
+    def copy_slowly(self, target, source):
+        """On the current stream, and not before this returns."""
+        if not self.fake:
+            self.torch.cuda._sleep(10**8)
+        target.copy_(source, non_blocking=True)
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture(params=["fake", "real"])
+def gpus(request, torch, monkeypatch):
+    from integration.checkpoint.fake_cuda import FakeCuda
+    from warmfs.checkpoint.arrays import cuda
+
+    if request.param == "real" and not torch.cuda.is_available():
+        pytest.skip("There is no GPU")
+    monkeypatch.setattr(manifest, "BLOCK_BYTES", 1024)
+    monkeypatch.setattr(cuda, "BUFFER_BYTES", 2048)
+    monkeypatch.setattr(fetch, "_SMALL_BATCH_BYTES", 2048)
+    monkeypatch.setattr(snapshot, "_COPY_BYTES", 4096)
+    cuda.gpu_of.cache_clear()
+    yield Gpus(torch, FakeCuda(monkeypatch) if request.param == "fake" else None)
+    cuda.gpu_of.cache_clear()
+
+
+only_fake = pytest.mark.parametrize("gpus", ["fake"], indirect=True)
+
+
+@pytest.fixture
+def manager(gpus, tmp_path):
+    with CheckpointManager(tmp_path, part_size=5001, max_concurrency=4) as manager:
+        yield manager
+
+
+def fetched(manager):
+    return manager._run.client.snapshot().bytes_fetched
+
+
+def mixed_state(torch, gpus):
+    return {
+        "plain": (plain := gpus.put(torch.randn(50, 70))),
+        "tied": plain,
+        "turned": gpus.put(torch.randn(31, 90).bfloat16()).T,
+        "sparse rows": gpus.put(torch.randn(40, 33, dtype=torch.float64))[::2, 1:],
+        "conjugate": gpus.put(torch.randn(300, dtype=torch.complex128)).conj(),
+        "first GPU": gpus.put(torch.arange(999), "cuda:0"),
+        "scalar": gpus.put(torch.tensor(True)),
+        "empty": gpus.put(torch.zeros(0, 3)),
+        "host": torch.randn(500),
+    }
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_any_layout_goes_there_and_back(torch, gpus, manager, wait):
+    manager.save(1, state := mixed_state(torch, gpus), wait=wait)
+    assert_same(manager.restore(), expected := gpus.get(state))
+    moved = manager.restore(device=gpus.last)
+    assert {each.device for each in moved.values()} == {gpus.last}
+    assert moved["plain"].data_ptr() == moved["tied"].data_ptr()
+    assert_same(gpus.get(moved), expected)
+    like = manager.restore(like=state)
+    assert [each.device for each in like.values()] == [each.device for each in state.values()]
+    assert_same(gpus.get(like), expected)
+    manager.restore(into=(into := mixed_state(torch, gpus)))
+    assert_same(gpus.get(into), expected)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_save_follows_the_current_stream_and_mixes_no_steps(torch, gpus, manager, wait):
+    weights, *steps = (gpus.put(torch.full((5000,), float(step))) for step in range(4))
+    with torch.cuda.device(gpus.last):
+        for step, values in enumerate(steps, 1):
+            with torch.cuda.stream(stream := torch.cuda.Stream(gpus.last)):
+                gpus.copy_slowly(weights, values)
+                manager.save(step, weights, wait=wait)
+            with torch.cuda.stream(torch.cuda.Stream(gpus.last)):
+                weights.copy_(torch.zeros(5000))
+            stream.synchronize()
+    assert [manager.restore(step).unique().tolist() for step in (1, 2, 3)] == [[1], [2], [3]]
+
+
+def test_a_restore_follows_the_current_stream(torch, gpus, manager):
+    manager.save(1, saved := torch.randn(5000))
+    weights, late = gpus.put(torch.zeros(5000)), gpus.put(torch.ones(5000))
+    with torch.cuda.device(gpus.last):
+        gpus.copy_slowly(weights, late)
+        manager.restore(into=weights)
+    torch.cuda.current_stream(gpus.last).synchronize()
+    assert gpus.get(weights).equal(saved)
+
+
+def test_damage_leaves_into_untouched(torch, gpus, manager, tmp_path, monkeypatch):
+    monkeypatch.setattr(restore, "_MAX_STAGED_BYTES", 0)
+    manager.save(1, {"a": torch.randn(5000), "b": torch.randn(5000)})
+    (shard,) = tmp_path.rglob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    into = {name: gpus.put(torch.zeros(5000)) for name in "ab"}
+    with pytest.raises(DamagedCheckpointError):
+        manager.restore(into=into)
+    assert not any(each.any() for each in gpus.get(into).values())
+
+
+@only_fake
+@pytest.mark.parametrize(("free", "downloads"), [(10**6, 1), (30_000, 1.5), (0, 2)])
+def test_into_downloads_once_what_the_gpu_has_room_for(torch, gpus, manager, monkeypatch, free, downloads):
+    monkeypatch.setattr(restore, "_MAX_STAGED_BYTES", 0)
+    manager.save(1, saved := {"a": torch.randn(5000), "b": torch.randn(5000)})
+    gpus.fake.free, before = free, fetched(manager)
+    manager.restore(into=(into := {name: gpus.put(torch.zeros(5000)) for name in "ab"}))
+    assert_same(gpus.get(into), saved)
+    assert (fetched(manager) - before) / 40_000 == pytest.approx(downloads, abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp_saves_and_loads_with_a_cast(torch, gpus, manager):
+    import torch.distributed.checkpoint as dcp
+
+    saved = torch.randn(60, 50)
+    dcp.save({"w": gpus.put(saved)}, storage_writer=manager.dcp_writer(1))
+    dcp.load(into := {"w": gpus.put(torch.zeros(50, 60).double()).T}, storage_reader=manager.dcp_reader())
+    assert gpus.get(into["w"]).equal(saved.double())
+    assert gpus.get(manager.restore(device="cuda")["w"]).equal(saved)
+
+
+@only_fake
+def test_one_huge_tensor_passes_through_a_few_pinned_buffers(torch, gpus, manager):
+    weights = gpus.put(saved := torch.randn(100_000))
+    gpus.fake.copies.clear()
+    manager.save(1, weights)
+    restored = manager.restore(device="cuda")
+    assert all(is_pinned for _, _, is_pinned in gpus.fake.copies)
+    assert gpus.fake.moved("up") == saved.nbytes
+    assert len(gpus.fake.buffers) <= 16 + 4
+    assert gpus.get(restored).equal(saved)
+
+
+@only_fake
+def test_the_snapshot_is_pinned_once_and_freed_by_close(torch, gpus, manager):
+    weights = gpus.put(torch.randn(16_000))
+    gpus.fake.copies.clear()
+    for step in range(3):
+        manager.save(step, [weights, torch.randn(1000)], wait=False)
+    assert list(gpus.fake.registered.values()) == [weights.nbytes]
+    assert len(gpus.fake.registering_threads) == 1
+    assert gpus.fake.moved("down") == 3 * weights.nbytes
+    assert all(is_pinned for _, _, is_pinned in gpus.fake.copies)
+    manager.wait()
+    if not (child := os.fork()):  # It lets go of the snapshot, but may not call CUDA.
+        os._exit(len(gpus.fake.registered))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    manager.save(3, [weights, gpus.put(torch.randn(16))], wait=False)
+    assert list(gpus.fake.registered.values()) == [weights.nbytes + 64]
+    manager.close()
+    assert not gpus.fake.registered
+
+
+@only_fake
+def test_pageable_memory_does_when_none_can_be_pinned(torch, gpus, manager, caplog):
+    gpus.fake.may_pin = False
+    weights = gpus.put(saved := torch.randn(5000))
+    for step, wait in enumerate([False, False, True]):
+        manager.save(step, weights, wait=wait)
+        assert gpus.get(manager.restore(device=0)).equal(saved)
+    assert caplog.text.count("could not be pinned") == 1
+    assert threading.current_thread() not in gpus.fake.registering_threads  # Its next kernel would raise.
+
+
+@only_fake
+def test_devices_as_users_name_them(torch, gpus, manager):
+    manager.save(1, {"w": torch.nn.Parameter(torch.ones(3)), "counts": np.arange(3)})
+    names = {"cuda:1": ["cuda", "cuda:1", " GPU:1", 1, "1", np.int64(1), torch.device("cuda")]}
+    names |= {"cuda:0": [0, "cuda:0"], "cpu": ["cpu", "cpu:0", torch.device("cpu"), None]}
+    with torch.cuda.device("cuda:1"):
+        for expected, typed in names.items():
+            for device in typed:
+                state = manager.restore(device=device)
+                assert (str(state["w"].device), type(state["w"])) == (expected, torch.nn.Parameter), device
+                assert type(state["counts"]) is np.ndarray
+    assert manager.restore(like={"w": torch.ones(3, device="meta")}, only="w", device=1)["w"].is_cuda
+
+
+@pytest.mark.parametrize("device", ["cuda:99", 99, -1, "cdua", "meta", "mps:7", True, 1.5, ["cuda"]])
+def test_a_device_that_does_not_exist_is_refused_before_the_download(torch, tmp_path, device):
+    manager = CheckpointManager(tmp_path)
+    manager.save(1, {"w": torch.ones(10_000), "counts": np.arange(3)})
+    before = fetched(manager)
+    with pytest.raises(ValueError, match="device"):
+        manager.restore(device=device)
+    with pytest.raises(ValueError, match="NumPy has no device"):
+        manager.restore(only="counts", device=device)
+    assert fetched(manager) - before < 10_000
