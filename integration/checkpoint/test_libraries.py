@@ -145,8 +145,8 @@ def test_tensors_that_are_refused(torch, manager):
         ones.to_sparse(),
         ones.to("meta"),
         ones.as_subclass(Special),
-        torch.float32,
-        torch.nn.ReLU(),
+        {ones: 0},
+        torch.nn.LazyLinear(2),
     ]:
         with pytest.raises(TypeError, match=r"Cannot save state\['x'\]"):
             manager.save(1, {"x": value})

@@ -1,7 +1,9 @@
 """States to save, and what it means for one to come back exactly."""
 
+import dataclasses
 import json
 import sys
+from collections import deque
 
 import numpy as np
 import xxhash
@@ -21,10 +23,13 @@ def assert_same(found, expected, path="state"):
         assert_same(getattr(found, "_metadata", None), getattr(expected, "_metadata", None), path)
         for key in expected:
             assert_same(found[key], expected[key], f"{path}/{key}")
-    elif isinstance(expected, list | tuple):
+    elif isinstance(expected, list | tuple | deque):
         assert len(found) == len(expected), path
         for index, pair in enumerate(zip(found, expected, strict=True)):
             assert_same(*pair, f"{path}/{index}")
+    elif dataclasses.is_dataclass(expected):
+        for name in (each.name for each in dataclasses.fields(expected)):
+            assert_same(getattr(found, name), getattr(expected, name), f"{path}/{name}")
     elif isinstance(expected, np.ndarray | np.generic):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), path
         assert found.tobytes() == expected.tobytes(), path
@@ -71,7 +76,8 @@ def sealed(record):
     """A manifest's bytes, with the checksum that the format asks for."""
     text = json.dumps(record, separators=(",", ":"))
     opening, mark, rest = text.partition('"checksum":"')
-    return (opening + mark + xxhash.xxh3_128_hexdigest(rest[32:].encode()) + rest[32:]).encode()
+    checked = rest[32:] if record.get("version") == 1 else opening + mark + rest[32:]
+    return (opening + mark + xxhash.xxh3_128_hexdigest(checked.encode()) + rest[32:]).encode()
 
 
 def assert_tidy(fs, root, steps):

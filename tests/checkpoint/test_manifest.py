@@ -171,9 +171,9 @@ def test_a_newer_version_is_neither_read_nor_passed_over(manager, fs, name):
     manager.save(3, state_of(3))
     fs.pipe(
         name.replace("02/manifest", "03/manifest"),
-        json.dumps({"format": "warmfs-checkpoint", "version": 2}).encode(),
+        json.dumps({"format": "warmfs-checkpoint", "version": 3}).encode(),
     )
-    with pytest.raises(OSError, match=r"format version 2.*upgrade warmfs"):
+    with pytest.raises(OSError, match=r"format version 3.*upgrade warmfs"):
         manager.restore(fallback=True)
 
 

@@ -1,11 +1,10 @@
 """What comes back, and what is refused."""
 
-import dataclasses
-import enum
 import math
-import pathlib
 import random
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict, deque, namedtuple
+from fractions import Fraction
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -129,39 +128,17 @@ def test_a_namedtuple_gets_its_class_from_like(manager):
         manager.restore(like={"moments": namedtuple("Other", "a b")(0, 0)})
 
 
-@dataclasses.dataclass
-class Settings:
-    rate: float = 1
-
-
-class Module:
-    def state_dict(self):
-        return {}
+class Labelled(dict):
+    def __init__(self):
+        self.label = "would be lost"
 
 
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize(
     "value",
     [
-        *(
-            {1},
-            object(),
-            print,
-            Settings(),
-            Module(),
-            pathlib.Path("a"),
-            bytearray(1),
-            range(3),
-            defaultdict(int),
-        ),
-        *(
-            enum.IntEnum("Kind", "a").a,
-            type("Text", (str,), {})(),
-            {1.5: 0},
-            {True: 0},
-            {(1,): 0},
-            {np.int64(1): 0},
-        ),
+        *(object(), print, Labelled, Labelled(), {object(): 0}, {(1, print): 0}, {print}, deque([print])),
+        *(SimpleNamespace(call=print), np.dtype(object), Fraction(1, 3**9999), random.SystemRandom()),
         *(
             np.array([None]),
             np.zeros(1, "i4,f4"),
@@ -201,7 +178,7 @@ def test_libraries_are_imported_only_when_met():
         imported = {"torch", "jax", "ml_dtypes"} & sys.modules.keys()
         print(manager.restore(), imported, warmfs.checkpoint.__all__)
     """
-    public = "['CheckpointManager', 'DamagedCheckpointError', 'load_safetensors']"
+    public = "['CheckpointManager', 'DamagedCheckpointError', 'load_safetensors', 'register_type']"
     assert run_python(script).stdout.splitlines() == ["False", f"[array([1.])] set() {public}"]
 
 

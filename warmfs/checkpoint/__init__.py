@@ -11,7 +11,13 @@ fetch        reading checked blocks of shards straight into arrays
 run          the folder of a run: its names, its listings, and finding a step
 manifest     the stored format
 tree         the nodes in which a manifest holds a state
-state        encoding a user's state, and matching `only`, `into` and `like` against a stored one
+limits       the limits on a manifest, which are counted before it is parsed
+state        encoding a user's state, and finding what `only` names in a stored one
+codecs       taking apart and rebuilding objects of the user's classes, and `register_type`
+standard     the fixed table of classes that need no help from the user
+template     what `into` or `like` holds, and whether it fits a stored state
+decoder      the walk that rebuilds a stored state beside a template
+destinations the memory, type and device that each stored array gets
 arrays/      an adapter for each of NumPy, PyTorch and JAX
 dcp          the adapter for `torch.distributed.checkpoint`
 preemption   saving after SIGTERM, at the end of a step that all ranks agree on
@@ -28,8 +34,9 @@ errors       the errors, and the checks of untrusted JSON
 from warmfs.errors import needing_extra
 
 with needing_extra("warmfs.checkpoint", "checkpoint"):
+    from warmfs.checkpoint.codecs import register_type
     from warmfs.checkpoint.errors import DamagedCheckpointError
     from warmfs.checkpoint.manager import CheckpointManager
     from warmfs.checkpoint.safetensors import load_safetensors
 
-__all__ = ["CheckpointManager", "DamagedCheckpointError", "load_safetensors"]
+__all__ = ["CheckpointManager", "DamagedCheckpointError", "load_safetensors", "register_type"]

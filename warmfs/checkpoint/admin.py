@@ -8,8 +8,8 @@ from warmfs.checkpoint import fetch
 from warmfs.checkpoint.errors import UNREADABLE, brief
 from warmfs.checkpoint.retention import Retention, RetentionPolicy, Summary
 from warmfs.checkpoint.run import Run, Step
-from warmfs.checkpoint.state import children_of, key_text
-from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar
+from warmfs.checkpoint.state import key_text
+from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar, Typed, children_of, content_of
 from warmfs.client import Client
 from warmfs.errors import os_error
 from warmfs.runtime import loop
@@ -104,7 +104,9 @@ def _info(step: Step) -> StepInfo:
 
 
 def _node(value: Any) -> Node:
-    match value:
+    match value := content_of(value):
+        case Typed():
+            return Node(brief(value.name.rpartition(".")[2])[1:-1], brief(value.content))
         case ArrayRef():
             return Node(value.dtype, shape=list(value.shape), size=value.tensor.size)
         case ChunkedRef():
@@ -119,7 +121,7 @@ def _node(value: Any) -> Node:
     if (children := children_of(value)) is None:
         return Node(type(value).__name__, brief(value))
     nodes = [
-        (key_text(key) if isinstance(key, int) and key.bit_length() > 64 else key, _node(child))
+        (key if type(key) is int and key.bit_length() <= 64 else key_text(key), _node(child))
         for key, child in children.items()
     ]
     return Node("list" if isinstance(value, list | tuple) else "dict", children=nodes)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmfs.checkpoint.arrays import TensorData
-from warmfs.checkpoint.manifest import build_manifest
+from warmfs.checkpoint.manifest import check_room
 from warmfs.checkpoint.processes import JointSave
 from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
@@ -56,7 +56,7 @@ class _Save:
     def encode(self, state: Any, run: Run) -> None:
         encoder = Encoder()
         self.tensors, self.trees = encoder.tensors, {"state": encoder.encode(state)}
-        build_manifest("", self.request.step, self.request.metrics, [], self.trees)  # Checks the tree's size.
+        check_room([each.tensor for each in self.tensors], self.trees)
         if joint := JointSave.of(run, self.request.step, self.tensors):
             self.joint, self.tensors = joint, joint.own(self.tensors)
 

@@ -18,7 +18,16 @@ MAX_DIMENSIONS = 64
 MAX_ELEMENT_BYTES = 16
 _MAX_COUNT = 2**63 - 1
 
-_repr = reprlib.Repr()
+
+class _Repr(reprlib.Repr):
+    def repr_int(self, number: int, level: int) -> str:
+        """Python refuses to print thousands of digits."""
+        bits = number.bit_length()
+        return super().repr_int(number, level) if bits < 1000 else f"<an integer of {bits:,} bits>"
+
+
+_repr = _Repr()
+_repr.maxother = 80
 _repr.maxstring = 200
 
 
@@ -80,6 +89,8 @@ def expect(value: object, kind: type[T], what: str) -> T:
 
 
 def field(record: object, name: str, kind: type[T]) -> T:
+    if type(record) is dict and isinstance(value := record.get(name), kind) and type(value) is kind:
+        return value  # Wording the error in advance would take most of the time.
     return expect(expect(record, dict, f"what holds {name!r}").get(name), kind, repr(name))
 
 

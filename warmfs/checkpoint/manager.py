@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from warmfs.api import locate
 from warmfs.checkpoint.background import SaveQueue
+from warmfs.checkpoint.destinations import parse_float_type
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.fetch import verify
 from warmfs.checkpoint.preemption import Preemption
@@ -17,7 +18,8 @@ from warmfs.checkpoint.restore import restore
 from warmfs.checkpoint.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.run import LAST_STEP, Run, Step
 from warmfs.checkpoint.save import Saver, SaveRequest
-from warmfs.checkpoint.state import Template, parse_only
+from warmfs.checkpoint.state import parse_only
+from warmfs.checkpoint.template import Template
 from warmfs.errors import os_error
 from warmfs.options import parse_flag, parse_one, parse_seconds, refuse_near_misses
 from warmfs.runtime.loop import signal_safe
@@ -110,12 +112,23 @@ class CheckpointManager:
     ) -> None:
         """Store a state as a step, whole or not at all.
 
-        A state may hold the values below, nested up to 64 deep, and its manifest may take 256 MiB. Nothing is
-        pickled. Any other value, even a subclass, raises a `TypeError` that names its key.
+        A state may hold what is listed below, nested up to 64 deep. Nothing is pickled. Any other value
+        raises a `TypeError` that names its place, before anything is uploaded. A state that is past a
+        [limit of the format](../checkpoint-format.md#limits), such as ten million plain values, raises a
+        `ValueError` in the same way.
 
-        - `dict`, `OrderedDict` (with its `_metadata`) and `Counter` with `str` or `int` keys, `list` and
-          `tuple`. A named tuple comes back as a tuple, unless `into` or `like` gives its class.
-        - `None`, `bool`, `int` of any size, `float`, `complex`, `str`, `bytes` and NumPy scalars.
+        - Modules, optimizers, schedulers and all else that has a `state_dict`, which is what is saved.
+        - `None`, `bool`, `int`, `float`, `complex`, `str`, `bytes`, `bytearray`, `array`, `Decimal`,
+          `Fraction`, `range`, `slice`, `UUID`, paths, dates, times and `random.Random`.
+        - `list`, `tuple`, `set`, `frozenset`, `deque`, `dict`, `OrderedDict`, `Counter`, `defaultdict`,
+          `Namespace` and `SimpleNamespace`. A key may be anything here that holds no array.
+        - NumPy's scalars, dtypes and random generators, and PyTorch's sizes, dtypes, devices, version and
+          generators.
+        - Dataclasses, named tuples, enums, other mappings, subclasses of the built-in types that have no
+          attributes of their own, Flax NNX's objects and states, and any pytree of JAX's or PyTorch's. Their
+          classes are never imported: see `restore`. A dataclass is saved as its fields, and a pytree as its
+          children, so that all else, such as the `apply_fn` of a `TrainState`, comes from the template.
+        - Whatever was given to `register_type`.
         - NumPy arrays, except those of objects or records. They come back in C order.
         - PyTorch tensors and parameters that are dense and not quantized, with their `requires_grad`.
         - JAX arrays and random keys, with any sharding. Each distinct shard is stored once.
@@ -188,6 +201,8 @@ class CheckpointManager:
         *,
         like: Any = None,
         device: Any = None,
+        cast: bool = False,
+        dtype: Any = None,
         strict: bool = True,
         fallback: bool = False,
     ) -> Any:
@@ -203,10 +218,21 @@ class CheckpointManager:
         blocks that its own devices need. If the shardings span several processes, all of them must call
         `restore`. They then all get the same step, even with `fallback`, or all raise.
 
-        `into` and `like` must have the nesting of the whole state, even with `only`, and hold `state_dict()`s
-        rather than modules. An optimizer's must then be passed to its `load_state_dict`. Even when `strict`,
-        some places accept whatever was saved: `None`, an empty dict or list such as a new optimizer's state,
-        and a list or `Counter` without arrays. An inner dict without arrays gains the keys that it lacks.
+        **Your own classes** come from the template, which is `into` or `like`, or else from `register_type`.
+        With neither, a dataclass, a mapping or a pytree comes back as a dict, or as a list if its children
+        have no names. An enum comes back as its value, a named tuple as a tuple, and a subclass as its
+        built-in type. A `defaultdict` whose factory is not a built-in type comes back as a dict. Where a key
+        or a set's member would be a dict, it is a tuple of the values.
+
+        **A template** must have the nesting of the whole state, even with `only`. Even when `strict`, some
+        places accept whatever was saved: `None`, an empty dict or list, a set, a `deque`, and a list,
+        `Counter` or `defaultdict` without arrays. An inner dict without arrays gains the keys that it lacks.
+
+        **Objects with `load_state_dict`** go in `into`, whether they or their `state_dict()`s were saved. A
+        module's tensors are filled where they are. Any other object is handed a new state, so pass a module
+        itself rather than a wrapper of it. That state must fit the object's present `state_dict()`, except
+        that an optimizer needs only the same groups, an empty array takes any shape, and an inner dict
+        without arrays takes any keys. An immutable value without arrays is replaced in whatever holds it.
 
         `into` is changed only after it has been found to fit and every byte has proved sound. Meanwhile,
         tensors wait in up to three quarters of their GPU's free memory, and then in 256 MiB of host memory.
@@ -227,6 +253,10 @@ class CheckpointManager:
                 `"cuda:1"` or `"cpu"`, a number, a `torch.device`, or a JAX device or sharding. NumPy's arrays
                 and those of `into` stay where they are. As with `map_location` in `torch.load`, the state of
                 a random generator moves too, and needs `.cpu()`.
+            cast: Convert numbers to the types of the arrays in `into` or `like`, a block at a time.
+            dtype: `"bfloat16"`, `"float16"`, `"float32"` or `"float64"`, by name or as any library has it.
+                Arrays of those types are converted to it, unless the template has an array in their place.
+                An array with no dimensions, such as Adam's count of steps, keeps its type.
             strict: If false, a key that only one side has is skipped. Yours keeps its value, and a saved one
                 appears only in the result of `into`.
             fallback: If the step is damaged, log that and return the newest sound step before it. To continue
@@ -242,11 +272,12 @@ class CheckpointManager:
         number, keys = _parse_optional_step(step), parse_only(only)
         if into is not None and like is not None:
             raise ValueError("Pass into, to fill a state in place, or like, to get a new one; not both")
-        template = Template(like if into is None else into, into is not None, _flag("strict", strict))
+        tree, float_type = like if into is None else into, parse_float_type(dtype)
+        template = Template(tree, into is not None, _flag("strict", strict), _flag("cast", cast))
         self._saves.join()
 
         def read(found: Step) -> tuple[Step, Any]:
-            return found, restore(self._run, found, keys, template, device)
+            return found, restore(self._run, found, keys, template, device, float_type)
 
         find = functools.partial(self._run.with_step, use=read, fallback=_flag("fallback", fallback))
         found, state = restore_jointly(self._run, number, [template.tree, device], find)

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from warmfs.checkpoint import errors
+from warmfs.checkpoint import errors, limits
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief, count, dimensions, expect, field
-from warmfs.checkpoint.tree import TreeParser, float_node
+from warmfs.checkpoint.tree import TreeParser, float_node, version_of
 from warmfs.options import MIB
 
 FORMAT = "warmfs-checkpoint"
-VERSION = 1
+VERSION = 2  # The newest. A manifest that needs nothing of it is written as version 1.
 BLOCK_BYTES = 4 * MIB  # How much of a tensor one checksum covers.
 MAX_BYTES = 256 * MIB
 ATTEMPT = "([0-9a-f]{24}(?:r[0-9a-f]{8})?)"
@@ -29,9 +29,11 @@ LENGTH_BYTES = 8
 MAX_TABLE_BYTES = 100_000_000  # The safetensors library's own limit.
 METADATA_KEY = "__metadata__"
 
+_TREES = ("state", "dcp")
 _MAX_BLOCK_BYTES = 64 * MIB
-_OPENING = f'{{"format":"{FORMAT}","version":{VERSION},"checksum":"'.encode()
-_CHECKED_FROM = len(_OPENING) + 32
+_OPENINGS = {each: f'{{"format":"{FORMAT}","version":{each},"checksum":"'.encode() for each in (1, VERSION)}
+_CHECKSUM_AT = len(_OPENINGS[1])
+_CHECKED_FROM = _CHECKSUM_AT + 32
 
 
 class Dtype(NamedTuple):
@@ -108,19 +110,32 @@ def build_manifest(
     attempt: str, step: int, metrics: Mapping[str, float], shards: Sequence[Shard], more: Mapping[str, Any]
 ) -> bytes:
     """`more` has the node of "state", and any of the optional fields."""
+    trees = _dumps({name: node for name, node in more.items() if name in _TREES})
     fields = {
         "attempt": attempt,
         "step": step,
         "metrics": {name: float_node(value) for name, value in metrics.items()},
         "block_size": BLOCK_BYTES,
-        **more,
+        **{name: value for name, value in more.items() if name not in _TREES},
         "shards": list(map(_shard_record, shards)),
     }
-    checked = b'",' + json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()[1:]
+    version, checked = version_of(trees), f'",{_dumps(fields)[1:-1]},{trees[1:]}'.encode()
+    advice = "keep long lists and texts in arrays or bytes"
     if _CHECKED_FROM + len(checked) > MAX_BYTES:
-        advice = "keep long lists and texts in arrays or bytes"
         raise ValueError(f"The manifest would be larger than the limit of {MAX_BYTES // MIB} MiB; {advice}")
-    return _OPENING + checksum(checked).encode() + checked
+    data = _OPENINGS[version] + _seal(version, checked) + checked
+    try:
+        limits.check_json(data)
+        _check_counts(len(shards), sum(len(shard.tensors) for shard in shards))
+    except limits.TooLarge as reason:
+        raise ValueError(f"The manifest cannot be saved: {reason}; {advice}") from None
+    return data
+
+
+def check_room(tensors: Sequence[Tensor], more: Mapping[str, Any]) -> None:
+    """Raise now, before anything is uploaded, if the manifest would pass a limit."""
+    hashed = [each._replace(checksums=("0" * 32,) * -(-each.size // BLOCK_BYTES)) for each in tensors]
+    build_manifest("", 0, {}, [Shard("", 0, "", tuple(hashed))], more)
 
 
 def looks_like_manifest(data: bytes) -> bool:
@@ -128,13 +143,46 @@ def looks_like_manifest(data: bytes) -> bool:
 
 
 def parse_manifest(data: bytes) -> Manifest:
+    checked = data[_CHECKED_FROM:].rstrip()
+    sealed_as = next(
+        (each for each in _OPENINGS if data.startswith(_seal(each, checked), _CHECKSUM_AT)), None
+    )
+    del checked
+    try:
+        return _parse(data, sealed_as)
+    except limits.TooLarge:  # Only a sound manifest, or one of a later format, is worth lifting a limit for.
+        is_later = looks_like_manifest(data) and not data.startswith(tuple(_OPENINGS.values()))
+        if data.startswith(_OPENINGS[sealed_as]) if sealed_as else is_later:
+            raise
+        raise Malformed("it does not match its own checksum") from None
+
+
+def _dumps(record: Mapping[str, Any]) -> str:
+    return json.dumps(record, separators=(",", ":"), allow_nan=False, check_circular=False)
+
+
+def _seal(version: int, checked: bytes) -> bytes:
+    """The manifest's own checksum. From version 2 on, it covers the version too."""
+    hasher = xxhash.xxh3_128(_OPENINGS[version] if version > 1 else b"")
+    hasher.update(checked)
+    return hasher.hexdigest().encode()
+
+
+def _check_counts(shards: int, tensors: int) -> None:
+    limits.check(shards, limits.MAX_SHARDS, "shards")
+    limits.check(tensors, limits.MAX_TENSORS, "tensors")
+
+
+def _parse(data: bytes, sealed_as: int | None) -> Manifest:
+    """`sealed_as` is the version whose checksum fits, if any does."""
+    limits.check_json(data)
     record = errors.parse_object(data)
     if record.get("format") != FORMAT:
         raise Malformed("it is not a warmfs checkpoint's")
-    is_intact = data[len(_OPENING) : _CHECKED_FROM] == checksum(data[_CHECKED_FROM:].rstrip()).encode()
-    if (version := count(record.get("version"), "'version'")) > VERSION:
-        if is_intact:  # A later format's checksum covers the version too, and so would differ.
-            raise Malformed(f"it was written with format version {VERSION}, which has turned into {version}")
+    version = count(record.get("version"), "'version'")
+    if sealed_as and version != sealed_as:
+        raise Malformed(f"it was written with format version {sealed_as}, which has turned into {version}")
+    if version > VERSION:
         raise Incompatible(
             f"it has format version {version}, and this release reads {VERSION}; upgrade warmfs"
         )
@@ -145,7 +193,9 @@ def parse_manifest(data: bytes) -> Manifest:
         raise Malformed("'block_size' is out of range")
     if not re.fullmatch(ATTEMPT, attempt := field(record, "attempt", str)):
         raise Malformed(f"{brief(attempt)} is not an attempt's name")
-    shards = [_parse_shard(each, block_size) for each in field(record, "shards", list)]
+    records = field(record, "shards", list)
+    _check_counts(len(records), sum(len(field(each, "tensors", list)) for each in records))
+    shards = [_parse_shard(each, block_size) for each in records]
     tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
     if len(tensors) != sum(len(shard.tensors) for shard in shards):
         raise Malformed("two tensors have one name")
@@ -159,7 +209,7 @@ def parse_manifest(data: bytes) -> Manifest:
     supersedes = frozenset(expect(each, str, "an attempt") for each in listed)
     texts = expect(record.get("metadata", {}), dict, "'metadata'")
     metadata = {name: field(texts, name, str) for name in texts}
-    if not (is_intact and data.startswith(_OPENING)):  # Last, since any other fault has a better message.
+    if not (sealed_as and data.startswith(_OPENINGS[sealed_as])):  # Last: other faults have better messages.
         raise Malformed("it does not match its own checksum")
     return Manifest(attempt, step, metrics, block_size, shards, tensors, state, dcp, supersedes, metadata)
 
