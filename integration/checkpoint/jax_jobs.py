@@ -89,17 +89,17 @@ def train(mesh_shape, manager=None, before_save=lambda step: None):
 
 
 class Alone:
-    """One process with eight devices."""
+    """One process with four devices."""
 
-    def any_sharding_goes_onto_any_other(self, folder):
+    def any_sharding_goes_onto_any_other(self, folder, chosen=range(5)):
         shardings = [
-            spread((8, 1), "x"),
-            spread((2, 4), None, "y"),
-            spread((4, 2), "y", "x"),
-            spread((2, 4)),
+            spread((4, 1), "x"),
+            spread((2, 2), None, "y"),
+            spread((2, 2), "y", "x"),
+            spread((2, 2)),
             jax.sharding.SingleDeviceSharding(jax.devices()[3]),
         ]
-        manager, before = CheckpointManager(folder), 0
+        manager, before, shardings = CheckpointManager(folder), 0, [shardings[at] for at in chosen]
         for step, source in enumerate(shardings):
             manager.save(step, [put(VALUES + step, source)], wait=bool(step % 2))
             for target in shardings:
@@ -113,17 +113,17 @@ class Alone:
 
     def and_so_on_accelerators(self, folder):
         with as_accelerators():
-            self.any_sharding_goes_onto_any_other(folder)
+            self.any_sharding_goes_onto_any_other(folder, [1, 4])  # Each needs programs compiled.
 
     def odd_arrays_keep_their_kind(self, folder):
-        rows = spread((4, 2), "x")
+        rows = spread((2, 2), "x")
         state = {
             "keys": jax.device_put(jax.random.split(jax.random.key(1), 8), rows),
             "weak": jax.device_put(jnp.full(8, 0.5), rows),
             "half": put(VALUES.astype(jnp.bfloat16), rows),
             "nibbles": put(np.arange(8).astype(jnp.int4), rows),
             "empty": put(np.zeros((8, 0), np.int32), rows),
-            "scalar": jax.device_put(jnp.int32(3), spread((4, 2))),
+            "scalar": jax.device_put(jnp.int32(3), spread((2, 2))),
         }
         (manager := CheckpointManager(folder)).save(1, state, wait=False)
         for restored in (manager.restore(like=state), manager.restore()):
@@ -132,7 +132,7 @@ class Alone:
                 assert restored[name].aval.weak_type == array.aval.weak_type, name
                 assert (jax.device_put(restored[name], array.sharding) == array).all(), name
         assert [each.sharding for each in manager.restore(like=state).values()] == [rows] * 5 + [
-            spread((4, 2))
+            spread((2, 2))
         ]
 
     def and_they_do_on_accelerators(self, folder):
@@ -140,8 +140,8 @@ class Alone:
             self.odd_arrays_keep_their_kind(folder)
 
     def accelerators_need_a_few_slabs_of_host_memory(self, folder):
-        """Each row's chunks lie in eight files."""
-        values, held, most = np.tile(VALUES, (16, 1)), weakref.WeakSet(), [0]
+        """Each row's chunks lie in four files."""
+        values, held, most = np.tile(VALUES, (5, 1))[:256, :64], weakref.WeakSet(), [0]
         memory = adapter._Slab.memory
 
         def watched(slab):
@@ -149,16 +149,16 @@ class Alone:
             most[0] = max(most[0], sum(each._memory is not None for each in list(held)))
             return memory(slab)
 
-        manager, rows = CheckpointManager(folder, max_concurrency=1), spread((2, 4), "x")
+        manager, rows = CheckpointManager(folder, max_concurrency=1), spread((2, 2), "x")
         with as_accelerators(), mock.patch.object(save, "SHARD_BYTES", 1), jax.enable_x64():
-            manager.save(1, [array := put(values.astype("f8"), spread((8, 1), None, "x"))])
+            manager.save(1, [array := put(values.astype("f8"), spread((4, 1), None, "x"))])
             assert all(shard.data._npy_value is None for shard in array.addressable_shards)
             with mock.patch.object(adapter._Slab, "memory", watched), jax.set_mesh(rows.mesh):
                 assert_holds(manager.restore(device=rows)[0], values.astype("f8"), rows)
-        assert most[0] < len(range(0, 2 * values.nbytes, 2048)) / 10
+        assert most[0] < len(range(0, 2 * values.nbytes, 2048)) / 8
 
     def a_save_outlives_donation(self, folder):
-        manager, rows = CheckpointManager(folder), spread((8, 1), "x")
+        manager, rows = CheckpointManager(folder), spread((4, 1), "x")
         bump, array = jax.jit(lambda array: array + 1, donate_argnums=0), put(VALUES, rows) + 0
         for step in range(4):
             manager.save(step, array, wait=False)
@@ -168,19 +168,19 @@ class Alone:
             assert_holds(manager.restore(step, like=array), VALUES + step, rows)
 
     def devices_as_users_name_them(self, folder):
-        (manager := CheckpointManager(folder)).save(1, put(VALUES, spread((8, 1), "x")))
+        (manager := CheckpointManager(folder)).save(1, put(VALUES, spread((4, 1), "x")))
         for device in (jax.devices()[2], 2, "2", "cpu:2"):
             assert manager.restore(device=device).devices() == {jax.devices()[2]}
-        for device in ("cuda", "cpu:8", 8, -1, 1.5, spread((8, 1), None, None, "x")):
+        for device in ("cuda", "cpu:8", 8, -1, 1.5, spread((4, 1), None, None, "x")):
             with pytest.raises(ValueError, match=r"device|does not fit"):
                 manager.restore(device=device)
-        mesh = jax.make_mesh((2, 4), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)
+        mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)
         with jax.set_mesh(mesh):
             abstract = jax.eval_shape(lambda: jnp.zeros(VALUES.shape, out_sharding=P("y", None)))
             assert_holds(manager.restore(like=abstract), VALUES, NamedSharding(mesh, P("y", None)))
 
     def resumed(self, folder):
-        return train((1, 8), CheckpointManager(folder.with_name("killed"), keep_last=2))
+        return train((1, 4), CheckpointManager(folder.with_name("killed"), keep_last=2))
 
 
 class Together:

@@ -42,7 +42,7 @@ def test_two_processes_are_killed_and_one_resumes_on_another_mesh(tmp_path):
     assert first["killed"] == [2, 3]
     assert first["unbroken"] == second["unbroken"]
 
-    codes, (alone,) = run(8, ["Alone", tmp_path])
+    codes, (alone,) = run(4, ["Alone", tmp_path])
     assert codes == [0]
     # Another mesh adds up in another order.
     assert alone["resumed"] == pytest.approx({step: first["unbroken"][step] for step in "4567"}, rel=1e-5)
