@@ -49,7 +49,7 @@ def assert_holds(array, values, sharding):
 
 
 def stats(manager):
-    return manager._run.client.snapshot()
+    return manager._run.client.statistics()
 
 
 def as_accelerators():

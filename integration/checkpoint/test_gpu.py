@@ -70,7 +70,7 @@ def manager(gpus, tmp_path):
 
 
 def fetched(manager):
-    return manager._run.client.snapshot().bytes_fetched
+    return manager._run.client.statistics().bytes_fetched
 
 
 def mixed_state(torch, gpus):
