@@ -98,6 +98,12 @@ def test_saving_pytorch_state(example, model):
 
 
 @pytest.mark.full
+def test_loading_onto_a_device(example, model):
+    weights = example("Save from a GPU and load onto one", model=model, device="cpu")["weights"]
+    assert weights["weight"].equal(model.weight)
+
+
+@pytest.mark.full
 def test_saving_jax_state(bucket):
     """In a process of its own, because JAX's threads make later forks unsafe."""
     script = f"""

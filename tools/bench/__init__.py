@@ -32,6 +32,8 @@ checkpoints  distilgpt2 with its Adam state. It needs Linux and 12 GB of memory.
              stall        A background save holds up training no longer than any peer does.
              memory       A larger state needs at most 512 MiB beyond itself.
              fine_tuning  From the third save on, a mostly frozen model uploads at most 5% of itself.
+gpu          On request: a save stalls a CUDA GPU no longer than any peer's, and a load needs at most 2 GiB of
+             host memory.
 settings     On request: all the settings that were tried for the peers.
 sweep        On request: warmfs's block sizes and concurrency.
 """

@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import warmfs
-from tools.bench import checkpoints, comparison, costs, eviction, rows, scale, sweep
+from tools.bench import checkpoints, comparison, costs, eviction, gpu, rows, scale, sweep
 from tools.bench.clients import CLIENTS
 from tools.bench.disk import DiskBench
 from tools.bench.runs import CEILING, Runner
@@ -20,7 +20,7 @@ from tools.isolation import NOWHERE, isolate
 
 SECTIONS = ["peers", "slow_link", "costs", "minio", "memory"]
 SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints"]
-ON_REQUEST = ["sweep", "settings"]
+ON_REQUEST = ["gpu", "sweep", "settings"]
 PACKAGES = ["warmfs", "fsspec", "s3fs", "gcsfs", "obstore", "s3torchconnector", "pyarrow", "torch"]
 ROWS = rows.PEERS | rows.OTHERS
 
@@ -74,6 +74,9 @@ class Bench:
     def checkpoints(self) -> Iterable[str]:
         return checkpoints.run(self._runner.repeats, self._arguments.rows, self._arguments.skip)
 
+    def gpu(self) -> Iterable[str]:
+        return gpu.run()
+
     def _choose(self, offered: dict[str, rows.Row], usual: Iterable[str] = ()) -> list[rows.Row]:
         names = self._arguments.rows or usual or offered
         if unknown := [name for name in names if name not in offered]:
@@ -100,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
         return text.split(",")
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last two")
+    parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last three")
     offered = f"for peers, minio and settings: {','.join(ROWS)}; for checkpoints: "
     parser.add_argument("--rows", type=names, help=offered + ",".join(checkpoints.ROWS))
     parser.add_argument("--skip", type=names, default=[], help="whom to leave out, such as s3fs,ceiling")
