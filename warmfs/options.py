@@ -291,7 +291,7 @@ def _size_limit(value: object) -> float:
     return size if math.isinf(size) else round(size)
 
 
-def _size(value: object) -> int:
+def parse_size(value: object) -> int:
     size = _quantity(value, _SIZE_UNITS, "a size such as 8MiB")
     if not 1 <= size < math.inf:
         raise ValueError(f"expected a finite size above zero, such as 8MiB, not {value!r}")
@@ -350,14 +350,14 @@ def _transport(value: object) -> str:
 
 _VARIABLE_PARSERS: dict[str, Parser] = {
     "cache_bytes": _size_limit,
-    "cache_block_size": _size,
+    "cache_block_size": parse_size,
     "cache_max_age": parse_seconds,
     "cache_dir": _folder,
     "cache_dir_bytes": _size_limit,
     "cache_dir_max_age": parse_seconds,
     "metadata_ttl": parse_seconds,
     "max_concurrency": _concurrency,
-    "part_size": _size,
+    "part_size": parse_size,
     "verify_downloads": parse_flag,
     "hedge_reads": parse_flag,
     "transport": _transport,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from warmfs.checkpoint import CheckpointManager, save
+from warmfs.checkpoint import CheckpointManager, load_safetensors, save
 
 LOSSES = {10: 0.9, 20: 0.2, 30: 0.5, 40: math.nan, 50: 0.3}
 RANKS = Path(__file__).parent.parent / "checkpoint/format-1/ranks"
@@ -170,3 +170,18 @@ def test_prune_in_the_middle_of_a_rewind_keeps_the_new_step(cli, run, monkeypatc
 def test_a_folder_without_steps_says_so(cli):
     assert cli("checkpoint", "list", ".").lines == ["No checkpoints"]
     assert cli("checkpoint", "list", ".", "--json").json == []
+
+
+def test_export(cli, run, url):
+    Path("mine.json").write_text('{"model_type": "toy", "dtype": "float32"}')
+    result = cli("checkpoint", "export", "run", url, "--step", 20, "--dtype", "fp16", "--config", "mine.json")
+    assert result.lines == [f"Exported step 20 to {url}: 1 tensor, 12 B, in 1 file"]
+    assert load_safetensors(url)["weight"].tolist() == [[20] * 3] * 2
+    assert cli("cat", f"{url}/config.json").json["dtype"] == "float16"
+    result = cli.run("checkpoint", "export", RANKS, "out", "--only", "model")
+    assert (result.status, len(result.errors)) == (0, 1)
+    assert "has no config.json" in result.errors[0]
+    assert load_safetensors("out")["weight"].shape == (3, 5)
+    assert "no tensors under 'nothing'" in cli.fails(
+        1, "checkpoint", "export", "run", "out", "--only", "nothing"
+    )

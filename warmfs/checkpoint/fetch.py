@@ -25,7 +25,7 @@ OnProgress = Callable[[int], None]  # Is told the bytes of each batch that has e
 _BATCH_BYTES = 16 * MIB
 _SMALL_BATCH_BYTES = 4 * MIB  # Also the most that a batch stages, for arrays that cannot be read into.
 _MAX_BATCHES_AT_ONCE = 64
-_MAX_GAP = 256 * KIB  # Passing over this much takes a tenth of the time of a new request.
+MAX_GAP = 256 * KIB  # Passing over this much takes a tenth of the time of a new request.
 
 
 class Block(NamedTuple):
@@ -173,7 +173,7 @@ def _read_blocks(
         _ranges(blocks),
         use_disk=use_disk,
         verify=False,  # Each block has a checksum of its own.
-        max_gap=_MAX_GAP,
+        max_gap=MAX_GAP,
         request_bytes=_BATCH_BYTES,
     )
     try:

@@ -1,4 +1,4 @@
-"""`checkpoint list`, `show`, `verify` and `prune`. They print what `checkpoint.admin` finds and does."""
+"""`checkpoint list`, `show`, `verify`, `export` and `prune`. They print what is found and done."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 import click
 
 from warmfs.checkpoint.admin import Admin, Node, StepInfo
-from warmfs.cli.arguments import locate
+from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.safetensors.export import Export
+from warmfs.checkpoint.safetensors.weights import read_documents
+from warmfs.cli.arguments import Location, locate
 from warmfs.cli.output import Failures, ProgressBar, counted, finite, show, show_json, show_table, time_text
 from warmfs.options import size_text
 
 # A longer container without tensors is shown in one line. A random generator's state has hundreds of items.
 _MAX_PLAIN_CHILDREN = {"list": 8, "dict": 64}
+_MAX_TEXT = 200
 
 Row = tuple[str, str, str, str]
 
@@ -40,7 +44,7 @@ def show_step(url: str, *, step: int | None, as_json: bool) -> None:
         return
     number, saved, size, metrics = _step_row(info)
     show([", ".join(filter(None, [f"Step {number}", f"saved {saved}", size, metrics]))])
-    show([*(f"{name}: {text}" for name, text in info.metadata.items()), ""])
+    show([*(f"{name}: {_shortened(text)}" for name, text in info.metadata.items()), ""])
     nodes = state.children if state.children and not _is_folded(state) else [("state", state)]
     show_table((row for key, node in nodes for row in _state_rows(key, node, 0)), right=[3])
 
@@ -58,6 +62,16 @@ def verify(url: str, *, step: int | None, every_step: bool) -> None:
             else:
                 tensors = counted(result.tensor_count, "tensor")
                 show([f"Step {result.number} is sound: {tensors}, {size_text(result.size)}"])
+
+
+def export(url: str, target: str, *, step: int | None, config: str | None, **flags: Any) -> None:
+    urls = [url, target, *filter(None, [config])]
+    source, to, *configs = locate(urls, ["source", "target", "config"][: len(urls)], caches_paths=False)
+    given = read_documents(configs[0].client, configs[0].name) if configs else {}
+    job = Export(to.client, to.place, given=given, meter=lambda size: ProgressBar("Exporting", size), **flags)
+    number, written = job.run(Run(source.client, _root_of(source)), step)
+    tensors, files = counted(written.tensor_count, "tensor"), counted(written.file_count, "file")
+    show([f"Exported step {number} to {to.url}: {tensors}, {size_text(written.size)}, in {files}"])
 
 
 def prune(url: str, *, dry_run: bool, **flags: Any) -> None:
@@ -82,10 +96,19 @@ def prune(url: str, *, dry_run: bool, **flags: Any) -> None:
 
 
 def _open(url: str) -> Admin:
-    ((_, client, place),) = locate([url])
-    if not (root := place.name.rstrip("/") or client.driver.root):
+    (location,) = locate([url])
+    return Admin(location.client, _root_of(location))
+
+
+def _root_of(location: Location) -> str:
+    if not (root := location.name.rstrip("/") or location.client.driver.root):
         raise click.UsageError("The URL names no folder; expected one such as s3://my-bucket/run")
-    return Admin(client, root)
+    return root
+
+
+def _shortened(text: str) -> str:
+    """A model's config would fill the screen."""
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
 
 
 def _as_json(step: StepInfo) -> dict[str, Any]:

@@ -251,7 +251,7 @@ def cache_clear(**flags: Any) -> None:
 
 @root.group()
 def checkpoint() -> None:
-    """List, inspect, verify or prune the checkpoints of a run."""
+    """List, inspect, verify, export or prune the checkpoints of a run."""
 
 
 @checkpoint.command("list")
@@ -287,6 +287,26 @@ def checkpoint_verify(**flags: Any) -> None:
     from warmfs.cli import checkpoints
 
     checkpoints.verify(**flags)
+
+
+@checkpoint.command("export")
+@_url
+@click.argument("target")
+@_step
+@click.option("--only", metavar="KEY", help="The part of the state that is the model, such as model.")
+@click.option("--dtype", metavar="TYPE", help="Cast to float16, bfloat16, float32 or float64.")
+@click.option("--config", metavar="PATH_OR_URL", help="The model's config.json, if the step has none.")
+@click.option("--max-shard-size", metavar="SIZE", help="Such as 2GB. Default: 5GB.")
+@_storage_options
+def checkpoint_export(**flags: Any) -> None:
+    """Write a step as a safetensors model.
+
+    TARGET is a folder that from_pretrained can open, or one file if it ends in .safetensors. An option for
+    one side only starts with source., target. or config., as in -o target.profile=release.
+    """
+    from warmfs.cli import checkpoints
+
+    checkpoints.export(**flags)
 
 
 @checkpoint.command("prune")

@@ -26,7 +26,7 @@ from warmfs.client.drivers import (
 )
 from warmfs.client.namespace.glob import Place, Purpose, Selection
 from warmfs.client.namespace.tree import Visit, Walk
-from warmfs.client.read.lookup import to_slice
+from warmfs.client.read.lookup import WholeCheck, to_slice
 from warmfs.client.read.pinned import WHOLE, Part, PinnedFiles
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
@@ -76,6 +76,7 @@ __all__ = [
     "Visit",
     "Walk",
     "WebDriver",
+    "WholeCheck",
     "WrappedDriver",
     "WriteSpec",
     "check_condition",

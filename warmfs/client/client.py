@@ -245,6 +245,10 @@ class Client:
         )
         return await lookup.DirectReader(policy).open(self._session, source, first)
 
+    def whole_check(self, entry: Entry) -> lookup.WholeCheck:
+        """For one who reads all of that version in parts, with `verify` off."""
+        return lookup.WholeCheck(ObjectVersion(self._session, entry))
+
     @contextlib.contextmanager
     def local_path(self, name: str) -> Iterator[str]:
         """A read-only file in the disk cache with the object's bytes, which stays until the block ends."""

@@ -7,14 +7,14 @@ of them, whose reply tells the version. Otherwise it is a stat, or nothing while
 import errno
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
 from warmfs.cache.pool import Block, FileKey
 from warmfs.client.read.disk import FirstBlockClaim
 from warmfs.client.read.ranges import USUAL, Policy, Source, fetch_ahead, read_bytes, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import verify_parts
+from warmfs.client.read.verification import Coverage, Verification, can_verify
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, merge
 from warmfs.client.session import Session
 from warmfs.errors import os_error
@@ -262,6 +262,30 @@ async def cat_many(
     return [next(results[name]) for name, _ in wanted]
 
 
+class WholeCheck:
+    """Compares all of a version, which direct readers have fetched in parts, with the store's checksum."""
+
+    def __init__(self, version: ObjectVersion) -> None:
+        self._version = version
+        self._seen = Coverage()
+
+    @property
+    def is_lacking(self) -> bool:
+        return bool(self._seen.tally and self._seen.tally.lacking(0, self._version.size))
+
+    async def add(self, offset: int, data: memoryview, *, may_wait: bool = False) -> None:
+        """A hash takes only the bytes that come next. With `may_wait`, these wait for their turn."""
+        version = self._version
+        if can_verify(version) and (
+            checksum := await Verification.of(version).ask(version, may_be_offline=True)
+        ):
+            await self._seen.start_tally(checksum).add(offset, data, may_wait=may_wait)
+
+    async def conclude(self) -> None:
+        if self._seen.tally:
+            await Verification.of(self._version).conclude(self._version, self._seen)
+
+
 class DirectReader(Lookup):
     """Reads one version past the RAM cache, for callers that have buffers and a plan of their own.
 
@@ -292,11 +316,6 @@ class DirectReader(Lookup):
     async def read_ranges(self, ranges: Sequence[Span], buffers: Sequence[memoryview]) -> None:
         """Fill each buffer with its range, which lies inside the object."""
         await read_ranges(self.source, ranges, buffers, self._policy, self)
-
-    async def verify(self, parts: Iterable[tuple[int, memoryview]]) -> None:
-        """Check the whole object, given as offsets and bytes, against the store's checksum if it has one."""
-        if isinstance(self.source, ObjectVersion):
-            await verify_parts(self.source, parts)
 
     def __exit__(self, *exception: object) -> None:
         self.close()
