@@ -101,7 +101,7 @@ def shard_file(
     for start, tensor in shard.with_offsets():
         if tensor.name in bodies:
             blocks += blocks_of(start, tensor, block_size, bodies[tensor.name])
-    if len(blocks) == 1 and with_header and shard.size > shard.header_size:
+    if with_header and len(blocks) == 1 and bodies and shard.size > shard.header_size:
         blocks = []  # Its tensors are all for other processes' devices.
     return File(name, shard.size, blocks)
 
