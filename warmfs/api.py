@@ -21,6 +21,7 @@ from warmfs.filesystems import (
     WrappedFileSystem,
 )
 from warmfs.options import OPTION_PARSERS, unquote
+from warmfs.runtime.imports import when_imported
 from warmfs.runtime.loop import run
 from warmfs.urls import is_plain_path, is_universal_path, split_scheme, to_url
 
@@ -215,13 +216,18 @@ def copy(
 
 
 def register() -> None:
-    """Make fsspec use warmfs for plain cloud URLs, in every library of this process.
+    """Make fsspec and WebDataset use warmfs for plain cloud URLs, in every library of this process.
 
     This takes over `s3`, `s3a`, `gs`, `gcs`, `az`, `abfs` and `abfss`. It leaves `http` and `https` alone.
+    WebDataset also learns warmfs's own schemes, whether you import it before or after.
+
+    Forked workers inherit all this. Spawned ones import your script again, so call it at the top level there,
+    and not under `if __name__ == "__main__"`.
     """
     for scheme, cls in _BY_SCHEME.items():
         if cls in _CLOUDS and not scheme.startswith("warm"):
             fsspec.register_implementation(scheme, cls, clobber=True)
+    when_imported("webdataset.gopen", _register_with_webdataset)
 
 
 def locate(url: Any, options: Mapping[str, Any] | None = None) -> Location:
@@ -256,6 +262,16 @@ def option_names() -> set[str]:
 
 def is_cloud(scheme: str) -> bool:
     return _BY_SCHEME.get(scheme) in _CLOUDS
+
+
+def _register_with_webdataset(gopen: Any) -> None:
+    """It opens URLs through a table of its own, and not through fsspec."""
+    schemes = (scheme for scheme, cls in _BY_SCHEME.items() if cls in _CLOUDS or scheme.startswith("warm"))
+    gopen.gopen_schemes.update(dict.fromkeys(schemes, _open_for_webdataset))
+
+
+def _open_for_webdataset(url: str, mode: str = "rb", bufsize: int = -1, **options: Any) -> Any:
+    return open(url, mode, **options)
 
 
 def _for_copying(url: Any, options: Mapping[str, Any] | None) -> Location:

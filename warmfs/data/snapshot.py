@@ -185,7 +185,7 @@ class Snapshot(Sequence[str]):
         """Return the file's bytes, or those from `start` to `end` by Python's rules for slices."""
         part = self._number(file), to_slice(start, end)
         found = self._files.read_cached(*part)
-        return _or_raise(run(self._files.read([part]))[0]) if found is None else found
+        return _or_raise(run(self._files.read_many([part]))[0][0]) if found is None else found
 
     def read_many(self, files: Iterable[File | tuple[File, int | None, int | None]]) -> list[bytes]:
         """Read files, or ranges given as `(file, start, end)`, in parallel. The results are in that order."""
@@ -197,10 +197,7 @@ class Snapshot(Sequence[str]):
             else (self._number(each), WHOLE)
             for each in files
         ]
-        hits = [self._files.read_cached(*part) for part in parts]
-        missing = [part for part, hit in zip(parts, hits, strict=True) if hit is None]
-        fetched = iter(run(self._files.read(missing)))
-        return [_or_raise(next(fetched)) if hit is None else hit for hit in hits]
+        return list(map(_or_raise, run(self._files.read_many(parts))[0]))
 
     def open(
         self,

@@ -13,23 +13,26 @@ from collections.abc import Callable, Iterable, Sequence
 
 from warmfs.cache.disk import Claimant, digest_of
 from warmfs.client.namespace.offline import OfflineMetadata
-from warmfs.client.read.lookup import Lookup, look_up
-from warmfs.client.read.ranges import Policy, Source, read_bytes, retry_read
+from warmfs.client.read.lookup import Lookup, look_up, to_slice
+from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
 from warmfs.client.read.verification import Verification, can_verify, is_small
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
 from warmfs.errors import MISSING, ObjectChangedError, object_changed
-from warmfs.options import KIB
+from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
+from warmfs.runtime.background import spawn
+from warmfs.runtime.cancellation import Scope
 from warmfs.runtime.parallel import SingleFlight
 from warmfs.stores.base import Entry
 from warmfs.stores.checksums import DamagedDownload
 
 Part = tuple[int, slice]  # A file's number in the list, and which of its bytes.
 
-WHOLE, NOTHING = slice(None, None), slice(0, 0)
+WHOLE, NOTHING = to_slice(None, None), slice(0, 0)
 
 _MAX_GAP_BYTES = 16 * KIB
+_FIRST_BYTES = 4 * MIB
 _CHANGED = "The object was replaced or deleted after the snapshot was taken; take a new snapshot"
 
 
@@ -107,21 +110,34 @@ class PinnedFiles:
         """A hit on a small file, which was checked as it came, and so needs no coroutine."""
         if number not in self.grants or (entry := self.entry_of(number)).is_streamed:
             return None
+        session = self._session()
+        if span is WHOLE and (data := session.read_small_from_disk(entry)):
+            return data
         start, end, _ = span.indices(entry.size)
         if start >= end:
             return b""
-        version = ObjectVersion(self._session(), entry)
+        version = ObjectVersion(session, entry)
         return version.read_cached(start, end) if is_small(version) else None
 
-    async def read(self, parts: Sequence[Part], *, is_sparse: bool = False) -> list[bytes | OSError]:
-        """The parts of one file share requests if they are close.
+    async def read_many(
+        self, parts: Sequence[Part], *, is_sparse: bool = False
+    ) -> tuple[list[bytes | OSError], bool]:
+        """Each part's bytes or error, and whether any was no hit. Close parts of one file share requests.
 
-        Where they `is_sparse`, nobody will want the bytes around them, so RAM's blocks are not filled.
+        With `is_sparse`, nobody will read the bytes around them. So they fill no block of RAM, and are not
+        tallied for a checksum of the whole file.
         """
+        await self.load_grants(number for number, _ in parts)
+        hits = [self.read_cached(*part) for part in parts]
+        missing = [part for part, hit in zip(parts, hits, strict=True) if hit is None]
+        fetched = iter(await self._fetch(missing, is_sparse) if missing else ())
+        return [next(fetched) if hit is None else hit for hit in hits], bool(missing)
+
+    async def _fetch(self, parts: Sequence[Part], is_sparse: bool) -> list[bytes | OSError]:
         session, spans_of = self._session(), defaultdict[int, list[slice]](list)
         for number, span in parts:
             spans_of[number].append(span)
-        policy = Policy(uses_ram=not is_sparse, max_gap=_MAX_GAP_BYTES)
+        policy = Policy(uses_ram=not is_sparse, is_verified=not is_sparse, max_gap=_MAX_GAP_BYTES)
 
         async def read_file(number: int) -> Sequence[bytes | OSError]:
             spans = spans_of[number]
@@ -141,7 +157,6 @@ class PinnedFiles:
                 return [self.explained(number, error)] * len(spans)
 
         numbers = list(spans_of)
-        await self.load_grants(numbers)
         results = dict(zip(numbers, map(iter, await session.each_small(read_file, numbers)), strict=True))
         await self.grants.save()
         return [next(results[number]) for number, _ in parts]
@@ -155,6 +170,18 @@ class PinnedFiles:
                 await self.keep_checksum(number)
             await self.grants.save()
             return lookup.source
+
+    def fetch_start(self, number: int) -> None:
+        """Begin to bring a file's first bytes into the caches, since it will be opened soon."""
+
+        async def fetch() -> None:
+            with contextlib.suppress(OSError):  # Whoever opens it meets the error again.
+                (source := await self.open(number)).close()
+                if isinstance(source, ObjectVersion) and source.session.has_ram_cache:
+                    span = 0, min(source.size, _FIRST_BYTES)
+                    await read_ranges(source, [span], None, Policy(request_bytes=MIB))
+
+        spawn(fetch(), Scope())
 
     async def load_grants(self, numbers: Iterable[int]) -> None:
         if not all(number in self.grants for number in numbers):
