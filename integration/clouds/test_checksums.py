@@ -19,6 +19,8 @@ from integration.clouds.test_faults import asked_range
 from tests.helpers import KIB, MIB, random_bytes
 from tools import fault_proxy as faults
 from warmfs.client.read import verification
+from warmfs.client.read.coverage import BlockSums
+from warmfs.client.read.ranges import Policy, read_ranges
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.runtime.loop import run
 from warmfs.stores.checksums import CrcTally
@@ -440,6 +442,113 @@ def test_an_eviction_midway_does_not_end_the_check(proxy, fs, direct, root, read
             proxy.reset()
         with contextlib.suppress(*[OSError] * is_damaged):
             assert head + (file.read() if reader == "file" else fs.cat_file(path, cut)) == SEVERAL_BLOCKS
+
+
+def read_range(fs, path, start, end, *, opens):
+    if not opens:
+        return fs.cat_file(path, start, end)
+    with fs.open(path) as file:
+        file.seek(start)
+        return file.read(end - start)
+
+
+@only("gcs", "azurite")
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("history", ["hit", "part, then all", "most"])
+@pytest.mark.parametrize("rest", ["ram", "disk", "none"])
+def test_reads_that_follow_a_checked_copy_are_compared_with_it(
+    proxy, fs, connect, direct, root, tmp_path, opens, history, rest
+):
+    path, size = stored(direct, root, SEVERAL_BLOCKS), len(SEVERAL_BLOCKS)
+    cut = 260 * KIB if history == "most" else 100 * KIB  # The former brings every block.
+    if history == "hit":
+        fs.cat(path)
+    assert read_range(fs, path, 0, cut, opens=opens) == SEVERAL_BLOCKS[:cut]
+    if history == "part, then all":
+        fs.cat(path)
+    options = {"ram": {}, "disk": {"cache_dir": tmp_path}, "none": {"cache_bytes": 0}}[rest]
+    later = connect(cache_block_size=64 * KIB, **options)
+    evict_and_damage(fs, proxy, path)
+    damage(proxy)
+    with pytest.raises(OSError, match="The bytes that arrived"):
+        read_range(later, path, cut, size, opens=opens)
+    proxy.reset()
+    assert read_range(later, path, cut, size, opens=opens) == SEVERAL_BLOCKS[cut:]
+
+
+@only("gcs")
+def test_a_file_is_not_served_a_damaged_block_in_place_of_a_checked_one(proxy, fs, direct, root):
+    fs.cat(path := stored(direct, root, SEVERAL_BLOCKS))
+    with fs.open(path) as file:
+        file.read(1)
+        pool, version = fs.client._session.pool, file._source
+        pool._drop_block(pool.find(version.key, 0))
+        damage(proxy, times=1)
+        run(read_ranges(version, [(0, 1)], None, Policy(is_verified=False)))  # As read-ahead does.
+        pool.find(version.key, 0).is_popular = True
+        with pytest.raises(OSError, match="The bytes that arrived"):
+            file.read(40 * KIB)
+        assert file.read(40 * KIB) == SEVERAL_BLOCKS[1 : 40 * KIB + 1]
+
+
+@only("gcs")
+def test_reading_all_of_an_object_takes_no_crcs_of_its_blocks(fs, direct, root, monkeypatch):
+    path, taken = stored(direct, root, SEVERAL_BLOCKS), []
+    monkeypatch.setattr(BlockSums, "take", lambda sums, block: taken.append(block))
+    for _ in range(2):
+        with fs.open(path) as file:
+            assert b"".join(iter(lambda: file.read(10_000), b"")) == fs.cat(path)
+    fs.client._session.pool.drop_all()
+    assert not taken
+
+
+@only("gcs", "azurite")
+@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("first", [100, 30 * KIB])
+def test_many_objects_that_are_read_in_turn_are_checked(proxy, connect, direct, root, opens, first):
+    data, paths = SEVERAL_BLOCKS[: 48 * KIB], [f"{root}/{number}" for number in range(40)]
+    direct.pipe(dict.fromkeys(paths, data))
+    fs, damaged = connect(cache_block_size=16 * KIB, cache_bytes=128 * KIB), paths[::13]
+
+    def flip_the_first_byte(request, forward):
+        reply = forward(request)
+        return dataclasses.replace(reply, body=bytes([reply.body[0] ^ 1]) + reply.body[1:])
+
+    for path in paths:
+        proxy.reset()
+        if path in damaged:
+            proxy.spoil(flip_the_first_byte, method="GET", when=asked_range, times=1)
+        assert (read_range(fs, path, 0, first, opens=opens) == data[:first]) == (path not in damaged)
+    proxy.reset()
+    for path in paths:
+        failure = pytest.raises(OSError, match="The bytes that arrived")
+        with failure if path in damaged else contextlib.nullcontext():
+            assert read_range(fs, path, first, len(data), opens=opens) == data[first:]
+
+
+@only("gcs")
+def test_what_is_remembered_of_objects_is_bounded(connect, direct, root, monkeypatch):
+    monkeypatch.setattr("warmfs.client.session._MAX_VERIFICATION_BYTES", 16 * KIB)
+    fs, paths = connect(cache_bytes=0), [stored(direct, root, SMALL) for _ in range(10)]
+    for path in paths:
+        fs.cat_file(path, 0, 1)
+    assert len(kept := fs.client._session.recent_verifications) == 5
+    for start in range(0, 60, 2):
+        fs.cat_file(paths[0], start, start + 1)
+    assert len(kept) == 1
+
+
+@only("gcs")
+@pytest.mark.parametrize("tier", ["ram", "disk"])
+@pytest.mark.parametrize("call", ["cat", "open", "prefetch"])
+def test_what_was_cached_unchecked_is_not_trusted(proxy, connect, direct, root, tmp_path, tier, call):
+    path = stored(direct, root, SMALL)
+    options = {"cache_dir": tmp_path, "cache_bytes": 0} if tier == "disk" else {}
+    careless = connect(verify_downloads=False, **options)
+    damage(proxy, times=1)
+    getattr(careless, call)(path)
+    assert careless.cat(path) != SMALL
+    assert connect(**options).cat(path) == SMALL
 
 
 @each_cloud

@@ -219,17 +219,32 @@ class Model:
                 found = None
             assert self.fitting(client, name, visible, slice(start, end), found), "stale or wrong bytes"
 
-    @rule(client=_CLIENTS, name=_NAMES, size=_SIZES, pieces=range(2, 6), in_one_file=_EITHER)
-    def read_all_in_pieces(self, client, name, size, pieces, in_one_file):
-        """In any order, they add up to the object or one of them raises."""
+    @rule(
+        weight=2,
+        client=_CLIENTS,
+        name=_NAMES,
+        size=_SIZES,
+        pieces=range(2, 6),
+        way=["calls", "one file", "files"],
+        is_warm=_EITHER,
+    )
+    def read_all_in_pieces(self, client, name, size, pieces, way, is_warm):
+        """In any order, and whatever is evicted between them, they add up to the object or one raises."""
         self.pipe(client, name, size)
+        if is_warm:
+            self.cat(client, name, None, None)
         fs, path, version = self.clients[client], self.path(name), self.current(name)
         edges = [0, *sorted(self.noise.randint(0, size) for _ in range(pieces - 1)), size]
         spans, found = list(itertools.pairwise(edges)), {}
         self.noise.shuffle(spans)
         with self.tolerating_damage(client, name, [version]), contextlib.ExitStack() as cleanup:
-            file = in_one_file and cleanup.enter_context(fs.open(path))
+            file = None
             for start, end in spans:
+                if self.noise.random() < 0.3:
+                    fs.client._session.pool.drop_all()
+                if way == "files" or (way == "one file" and not file):
+                    cleanup.close()
+                    file = cleanup.enter_context(fs.open(path))
                 if file:
                     file.seek(start)
                 piece = found[start, end] = file.read(end - start) if file else fs.cat_file(path, start, end)

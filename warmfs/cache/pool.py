@@ -38,7 +38,17 @@ class FileKey(NamedTuple):
 class CachedFile:
     """The blocks of one version of one file. The pool's lock guards every change to it and to them."""
 
-    __slots__ = ("drops", "furthest", "is_unchecked", "key", "pending", "ready")
+    __slots__ = (
+        "checked",
+        "drops",
+        "furthest",
+        "is_unchecked",
+        "key",
+        "on_drop",
+        "part_reader",
+        "pending",
+        "ready",
+    )
 
     def __init__(self, key: FileKey) -> None:
         self.key = key
@@ -47,6 +57,9 @@ class CachedFile:
         self.furthest = -1  # The highest index that has held data.
         self.drops = 0  # How many ready blocks it has lost.
         self.is_unchecked = False  # Some of it has come since the whole last matched its checksum.
+        self.checked: dict[int, Block] = {}  # The blocks that remain of a copy that has matched it.
+        self.part_reader: object = None  # Who has been given just a part of that copy.
+        self.on_drop: Callable[[Block], None] | None = None  # It sees each of those blocks before it goes.
 
 
 class Block:
@@ -396,6 +409,10 @@ class BlockPool:
             self._drop_block(block)
 
     def _drop_block(self, block: Block) -> None:
+        if block.file.checked.get(block.index) is block:
+            if on_drop := block.file.on_drop:
+                on_drop(block)
+            del block.file.checked[block.index]
         data, block.data = block.data, None
         self._order.remove(block)
         self._by_age.pop(block, None)

@@ -6,6 +6,7 @@ ranges        `read_ranges`: RAM, then disk, then the store
 disk          downloads that pass through the disk cache, and are shared between processes
 streams       objects that can only be read in order
 verification  comparing what readers were given with the store's checksum
+coverage      what verification remembers of earlier reads
 readahead     predicting a file's next reads, and fetching them in the background
 parquet       the layout of a Parquet file's columns, for read-ahead
 file          files open for reading

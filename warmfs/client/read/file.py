@@ -89,6 +89,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._lines = b""
         self._lines_failures = 0  # The version's failed checks when the line buffer was filled.
         self._is_unread = True
+        self._read_to = 0  # How far it has read from the start, with no gap.
         self._checker = FileChecker(source)
         self._stats = source.session.stats
         self._cached: Mapping[int, Block] = {}  # The blocks that `read` may copy from with no other work.
@@ -191,6 +192,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._lines, self._cached = b"", {}
         if hasattr(self, "_checker"):  # Ctrl-C may have interrupted `__init__`.
             self._ahead.stop()
+            if self._position >= self.size and self._read_to + self._unobserved >= self.size:
+                self._checker.note_read_through()
             self._checker.stop()
         super().close()
 
@@ -230,7 +233,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         if self.cache is not None:
             return bytes(self.cache._fetch(start, end))
         self._observe(start, end)
-        is_checked = self._checker.is_due()
+        is_checked = self._checker.is_due(is_all=end - start == self.size)
         is_hit_allowed = not (is_checked and self._may_retry(start, end))
         data = self._source.read_cached(start, end, self._ahead.streak) if is_hit_allowed else None
         if data is None:
@@ -280,6 +283,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     def _observe(self, start: int, end: int) -> None:
         unobserved, self._unobserved = self._unobserved, 0
+        if start <= self._read_to + unobserved:
+            self._read_to = end
         self._ahead.observe(start, end, unobserved)
 
     def _check_open(self) -> None:

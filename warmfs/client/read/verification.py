@@ -6,39 +6,41 @@ a `Checker` adds each read to a tally, and asks for a verdict once all bytes are
 
 There are two tallies. The version's joins what separate calls and files have read. A reader also has its own,
 since it may have been given a damaged copy of bytes of which another reader was given a sound one.
+Hits on a whole, checked copy in RAM enter neither. Later reads are compared with the CRCs of that copy.
 """
 
-import bisect
-import contextlib
 import copy
+import errno
 import json
-import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 
 from warmfs.cache.pool import Block, CachedFile, FileKey
-from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
+from warmfs.client.read.coverage import BlockSums, Coverage, feed, feed_from_cache, feed_from_store
+from warmfs.client.read.versions import ObjectVersion
 from warmfs.errors import ObjectChangedError, logger
 from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
 from warmfs.runtime.background import spawn
-from warmfs.runtime.buffers import Target, allocate
+from warmfs.runtime.buffers import Target
 from warmfs.runtime.cancellation import Scope
 from warmfs.runtime.hashing import crc
 from warmfs.runtime.interpreter import shared_view
-from warmfs.runtime.parallel import SingleFlight, blocking
+from warmfs.runtime.parallel import SingleFlight
 from warmfs.stores.base import SupportsChecksums
 from warmfs.stores.checksums import Checksum, CrcTally, DamagedDownload, Tally, digest_of, tally_for
 
 # Finding the checksum may take a request, which a look at a header or a few random reads must not cost.
 _GLANCE_BYTES, _BROWSING_BYTES = 16 * KIB, 2 * MIB
 _MAX_BACKLOG_READS = 1024
-_MAX_OWN_BACKLOG_BYTES, _MAX_SHARED_BACKLOG_BYTES = 8 * MIB, 256 * KIB
+_MAX_BACKLOG_BYTES, _MAX_DEFERRED_BYTES = 8 * MIB, 256 * KIB
 _MAX_OWN_SPANS, _MAX_SHARED_SPANS = 65_536, 2048  # Then the tally starts over.
 _JUMPS_BY_BYTES = 1024  # After so many, a reader is taken to have seen all of each block that it touches.
+_RECORD_BYTES = 3 * KIB  # What a `Verification` takes in memory, with a tally.
+_ANYONE = object()  # As a copy's `part_reader`: a call, or several open files.
 
 _in_use: "weakref.WeakValueDictionary[FileKey, Verification]" = weakref.WeakValueDictionary()
-_sharing_lock = forks.Lock()  # Guards `_in_use`, and each session's `recent_verifications`.
+_sharing_lock = forks.Lock()  # Guards `_in_use`, sessions' `recent_verifications`, and who keeps sums.
 
 
 def can_verify(version: ObjectVersion) -> bool:
@@ -82,51 +84,6 @@ async def verify_parts(version: ObjectVersion, parts: Iterable[tuple[int, memory
         await verification.conclude(version, seen)
 
 
-class Coverage:
-    """The bytes of a version that have been handed over, to one reader or to any."""
-
-    def __init__(self) -> None:
-        self.count = 0  # Bytes that came twice count twice.
-        self.tally: Tally | None = None
-        self.backlog: list[Target] = []  # Copies, until the checksum is known and with it the algorithm.
-        self._lock = forks.Lock()  # Guards the edges, and the making of the tally.
-        self.edges: list[int] = []  # The starts and ends of the covered spans, in turn.
-        self._ram: tuple[CachedFile, int] | None = None  # With its count of drops at the first read.
-        self.has_skipped = False  # It covers bytes that were left in the caches, and not given to the tally.
-
-    def note(self, version: ObjectVersion, targets: list[Target]) -> None:
-        if version.has_bypassed_ram:
-            self._ram = None
-        elif not self.count and (file := version.pool.file(version.key)):
-            self._ram = file, file.drops
-        for start, end, _ in targets:
-            self.cover(start, end)
-
-    def cover(self, start: int, end: int) -> None:
-        with self._lock:
-            low, high = bisect.bisect_left(self.edges, start), bisect.bisect_right(self.edges, end)
-            self.edges[low:high] = [edge for edge, at in ((start, low), (end, high)) if not at % 2]
-            self.count += end - start
-
-    def start_tally(self, checksum: Checksum) -> Tally:
-        with self._lock:
-            self.tally = self.tally or tally_for(checksum)
-            return self.tally
-
-    def covers(self, size: int) -> bool:
-        return self.edges == [0, size]
-
-    def was_offered_all(self, version: ObjectVersion) -> bool:
-        """Whether the tally is a hash that has met every byte, if not in turn."""
-        offered = self.tally and self.tally.offered
-        return bool(offered and not offered.lacking(0, version.size))
-
-    def is_what_ram_holds(self, version: ObjectVersion) -> bool:
-        """A block that was dropped and fetched again may differ from what was handed over."""
-        file = version.pool.file(version.key)
-        return file is not None and self._ram == (file, file.drops)
-
-
 class Verification:
     """A version's checksum and the verdict on it, shared by all calls and open files of a process."""
 
@@ -134,6 +91,7 @@ class Verification:
         self.is_known = False
         self.checksum: Checksum | None = None
         self.seen = Coverage()  # Since the last verdict.
+        self.sums: BlockSums | None = None
         self.failures = 0
         self.has_failed = False  # Its last verdict was a mismatch.
         self._is_saved = self._was_prefetched = False
@@ -145,6 +103,27 @@ class Verification:
             found = _in_use.get(version.key) or _in_use.setdefault(version.key, cls())
             version.session.recent_verifications[version.key] = found
         return found
+
+    @property
+    def footprint(self) -> int:
+        return _RECORD_BYTES + self.seen.footprint + (self.sums.footprint if self.sums else 0)
+
+    def keep_sums(self, version: ObjectVersion, file: CachedFile, reader: object) -> None:
+        """Call before a part of a checked copy is handed over, since the rest may come from elsewhere."""
+        with _sharing_lock:
+            is_first = file.part_reader is None
+            file.part_reader = reader if is_first and not self.sums else _ANYONE
+            if is_first and not (self.sums and self.sums.is_complete):
+                self.sums = BlockSums(version, file.checked)
+                file.on_drop = self.sums.take
+        Verification.of(version)  # It has grown.
+
+    def release_sums(self, file: CachedFile, reader: object) -> None:
+        """That reader has had the rest too. So streaming through a file costs no second CRC of it."""
+        with _sharing_lock:
+            sums = self.sums
+            if file.part_reader is reader and sums and file.on_drop == sums.take and not sums.taken:
+                file.part_reader = file.on_drop = self.sums = None
 
     async def ask(self, version: ObjectVersion, *, may_be_offline: bool) -> Checksum | None:
         """It may take a request, so no download of this task's may be open."""
@@ -160,7 +139,7 @@ class Verification:
         return version.session.verifier.usable(self.checksum)
 
     async def conclude(self, version: ObjectVersion, seen: Coverage) -> None:
-        """Judge a complete tally. Nothing tells which block is damaged, so a mismatch drops them all."""
+        """Judge a complete tally."""
         assert seen.tally is not None
         try:
             is_sound = await _judge(version, seen.tally.checksum, seen.tally.digest())
@@ -168,27 +147,35 @@ class Verification:
             if is_sound and offered and seen.was_offered_all(version) and offered.digest() != sound.digest:
                 # The hash has taken a later copy than was handed over.
                 await _judge(version, sound, offered.digest())
+            if seen.has_conflict:
+                raise _conflict(version)
         except DamagedDownload:
-            self.seen, self.failures, self.has_failed = Coverage(), self.failures + 1, True
-            version.session.forget_everywhere(version.key)
-            if version.disk:
-                version.disk.remove()
+            self.fail(version)
             raise
-        self.checksum, self.seen = sound if is_sound else None, Coverage()
-        self.has_failed = False
-        self.note_sound(version, in_ram=seen.is_what_ram_holds(version))
+        self.checksum, self.has_failed = sound if is_sound else None, False
+        in_ram = seen.is_what_ram_holds(version)
+        if in_ram or seen is self.seen or self.seen.covers(version.size):
+            self.seen = Coverage()
+        self.note_sound(version, in_ram=in_ram)
+
+    def fail(self, version: ObjectVersion) -> None:
+        """Nothing tells which blocks are damaged, so they all go."""
+        self.seen, self.failures, self.has_failed = Coverage(), self.failures + 1, True
+        version.session.forget_everywhere(version.key)
+        if version.disk:
+            version.disk.remove()
 
     async def finish_tally(self, version: ObjectVersion, tally: Tally) -> None:
-        """Download again what was skipped or came out of turn, and has left the caches."""
+        """Download again what came out of turn, and has left the caches."""
         while tally.lacking(0, version.size):
-            await self._retrying.lead(lambda: _download_into(tally, version))
+            await self._retrying.lead(lambda: feed_from_store(tally, version))
 
     async def retry(self, version: ObjectVersion, checksum: Checksum) -> None:
         """Before a part of a failed version is handed over. Only all of it shows that the damage is gone."""
 
         async def download() -> None:
             seen = Coverage()
-            await _download_into(seen.start_tally(checksum), version)
+            await feed_from_store(seen.start_tally(checksum), version)
             await self.conclude(version, seen)
 
         while self.has_failed:
@@ -197,6 +184,8 @@ class Verification:
     def note_sound(self, version: ObjectVersion, *, in_ram: bool) -> None:
         """Later processes check what is on disk against the saved checksum, and need no request for it."""
         if in_ram and (file := version.pool.file(version.key)):
+            if version.session.verifier.usable(self.checksum):
+                file.checked.update(file.ready.copy())
             file.is_unchecked = False
         if version.disk and self.is_known and not self._is_saved:
             checksum, self._is_saved = version.session.verifier.usable(self.checksum), True
@@ -228,6 +217,9 @@ class Checker:
     If it does so `in_parts`, it tallies even what RAM has checked, since the rest may be evicted meanwhile.
     """
 
+    _identity = _ANYONE
+    _copy: CachedFile | None = None  # The checked one that it last found.
+
     def __init__(
         self, version: ObjectVersion, *, reads_all: bool, in_parts: bool = False, may_be_offline: bool = True
     ) -> None:
@@ -247,7 +239,7 @@ class Checker:
         self._verification = self._verification or Verification.of(self._version)
         return self._verification
 
-    def is_due(self) -> bool:
+    def is_due(self, *, is_all: bool = False) -> bool:
         """Reads need checks unless RAM has all of the version, checked, and that is all this reader saw."""
         if not (self._is_over or (self._reads_all and self.is_active)):
             file, own = _whole_in_ram(self._version), self._own
@@ -255,6 +247,8 @@ class Checker:
                 own and own.count and not own.is_what_ram_holds(self._version)
             )
             self.is_active = not file or file.is_unchecked or has_others or bool(self._damage)
+            if file and not (self.is_active or self._reads_all or is_all):
+                self._rely_on(file, self._identity)
         return self.is_active
 
     def is_worth_asking(self, size: int) -> bool:
@@ -262,8 +256,8 @@ class Checker:
         if self.verification.is_known:
             return self._own is not None and self._own.tally is None
         if self._own:
-            return size > _MAX_OWN_BACKLOG_BYTES
-        return self._may_be_evicted() and self.verification.seen.count + size > _MAX_SHARED_BACKLOG_BYTES
+            return size > _MAX_BACKLOG_BYTES
+        return not self._may_defer(self.verification.seen.count + size)
 
     async def ask(self) -> Checksum | None:
         checksum = await self.verification.ask(self._version, may_be_offline=self._may_be_offline)
@@ -285,12 +279,12 @@ class Checker:
         if isinstance(tally := self._own and self._own.tally, CrcTally):
             if crc is not None:
                 tally.add_crc(start, end, crc)
-            await _feed(tally, targets, start, end)
+            await feed(tally, targets, start, end)
         elif tally:
             self._offered[start] = end, targets
             while (gaps := tally.lacking(0, self._version.size)) and gaps[0][0] in self._offered:
                 end, targets = self._offered.pop(start := gaps[0][0])
-                await _feed(tally, targets, start, end)
+                await feed(tally, targets, start, end)
 
     async def check(self, targets: Sequence[Target], *, may_wait: bool = False) -> None:
         """Call before the bytes in `targets` are handed over. `may_wait` is for the bytes before them."""
@@ -299,18 +293,23 @@ class Checker:
         self._offered.clear()
         if self.verification.has_failed and not self._reads_all and (checksum := await self.ask()):
             await self.verification.retry(self._version, checksum)
-        version, size, all_seen = self._version, self._version.size, self._all_seen()
-        has_handed_over = self.verification.seen.count > 0
+        version, size = self._version, self._version.size
         fresh = [target for target in targets if target.start < target.end]
+        if self._reads_all:  # With no targets it is a prefetch, whose bytes are all in the caches.
+            is_whole = not targets
+        else:
+            is_whole = bool((file := _whole_in_ram(version)) and file.is_unchecked)
+            is_sound = self.verification.sums and await self._matches(self.verification.sums, fresh)
+            if is_sound and not (is_whole or (self._own and self._own.count)):
+                version.has_bypassed_ram = False
+                return
+        all_seen, has_handed_over = self._all_seen(), self.verification.seen.count > 0
         for seen in all_seen:
             seen.note(version, fresh)
         version.has_bypassed_ram = False
-        if self._reads_all:  # With no targets it is a prefetch, whose bytes are all in the caches.
-            is_whole, may_wait = not targets, may_wait and all_seen[0].edges[:1] == [0]
-        else:
-            is_whole = bool((file := _whole_in_ram(version)) and file.is_unchecked)
+        may_wait = may_wait and all_seen[0].edges[:1] == [0]
         is_whole = is_whole or _any_covers(all_seen, size)
-        is_deferred = not (is_whole or may_wait or self.verification.is_known) and self._defer(fresh)
+        is_deferred = not (is_whole or may_wait or self.verification.is_known) and await self._defer(fresh)
         # Another thread may have taken the backlog just before these bytes were in it.
         if is_deferred and not (self.verification.is_known or _any_covers(all_seen, size)):
             return
@@ -332,25 +331,38 @@ class Checker:
             self.verification.seen = Coverage()
         return [seen for seen in (self._own, None if self._reads_all else self.verification.seen) if seen]
 
-    def _may_be_evicted(self) -> bool:
-        """If not, the caches can be trusted to hold the bytes until the rest has been read."""
-        pool, disk = self._version.pool, self._version.disk
-        return self._version.size > max(pool.max_bytes, disk.tier.limit if disk else 0) / 2
+    def _rely_on(self, file: CachedFile, reader: object) -> None:
+        self._copy = file
+        if file.part_reader not in (_ANYONE, reader) and file.checked:
+            self.verification.keep_sums(self._version, file, reader)
 
-    def _defer(self, targets: list[Target]) -> bool:
+    async def _matches(self, sums: BlockSums, targets: list[Target]) -> bool | None:
+        if (verdict := await sums.match(self._version, targets)) is False:
+            self.verification.fail(self._version)
+            if self._own and not self._own.count:  # Its tally may have been offered these bytes.
+                self._own = Coverage()
+            raise _conflict(self._version)
+        return verdict
+
+    def _may_defer(self, count: int) -> bool:
+        """Whether so many bytes may wait for the checksum. Those that leave the caches are fetched again."""
+        size, pool, disk = self._version.size, self._version.pool, self._version.disk
+        share = max(size // 8, _GLANCE_BYTES)
+        if size > max(pool.max_bytes, disk.tier.limit if disk else 0) / 2:
+            return count <= min(share, _MAX_DEFERRED_BYTES)
+        return count <= share or not (disk.tier.space if disk else pool).evictions
+
+    async def _defer(self, targets: list[Target]) -> bool:
         """Keep the bytes for later, so that no early read waits for the checksum."""
-        shared = [self.verification.seen] if not self._reads_all and self._may_be_evicted() else []
-        self.verification.seen.has_skipped |= not (shared or self._reads_all)
-        if not (keepers := [self._own, *shared] if self._own else shared):
-            return True
-        most = _MAX_OWN_BACKLOG_BYTES if self._own else _MAX_SHARED_BACKLOG_BYTES
+        if not (own := self._own):
+            if may_defer := self._may_defer((shared := self.verification.seen).count):
+                await shared.defer(self._version, targets)
+            return may_defer
         views = [place for _, _, place in targets if isinstance(place, memoryview)]
-        is_full = any(seen.count > most or len(seen.backlog) >= _MAX_BACKLOG_READS for seen in keepers)
+        is_full = own.count > _MAX_BACKLOG_BYTES or len(own.backlog) >= _MAX_BACKLOG_READS
         if is_full or len(views) < len(targets):
             return False
-        copies = [t._replace(place=shared_view(bytes(view))) for t, view in zip(targets, views, strict=True)]
-        for seen in keepers:
-            seen.backlog += copies
+        own.backlog += [t._replace(place=shared_view(bytes(v))) for t, v in zip(targets, views, strict=True)]
         return True
 
     async def _tally(
@@ -359,21 +371,26 @@ class Checker:
         """The second tally takes over the work of the first where it can."""
         ahead: Tally | None = None
         for seen in all_seen:
+            is_new = seen.tally is None
             tally, targets = seen.start_tally(checksum), [*seen.backlog, *targets]
             if ahead and targets and ahead.checksum == tally.checksum:
                 tally.catch_up_with(ahead, targets[-1].start)
-            await _feed(tally, targets, 0, self._version.size, may_wait=may_wait)
+            if is_new:
+                await seen.catch_up(self._version, is_last_chance=False)
+            await feed(tally, targets, 0, self._version.size, may_wait=may_wait)
             ahead, seen.backlog = tally, []
 
     async def _complete(self, all_seen: list[Coverage], *, has_handed_over: bool) -> None:
         """Give the tally what it still lacks, and get the verdict."""
         version, size = self._version, self._version.size
-        seen = next((each for each in all_seen if each.covers(size)), all_seen[0])
+        seen = next((each for each in all_seen if each.covers(size)), all_seen[-1])
         if seen.tally is None:
             return
+        await seen.catch_up(version, is_last_chance=True)
+        shared, own = self.verification.seen, None if self._reads_all else self._own
         # A prefetch answers for what it has put on disk, whatever copy RAM may hold.
-        if not await _feed_from_cache(seen.tally, version, uses_ram=not (self._reads_all and version.disk)):
-            if not (seen.was_offered_all(version) or (seen.has_skipped and seen.covers(size))):
+        if not await feed_from_cache(seen.tally, version, uses_ram=not (self._reads_all and version.disk)):
+            if not seen.was_offered_all(version):
                 return
             try:
                 await self.verification.finish_tally(version, seen.tally)
@@ -393,6 +410,18 @@ class Checker:
             self.stop()
         elif seen is self._own:
             self._own = Coverage()
+        if shared.count and not shared.covers(size) and shared is not self.verification.seen:
+            await self._expect_the_rest(self._identity if own and own.count >= shared.count else _ANYONE)
+
+    async def _expect_the_rest(self, reader: object) -> None:
+        """The verdict has come from RAM before all was handed over, and has ended the version's tally."""
+        version, checksum = self._version, self.verification.checksum
+        if (file := _whole_in_ram(version)) and file.is_unchecked and checksum:  # It was on other bytes.
+            (seen := Coverage()).note(version, [])
+            if await feed_from_cache(seen.start_tally(checksum), version, uses_ram=True):
+                await self.verification.conclude(version, seen)
+        if file:
+            self._rely_on(file, reader)
 
 
 class FileChecker(Checker):
@@ -404,12 +433,17 @@ class FileChecker(Checker):
         self._position = self._jumps = 0
         self._blocks: dict[int, Block] = {}  # By index: those that have been tallied whole.
         self._has_asked = False  # In the background.
-        self._has_skipped = False  # The last read needed no check.
+        self._identity = object()
 
     def checked_blocks(self) -> Mapping[int, Block]:
         """The blocks whose bytes can be handed over with no further check."""
-        self._has_skipped = not self.is_active
-        return self._blocks if self.is_active else self._version.pool.ready_blocks(self._version.key)
+        if self.is_active:
+            return self._blocks
+        return (self._copy and self._copy.checked) or self._version.pool.ready_blocks(self._version.key)
+
+    def note_read_through(self) -> None:
+        if self._copy and self._verification:
+            self._verification.release_sums(self._copy, self._identity)
 
     def failures(self) -> int:
         """How often the version has failed its check, for any reader."""
@@ -424,14 +458,14 @@ class FileChecker(Checker):
 
     async def check(self, targets: Sequence[Target], *, may_wait: bool = False) -> None:
         ((start, end, _),) = targets
-        self._jumps, self._position = self._jumps + (start != self._position), end
+        has_jumped, self._position = start != self._position, end
+        self._jumps += has_jumped
         if self._jumps > _JUMPS_BY_BYTES:
             targets = [*targets, *self._whole_blocks(start, end)]
         own = self._own
-        if own and self._has_skipped and start:  # Hits are not recorded, so they are taken to have led here.
-            own.cover(0, start)
-            own.has_skipped = True
         await super().check(targets)
+        if has_jumped and self._jumps.bit_count() == 1:
+            Verification.of(self._version)  # It has grown.
         if self._own is not own:
             self._jumps, self._blocks = 0, {}
 
@@ -448,54 +482,29 @@ class FileChecker(Checker):
                     self._blocks[index] = block
         return targets
 
-    def _defer(self, targets: list[Target]) -> bool:
-        is_deferred, own, shared = super()._defer(targets), self._own, self.verification.seen
-        is_reading_on = own and own.count > (_BROWSING_BYTES if self._jumps else _GLANCE_BYTES)
-        is_crowding = shared.backlog and shared.count > _MAX_SHARED_BACKLOG_BYTES
-        if is_deferred and (is_reading_on or is_crowding) and not self._has_asked:
+    async def _defer(self, targets: list[Target]) -> bool:
+        if not (own := self._own) or not await super()._defer(targets):
+            return False
+        shared = self.verification.seen
+        is_reading_on = own.count > (_BROWSING_BYTES if self._jumps else _GLANCE_BYTES)
+        if not self._has_asked and (is_reading_on or not self._may_defer(shared.count)):
             self._has_asked = True
-            spawn(self._ask_quietly(shared), Scope())
-        return is_deferred
+            spawn(self._ask_quietly(shared, own.backlog), Scope())
+        elif not self._has_asked:
+            await shared.defer(self._version, targets)
+        return True
 
-    async def _ask_quietly(self, shared: Coverage) -> None:
+    async def _ask_quietly(self, shared: Coverage, backlog: list[Target]) -> None:
         """It outlives the file, whose bytes the version's tally may still be waiting for."""
-        with contextlib.suppress(OSError):  # Whoever needs the answer meets it again.
+        try:
             if checksum := await self.ask():
-                await self._tally([shared], checksum, [])
-        shared.backlog = []
+                await self._tally([shared], checksum, backlog)
+        except OSError:  # Whoever needs the answer meets it again.
+            await shared.defer(self._version, backlog)
 
 
 def _any_covers(all_seen: list[Coverage], size: int) -> bool:
     return any(seen.covers(size) for seen in all_seen)
-
-
-async def _feed(
-    tally: Tally, targets: Sequence[Target], low: int, high: int, *, may_wait: bool = False
-) -> None:
-    """Add what the tally lacks of the targets, between `low` and `high`."""
-    for first, last, place in sorted(targets, key=lambda each: each.start):
-        for start, end in tally.lacking(max(first, low), min(last, high)):
-            if not isinstance(place, int):
-                await tally.add(start, place[start - first : end - first], may_wait=may_wait)
-                continue
-            for offset in range(start, end, MIB):
-                written = await blocking(os.pread, place, min(end - offset, MIB), offset)
-                await tally.add(offset, memoryview(written))
-
-
-async def _feed_from_cache(tally: Tally, version: ObjectVersion, *, uses_ram: bool) -> bool:
-    """Returns whether the tally is now complete. Some of what it lacks may have been evicted."""
-    for start, end in tally.lacking(0, version.size):
-        for offset in range(start, end, MIB):
-            stop = min(offset + MIB, end)
-            if uses_ram and (found := version.peek(offset, stop)) is not None:
-                await tally.add(offset, memoryview(found))
-                continue
-            view = allocate(stop - offset)
-            if not version.disk or await blocking(version.disk.read, offset, view) != len(view):
-                return False
-            await tally.add(offset, view)
-    return True
 
 
 def _is_prefetched(version: ObjectVersion) -> bool:
@@ -507,18 +516,14 @@ def _record_key(version: ObjectVersion) -> tuple[object, ...]:
     return "checksum", *version.key
 
 
-async def _download_into(tally: Tally, version: ObjectVersion) -> None:
-    buffer = allocate(min(version.size, REQUEST_BYTES))
-    for first, end in tally.lacking(0, version.size):
-        with contextlib.closing(await version.download(first, end)) as download:
-            for start in range(first, end, len(buffer)):
-                await download.read_into(start, piece := buffer[: end - start])
-                await tally.add(start, piece)
+def _conflict(version: ObjectVersion) -> DamagedDownload:
+    cause = "The bytes that arrived differ from another download of the same version. Check any proxy"
+    return DamagedDownload(errno.EIO, cause, version.url)
 
 
 async def _judge(version: ObjectVersion, checksum: Checksum, found: bytes) -> bool:
     async def download_again() -> bytes:
-        await _download_into(tally := tally_for(checksum), version)
+        await feed_from_store(tally := tally_for(checksum), version)
         return tally.digest()
 
     return await version.session.verifier.judge(version.url, checksum, found, download_again)

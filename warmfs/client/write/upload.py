@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from warmfs.client.read.coverage import Coverage
 from warmfs.client.read.ranges import Policy, read_ranges, retry_read
-from warmfs.client.read.verification import Coverage, Verification, can_verify
+from warmfs.client.read.verification import Verification, can_verify
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
 from warmfs.client.write.multipart import MultipartUploader
