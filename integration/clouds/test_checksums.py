@@ -492,6 +492,16 @@ def test_a_file_is_not_served_a_damaged_block_in_place_of_a_checked_one(proxy, f
 
 
 @only("gcs")
+def test_a_small_object_that_is_evicted_midway_comes_whole_again(proxy, fs, direct, root):
+    with fs.open(path := stored(direct, root, SMALL)) as file:
+        file.read(1000)
+        evict_and_damage(fs, proxy, path)
+        with pytest.raises(OSError, match="The bytes that arrived"):
+            file.read()
+        assert file.read() == SMALL[1000:]
+
+
+@only("gcs")
 def test_reading_all_of_an_object_takes_no_crcs_of_its_blocks(fs, direct, root, monkeypatch):
     path, taken = stored(direct, root, SEVERAL_BLOCKS), []
     monkeypatch.setattr(BlockSums, "take", lambda sums, block: taken.append(block))
@@ -547,8 +557,16 @@ def test_what_was_cached_unchecked_is_not_trusted(proxy, connect, direct, root, 
     careless = connect(verify_downloads=False, **options)
     damage(proxy, times=1)
     getattr(careless, call)(path)
-    assert careless.cat(path) != SMALL
+    assert careless.cat(path) != SMALL  # It has cached the damage.
     assert connect(**options).cat(path) == SMALL
+
+
+@only("gcs")
+def test_what_is_small_only_to_others_is_checked_on_its_way_to_disk(proxy, connect, direct, root, tmp_path):
+    path = stored(direct, root, SEVERAL_BLOCKS)
+    damage(proxy, times=1)
+    connect(cache_dir=tmp_path, cache_bytes=MIB).cat_file(path, 0, 1)
+    assert connect(cache_dir=tmp_path).cat(path) == SEVERAL_BLOCKS
 
 
 @each_cloud

@@ -242,6 +242,7 @@ class Model:
             for start, end in spans:
                 if self.noise.random() < 0.3:
                     fs.client._session.pool.drop_all()
+                    self.site.owes_a_flip = self.noise.random() < 0.5
                 if way == "files" or (way == "one file" and not file):
                     cleanup.close()
                     file = cleanup.enter_context(fs.open(path))

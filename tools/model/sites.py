@@ -23,7 +23,7 @@ _TIMEOUTS = {"connect_timeout": 3600, "read_timeout": 3600}  # A run may be paus
 
 class Memory:
     root = ""
-    has_faults = is_shared_with_children = flips_bits = False
+    has_faults = is_shared_with_children = flips_bits = owes_a_flip = False
 
     def __init__(self) -> None:
         self.counts: collections.Counter = collections.Counter()
@@ -60,7 +60,7 @@ class SpoiledS3:
         self._bucket = Bucket()
         self._lock = threading.Lock()  # Guards all of this, and the bucket.
         self._dice = random.Random(seed)
-        self._owes_a_fault = False
+        self._owes_a_fault = self.owes_a_flip = False
         self._unheard: set[str] = set()  # Uploads whose start was never answered, and so cannot be aborted.
 
     def connect(self, **options):
@@ -94,6 +94,9 @@ class SpoiledS3:
     def _answer(self, request: faults.Request) -> faults.Response | None:
         with self._lock:
             self.counts["requests"] += 1
+            if self.owes_a_flip and self.flips_bits and "range" in request.headers:
+                self.owes_a_flip = False
+                return self._flip(request, self._bucket)
             if "calm" in request.target or not (self._owes_a_fault or self._dice.random() < SPOILED_SHARE):
                 return self._bucket(request)
             self._owes_a_fault = False

@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
@@ -12,7 +12,7 @@ from warmfs.cache.pool import BlockPool, FileKey
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.namespace.tree import Tree
 from warmfs.client.write.multipart import PartBuffers, PartSizes
-from warmfs.options import Options
+from warmfs.options import MIB, Options
 from warmfs.runtime import forks
 from warmfs.runtime.loop import Event, Work
 from warmfs.runtime.parallel import Workers, gather
@@ -24,7 +24,10 @@ from warmfs.stores.checksums import Verifier
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MAX_VERIFICATIONS = 32
+_MAX_VERIFICATION_BYTES = 48 * MIB  # Enough for about 14,000 objects.
+_UNCHECKED = (
+    " unchecked"  # Marks what is cached with `verify_downloads` off, so that no other client trusts it.
+)
 
 _pools: weakref.WeakValueDictionary[Hashable, BlockPool] = weakref.WeakValueDictionary()
 _tiers: weakref.WeakValueDictionary[Hashable, DiskTier] = weakref.WeakValueDictionary()
@@ -60,7 +63,9 @@ class Session:
         self.has_ram_cache = self.pool.max_bytes >= self.pool.block_size
         self.workers = Workers(options.concurrency)  # For work that keeps a core busy.
         self.verifier = Verifier(is_on=options.verify_downloads)
-        self.recent_verifications = LRUCache[FileKey, object](_MAX_VERIFICATIONS)  # Kept between calls.
+        self.recent_verifications = LRUCache[FileKey, Any](  # Kept between calls.
+            _MAX_VERIFICATION_BYTES, lambda each: min(each.footprint, _MAX_VERIFICATION_BYTES)
+        )
         self.disk_slots = Slots(options.concurrency)
         self.most_at_once = options.small_concurrency if stats.transport else options.concurrency
         self.part_buffers = PartBuffers(options.cache_bytes)
@@ -84,13 +89,18 @@ class Session:
         return gather(function, items, self.most_at_once)
 
     def name_on_disk(self, name: str) -> DiskName | None:
-        return DiskName(self.disk, self.disk_block_size, self.cache_name(name)) if self.disk else None
+        return DiskName(self.disk, self.disk_block_size, (self.store.endpoint, name)) if self.disk else None
 
     def on_disk(self, entry: Entry) -> DiskObject | None:
         if self.disk is None or is_private(entry.version):
             return None
-        key, base_name = self.cache_name(entry.name), self.store.naming.base_name(entry.name)
-        return DiskObject(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
+        key, base_name = (self.store.endpoint, entry.name), self.store.naming.base_name(entry.name)
+        found = DiskObject(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
+        # A small object is checked only on its way to the disk.
+        if self.verifier.is_on or not 0 < entry.size <= MIB or found.has(0, entry.size):
+            return found
+        version = entry.version + _UNCHECKED
+        return DiskObject(self.disk, self.disk_block_size, key, version, entry.size, base_name)
 
     def read_small_from_disk(self, entry: Entry) -> bytes | None:
         """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
@@ -100,7 +110,10 @@ class Session:
         size, block_size, counts = entry.size, self.disk_block_size, self.stats.counts
         if self.disk is None or not 0 < size <= block_size or size > self.pool.block_size:
             return None
-        data = read_one_block(self.disk, block_size, self.cache_name(entry.name), entry.version, size)
+        key = self.store.endpoint, entry.name
+        data = read_one_block(self.disk, block_size, key, entry.version, size)
+        if data is None and not self.verifier.is_on:
+            data = read_one_block(self.disk, block_size, key, entry.version + _UNCHECKED, size)
         if data is not None:
             counts.ram_misses += 1
             counts.disk_hits += 1
@@ -108,7 +121,9 @@ class Session:
         return data
 
     def cache_name(self, name: str) -> Hashable:
-        return self.store.endpoint, name
+        """Its name in RAM."""
+        key = self.store.endpoint, name
+        return key if self.verifier.is_on else (key, _UNCHECKED)
 
     def pinned_name(self, entry: Entry) -> str:
         """A name under which `entry` can be read for as long as the store allows."""
@@ -131,6 +146,7 @@ class Session:
             pools = list(_pools.values())
         for pool in pools:
             pool.drop_version(key)
+            pool.drop_version(key._replace(name=(key.name, _UNCHECKED)))
 
 
 class HandlerSession(Session):

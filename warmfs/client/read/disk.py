@@ -154,9 +154,9 @@ class DiskDownload(Download):
         self._coming = range(block + self._coming.step, self._coming.stop, self._coming.step)
         if not self._coming:
             self._download.close()  # It holds a request slot.
-        if is_small(self._version):
+        if len(data) == self._version.size:  # It is small to others, if not to a reader with smaller blocks.
             await verify_whole(self._version, self._download.checksum, data)
-        else:
+        if not is_small(self._version):
             self._version.has_downloaded = True
         await self._on_disk(self._write, block, data)
 

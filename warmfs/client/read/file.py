@@ -233,7 +233,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         if self.cache is not None:
             return bytes(self.cache._fetch(start, end))
         self._observe(start, end)
-        is_checked = self._checker.is_due(is_all=end - start == self.size)
+        is_checked = self._checker.is_due(end - start)
         is_hit_allowed = not (is_checked and self._may_retry(start, end))
         data = self._source.read_cached(start, end, self._ahead.streak) if is_hit_allowed else None
         if data is None:

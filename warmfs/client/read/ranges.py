@@ -16,7 +16,7 @@ from warmfs.cache.disk import LARGE_BLOCK_BYTES
 from warmfs.cache.pool import Block
 from warmfs.client.read.disk import Busy, DiskDownload
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import Checker, is_small, verify_whole
+from warmfs.client.read.verification import Checker, has_cache, is_small, verify_whole
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, RangeRequest, merge
 from warmfs.errors import ObjectChangedError, os_error
 from warmfs.options import MIB
@@ -77,11 +77,11 @@ async def read_ranges(
     if checker is None and policy.is_verified:
         checker = Checker(version, reads_all=_is_all(version, ranges), may_be_offline=not policy.is_wanted)
     read = _Read(version, ranges, targets, policy, checker)
-    if checker and checker.is_due() and checker.is_worth_asking(read.size):
+    if checker and checker.is_due(read.size) and checker.is_worth_asking(read.size):
         await both(checker.ask, lambda: read.run(lookup))
     else:
         await read.run(lookup)
-    if checker and read.size and read.is_kept and checker.is_due():
+    if checker and read.size and read.is_kept and checker.is_due(read.size):
         await checker.check(targets, may_wait=policy.waits_its_turn)
     return read.is_kept
 
@@ -325,6 +325,8 @@ class _Read:
                 awaited.append(found)
             elif found:
                 extents.append(found)
+            elif self._targets and self._policy.uses_ram and is_small(version) and has_cache(version):
+                extents.append(Extent(0, version.size))
             elif self._targets or self._disk:
                 for number in self._wanted[index]:
                     first, last = self._ranges[number]

@@ -52,6 +52,11 @@ def is_small(version: ObjectVersion) -> bool:
     return version.size <= min(version.block_size, (version.disk or version).block_size)
 
 
+def has_cache(version: ObjectVersion) -> bool:
+    """Then even a part of a small object is fetched with all the rest."""
+    return bool(version.disk or version.session.has_ram_cache)
+
+
 def _whole_in_ram(version: ObjectVersion) -> CachedFile | None:
     file = version.pool.file(version.key)
     return file if file and len(file.ready) * version.block_size >= version.size else None
@@ -214,18 +219,14 @@ class Checker:
     """Checks one call's reads. A mismatch drops the version from the caches, and fails all further reads.
 
     A call that `reads_all` of the object uses only a tally of its own, and any other only the version's.
-    If it does so `in_parts`, it tallies even what RAM has checked, since the rest may be evicted meanwhile.
     """
 
     _identity = _ANYONE
     _copy: CachedFile | None = None  # The checked one that it last found.
 
-    def __init__(
-        self, version: ObjectVersion, *, reads_all: bool, in_parts: bool = False, may_be_offline: bool = True
-    ) -> None:
-        comes_whole = reads_all or version.disk or version.session.has_ram_cache
-        self._is_over = not can_verify(version) or bool(is_small(version) and comes_whole)
-        self.is_active = in_parts and not self._is_over
+    def __init__(self, version: ObjectVersion, *, reads_all: bool, may_be_offline: bool = True) -> None:
+        self._is_over = not can_verify(version) or (is_small(version) and (reads_all or has_cache(version)))
+        self.is_active = False
         self._may_be_offline = may_be_offline
         self._version = version
         self._reads_all = reads_all
@@ -239,7 +240,7 @@ class Checker:
         self._verification = self._verification or Verification.of(self._version)
         return self._verification
 
-    def is_due(self, *, is_all: bool = False) -> bool:
+    def is_due(self, size: int) -> bool:
         """Reads need checks unless RAM has all of the version, checked, and that is all this reader saw."""
         if not (self._is_over or (self._reads_all and self.is_active)):
             file, own = _whole_in_ram(self._version), self._own
@@ -247,8 +248,11 @@ class Checker:
                 own and own.count and not own.is_what_ram_holds(self._version)
             )
             self.is_active = not file or file.is_unchecked or has_others or bool(self._damage)
-            if file and not (self.is_active or self._reads_all or is_all):
-                self._rely_on(file, self._identity)
+            if file and not self.is_active and size != self._version.size:  # The rest may be evicted.
+                if self._reads_all:  # A tally costs a copy little, and checks each part on its way.
+                    self.is_active = True
+                else:
+                    self._rely_on(file, self._identity)
         return self.is_active
 
     def is_worth_asking(self, size: int) -> bool:

@@ -253,7 +253,7 @@ class Copier(NamedTuple):
             source, checker = found.source, None
             _check_pinned(self.source.store, pinned, source.entry)
             if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
-                checker = Checker(source, reads_all=True, in_parts=True)
+                checker = Checker(source, reads_all=True)
             (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
         size = source.size
         progress.start(size)
@@ -475,7 +475,7 @@ async def _write_out(found: Lookup, descriptor: int, progress: Progress) -> None
     # The file is a copy already, so another in RAM is worth having only if it is small.
     keeps = None if size <= REQUEST_BYTES else False
     step = max(_WINDOW_BLOCKS * source.block_size // REQUEST_BYTES, 1) * REQUEST_BYTES
-    checker = Checker(source, reads_all=True, in_parts=size > step)
+    checker = Checker(source, reads_all=True)
     policy = Policy(keeps_in_ram=keeps, checker=checker, on_progress=progress.advance)
     for start in range(0, size, step):
         window = start, min(start + step, size)
