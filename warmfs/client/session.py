@@ -25,9 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_VERIFICATION_BYTES = 48 * MIB  # Enough for about 14,000 objects.
-_UNCHECKED = (
-    " unchecked"  # Marks what is cached with `verify_downloads` off, so that no other client trusts it.
-)
+_UNCHECKED = " unchecked"  # Marks what is cached with `verify_downloads` off, so that others do not trust it.
 
 _pools: weakref.WeakValueDictionary[Hashable, BlockPool] = weakref.WeakValueDictionary()
 _tiers: weakref.WeakValueDictionary[Hashable, DiskTier] = weakref.WeakValueDictionary()

@@ -31,7 +31,7 @@ class Coverage:
     """The bytes of a version that have been handed over, to one reader or to any.
 
     Until the checksum is known, and with it the algorithm, there is no tally. A reader then keeps copies of
-    its bytes. A version keeps only CRCs of them, since thousands of versions may be waiting.
+    its bytes. Unless it has been asked for, a version keeps only their CRCs, since thousands may be waiting.
     """
 
     def __init__(self) -> None:

@@ -436,7 +436,7 @@ class FileChecker(Checker):
         self._own = Coverage()
         self._position = self._jumps = 0
         self._blocks: dict[int, Block] = {}  # By index: those that have been tallied whole.
-        self._has_asked = False  # In the background.
+        self._has_asked = self._is_asking = False  # In the background.
         self._identity = object()
 
     def checked_blocks(self) -> Mapping[int, Block]:
@@ -492,19 +492,23 @@ class FileChecker(Checker):
         shared = self.verification.seen
         is_reading_on = own.count > (_BROWSING_BYTES if self._jumps else _GLANCE_BYTES)
         if not self._has_asked and (is_reading_on or not self._may_defer(shared.count)):
-            self._has_asked = True
-            spawn(self._ask_quietly(shared, own.backlog), Scope())
-        elif not self._has_asked:
+            self._has_asked = self._is_asking = True
+            shared.backlog += own.backlog
+            spawn(self._ask_quietly(shared), Scope())
+        elif self._is_asking:
+            shared.backlog += own.backlog[-len(targets) :]
+        else:
             await shared.defer(self._version, targets)
         return True
 
-    async def _ask_quietly(self, shared: Coverage, backlog: list[Target]) -> None:
+    async def _ask_quietly(self, shared: Coverage) -> None:
         """It outlives the file, whose bytes the version's tally may still be waiting for."""
         try:
             if checksum := await self.ask():
-                await self._tally([shared], checksum, backlog)
+                await self._tally([shared], checksum, [])
         except OSError:  # Whoever needs the answer meets it again.
-            await shared.defer(self._version, backlog)
+            await shared.defer(self._version, shared.backlog)
+        self._is_asking, shared.backlog = False, []
 
 
 def _any_covers(all_seen: list[Coverage], size: int) -> bool:
