@@ -251,17 +251,17 @@ class Checker:
             if file and not self.is_active and size != self._version.size:  # The rest may be evicted.
                 if self._reads_all:  # A tally costs a copy little, and checks each part on its way.
                     self.is_active = True
-                else:
+                elif file is not self._copy:
                     self._rely_on(file, self._identity)
         return self.is_active
 
     def is_worth_asking(self, size: int) -> bool:
         """Whether to ask for the checksum beside a read of so many bytes, rather than after it."""
-        if self.verification.is_known:
+        if (verification := self.verification).is_known:
             return self._own is not None and self._own.tally is None
         if self._own:
             return size > _MAX_BACKLOG_BYTES
-        return not self._may_defer(self.verification.seen.count + size)
+        return not self._may_defer(verification.seen.count + size)
 
     async def ask(self) -> Checksum | None:
         checksum = await self.verification.ask(self._version, may_be_offline=self._may_be_offline)
@@ -295,27 +295,28 @@ class Checker:
         if self._damage:  # A caller that tries the last read again still holds the earlier ones.
             raise copy.copy(self._damage)
         self._offered.clear()
-        if self.verification.has_failed and not self._reads_all and (checksum := await self.ask()):
-            await self.verification.retry(self._version, checksum)
+        verification = self.verification
+        if verification.has_failed and not self._reads_all and (checksum := await self.ask()):
+            await verification.retry(self._version, checksum)
         version, size = self._version, self._version.size
         fresh = [target for target in targets if target.start < target.end]
         if self._reads_all:  # With no targets it is a prefetch, whose bytes are all in the caches.
             is_whole = not targets
         else:
             is_whole = bool((file := _whole_in_ram(version)) and file.is_unchecked)
-            is_sound = self.verification.sums and await self._matches(self.verification.sums, fresh)
+            is_sound = verification.sums and await self._matches(verification.sums, fresh)
             if is_sound and not (is_whole or (self._own and self._own.count)):
                 version.has_bypassed_ram = False
                 return
-        all_seen, has_handed_over = self._all_seen(), self.verification.seen.count > 0
+        all_seen, has_handed_over = self._all_seen(verification), verification.seen.count > 0
         for seen in all_seen:
             seen.note(version, fresh)
         version.has_bypassed_ram = False
         may_wait = may_wait and all_seen[0].edges[:1] == [0]
         is_whole = is_whole or _any_covers(all_seen, size)
-        is_deferred = not (is_whole or may_wait or self.verification.is_known) and await self._defer(fresh)
+        is_deferred = not (is_whole or may_wait or verification.is_known) and await self._defer(fresh)
         # Another thread may have taken the backlog just before these bytes were in it.
-        if is_deferred and not (self.verification.is_known or _any_covers(all_seen, size)):
+        if is_deferred and not (verification.is_known or _any_covers(all_seen, size)):
             return
         if not (checksum := await self.ask()):
             return
@@ -328,12 +329,12 @@ class Checker:
     def stop(self) -> None:
         self._is_over, self.is_active, self._own = True, False, None
 
-    def _all_seen(self) -> list[Coverage]:
+    def _all_seen(self, verification: Verification) -> list[Coverage]:
         if self._own and len(self._own.edges) > 2 * _MAX_OWN_SPANS:
             self._own = Coverage()
-        if len(self.verification.seen.edges) > 2 * _MAX_SHARED_SPANS:
-            self.verification.seen = Coverage()
-        return [seen for seen in (self._own, None if self._reads_all else self.verification.seen) if seen]
+        if len(verification.seen.edges) > 2 * _MAX_SHARED_SPANS:
+            verification.seen = Coverage()
+        return [seen for seen in (self._own, None if self._reads_all else verification.seen) if seen]
 
     def _rely_on(self, file: CachedFile, reader: object) -> None:
         self._copy = file
@@ -512,7 +513,7 @@ class FileChecker(Checker):
 
 
 def _any_covers(all_seen: list[Coverage], size: int) -> bool:
-    return any(seen.covers(size) for seen in all_seen)
+    return [0, size] in [seen.edges for seen in all_seen]
 
 
 def _is_prefetched(version: ObjectVersion) -> bool:
