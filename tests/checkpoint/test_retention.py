@@ -9,7 +9,8 @@ import pytest
 import warmfs
 from tests.checkpoint.states import assert_same, assert_tidy, folder, sealed, shards, state_of
 from warmfs.checkpoint import CheckpointManager
-from warmfs.checkpoint.run import TEMP_TAG
+from warmfs.checkpoint.manifest import VERSION
+from warmfs.checkpoint.names import TEMP_TAG
 from warmfs.runtime.loop import run
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -150,7 +151,7 @@ def test_a_step_that_is_damaged_or_newer_pushes_no_sound_one_out(connect, fs, ro
     fs.rm(shards(fs, root, 2)[0])
     fs.pipe(f"{folder(root, 3)}/manifest.json", b"{")
     newer = f"{folder(root, 4)}/manifest.json"
-    fs.pipe(newer, sealed(json.loads(fs.cat(newer)) | {"version": 2}))
+    fs.pipe(newer, sealed(json.loads(fs.cat(newer)) | {"version": VERSION + 1}))
     before, manager = fs.find(root), connect(keep_last=2)
     clock.sleep(10**6)
     manager.save(5, state_of(5))

@@ -8,7 +8,9 @@ save         packing tensors into shards, uploading or copying those, and the co
 retention    which steps are kept, and clearing what dead savers left
 restore      rebuilding a state, in new arrays or in the user's own
 fetch        reading checked blocks of shards straight into arrays
-run          the folder of a run: its names, its listings, and finding a step
+survey       what the folders of many steps hold, in few requests
+run          the folder of a run: its listings, and finding a step
+names        the names of steps, shards, attempts and notices
 manifest     the stored format
 tree         the nodes in which a manifest holds a state
 limits       the limits on a manifest, which are counted before it is parsed
@@ -28,6 +30,7 @@ named        checkpoints that go by a path, as Lightning's do, saved and removed
 replay       the random state and the data order of a Lightning run, for its resume
 safetensors  `load_safetensors`, for files that others wrote
 admin        what the `warmfs checkpoint` command calls
+logs         the lines that are logged at INFO
 errors       the errors, and the checks of untrusted JSON
 """
 

@@ -7,6 +7,7 @@ fetches the blocks that its plan touches, all at once.
 import dataclasses
 import io
 import math
+import time
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from warmfs.checkpoint.arrays import Body, FlatBody, Unsupported
 from warmfs.checkpoint.arrays.torch import dtype_name, parse_dtype, window
 from warmfs.checkpoint.errors import Malformed, brief, expect, parsing
 from warmfs.checkpoint.fetch import read_tensors
+from warmfs.checkpoint.logs import log_restore
 from warmfs.checkpoint.manifest import Shard
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
@@ -130,7 +132,7 @@ class Reader(dcp.StorageReader):  # type: ignore[misc]
     @signal_safe
     def read_data(self, plan: Any, planner: Any) -> Any:
         bodies: dict[str, list[Body]] = {}
-        tensors, blobs = [], []
+        tensors, blobs, started = [], [], time.monotonic()
         for item in plan.items:
             stored = self._stored[item.storage_index.fqn]
             if isinstance(stored, BytesRef):
@@ -145,6 +147,7 @@ class Reader(dcp.StorageReader):  # type: ignore[misc]
             planner.commit_tensor(item, target)
         for item, memory in blobs:
             planner.load_bytes(item, io.BytesIO(memory))
+        log_restore(self._run, self._step, bodies, started)
         return _done(None)
 
     @classmethod

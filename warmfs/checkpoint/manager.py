@@ -12,11 +12,12 @@ from warmfs.checkpoint.background import SaveQueue
 from warmfs.checkpoint.destinations import parse_float_type
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.fetch import verify
+from warmfs.checkpoint.names import LAST_STEP
 from warmfs.checkpoint.preemption import Preemption
 from warmfs.checkpoint.processes import restore_jointly
 from warmfs.checkpoint.restore import restore
 from warmfs.checkpoint.retention import Retention, RetentionPolicy
-from warmfs.checkpoint.run import LAST_STEP, Run, Step
+from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Saver, SaveRequest
 from warmfs.checkpoint.state import parse_only
 from warmfs.checkpoint.template import Template

@@ -4,6 +4,7 @@ A restore first walks the stored tree beside the template. That chooses the memo
 a deferred result. The tensors are then fetched, and only then is the result made and `into` changed.
 """
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from warmfs.checkpoint.decoder import Decoder
 from warmfs.checkpoint.destinations import Destinations
 from warmfs.checkpoint.errors import parsing
 from warmfs.checkpoint.fetch import copy_body, read_tensors
+from warmfs.checkpoint.logs import log_restore
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import select
 from warmfs.checkpoint.template import Mode, Place, Template
@@ -36,7 +38,7 @@ def restore(
     Those that fit wait meanwhile, on their GPU or in host memory. The others are read twice. The result takes
     over parts of the step's parsed tree, so a `Step` serves one restore.
     """
-    subject, stored = f"Step {step.number}", step.manifest.state
+    subject, stored, started = f"Step {step.number}", step.manifest.state, time.monotonic()
     reading = parsing(run.client.url(step.folder), subject)
     arrays = Destinations(run, step, template, device, float_type)
     decoder = Decoder(template, arrays)
@@ -67,6 +69,7 @@ def restore(
     except Exception as error:
         error.add_note("An object refused what was saved for it, so into is only partly filled.")
         raise
+    log_restore(run, step, bodies, started)
     return result
 
 

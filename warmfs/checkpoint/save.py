@@ -13,6 +13,7 @@ import contextlib
 import errno
 import json
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,19 +22,18 @@ from warmfs.checkpoint import manifest
 from warmfs.checkpoint.arrays import Body, FlatBody, TensorData, map_ranges
 from warmfs.checkpoint.errors import UNREADABLE, brief
 from warmfs.checkpoint.fetch import BadBlock, fetch, shard_file
+from warmfs.checkpoint.logs import log_save
 from warmfs.checkpoint.manifest import LENGTH_BYTES, Shard, Tensor, build_manifest, checksum
-from warmfs.checkpoint.retention import Retention
-from warmfs.checkpoint.run import (
+from warmfs.checkpoint.names import (
     TEMP_TAG,
-    RootListing,
-    Run,
-    Step,
     attempts_of,
     new_attempt,
     scratch_name,
     shard_name,
     would_replace,
 )
+from warmfs.checkpoint.retention import Retention
+from warmfs.checkpoint.run import Notices, Run, Step
 from warmfs.client import Client, Entry, IfAbsent, IfVersion, WriteSpec, validator_of
 from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.options import MIB
@@ -87,6 +87,8 @@ class Attempt:
         self._previous: Step | None = None  # The step to copy unchanged shards from.
         self._superseded: dict[int, str] = {}  # The steps that a rewind drops, oldest first; see `_identify`.
         self._to_clean: set[str] = set()  # Is emptied once a manifest may refer to these files.
+        self._uploaded: set[str] = set()
+        self._started = time.monotonic()
 
     def save(self, tensors: Sequence[TensorData], trees: Mapping[str, Any], *, may_change: bool) -> None:
         with self.cleaning_up():
@@ -103,7 +105,7 @@ class Attempt:
         """Raise unless the step may be saved, and note what it replaces, drops and can copy from."""
         run, step, request = self._run, self._step, self._request
         run.client.naming.check_removable(run.name(step))
-        root = run.list_root()
+        root = run.list_recent(since=step)
         if root.may_be_a_step and root.has_shards:
             raise os_error(errno.EINVAL, run.url, "This is one step's folder; save to the folder above it")
         old = run.stat(step) if step in root.folders else None
@@ -122,7 +124,7 @@ class Attempt:
             if each in root.links or (each == step and old and old.is_link):
                 cause = f"Step {each} is a link, so this would change another run; remove the link first"
                 raise os_error(errno.EINVAL, run.client.url(run.folder(each)), cause)
-        for each in root.folders:
+        for each in run.newest_first(root):
             with contextlib.suppress(*UNREADABLE, PermissionError):
                 if each <= step and (previous := run.read(each)):
                     self._previous = previous
@@ -141,7 +143,8 @@ class Attempt:
         _, hashed = client.workers.both(begin, lambda: with_checksums(client.workers, tensors))
         plans = plan_shards(self.name, hashed, self._previous if self._is_incremental else None)
         self.adopt(shards := [plan.shard for plan in plans])
-        write_shards(client, self._run.folder(self._step), plans, may_change=may_change)
+        uploaded = write_shards(client, self._run.folder(self._step), plans, may_change=may_change)
+        self._uploaded = {plan.shard.name for plan in uploaded}
         return shards
 
     def adopt(self, shards: Sequence[Shard]) -> None:
@@ -149,19 +152,20 @@ class Attempt:
         self._to_clean.update(shard.name for shard in shards)
 
     def commit(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> None:
-        run, step, root = self._run, self._step, self._publish(shards, trees)
+        run, step, notices = self._run, self._step, self._publish(shards, trees)
+        log_save(run, step, sum(shard.size for shard in shards), self._copied_bytes(shards), self._started)
         has_retention = self._retention.policy.is_on
         if self._superseded:
             # Oldest first, so that a job which dies here resumes from the old latest step.
             for later, identity in self._superseded.items():
                 with contextlib.suppress(ObjectChangedError):  # It has been saved anew.
                     _drop(run, later, identity, may_delete=has_retention)
-            root = run.list_root()
+            logger.info("The rewind of %r dropped the steps after %d: %s", run.url, step, [*self._superseded])
         try:
             if self._previous and self._previous.entry.version == self._old_version:
                 run.delete(step, self._previous.shard_sizes)
             if has_retention and not self._request.concurrent_steps:  # It would clear the other save.
-                self._retention.apply(step, self.name, root)
+                self._retention.apply(step, self.name, notices)
         except OSError as error:  # The step is safe, so this is no reason to stop a training run.
             logger.warning("Step %d is saved, but older files could not be removed: %s", step, error)
 
@@ -180,8 +184,8 @@ class Attempt:
                 raise self._lost_error() from None
             raise
 
-    def _publish(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> RootListing:
-        """The three steps of "Committing" in docs/checkpoint-format.md. Returns the root as it then was."""
+    def _publish(self, shards: Sequence[Shard], trees: Mapping[str, Any]) -> Notices:
+        """The three steps of "Committing" in docs/checkpoint-format.md. Returns the notices of that time."""
         run, step, attempts = self._run, self._step, attempts_of(self.name, shards)
         sizes = {shard.name: shard.size for shard in shards}
         listing = run.list_step(step)
@@ -195,13 +199,20 @@ class Attempt:
         self._put_manifest(build_manifest(self.name, step, self._request.metrics, shards, trees))
 
         # Retention writes a notice and then looks for a manifest, so one of us sees what the other wrote.
-        root, listing = run.client.workers.both(run.list_root, lambda: run.list_step(step))
-        if run.was_cleared(step, attempts, root) or not listing.has_all(sizes):
+        notices, listing = run.client.workers.both(run.list_notices, lambda: run.list_step(step))
+        if run.was_cleared(step, attempts, notices) or not listing.has_all(sizes):
             if entry := self._own_manifest():
                 loop.run(run.client.delete([entry]))
             self.adopt(shards)
             raise self._cleared_error()
-        return root
+        return notices
+
+    def _copied_bytes(self, shards: Sequence[Shard]) -> int:
+        """Other ranks are taken to have copied all that they could. They log it if they have not."""
+        if not (self._previous and self._is_incremental and self._run.client.has_server_copies):
+            return 0
+        old = {shard.tensors for shard in self._previous.manifest.shards}
+        return sum(each.size for each in shards if each.tensors in old and each.name not in self._uploaded)
 
     def _put_manifest(self, data: bytes) -> None:
         to_clean, self._to_clean = self._to_clean, set()  # After any other failure, the write may yet land.
@@ -333,7 +344,11 @@ def plan_shards(attempt: str, tensors: Sequence[TensorData], previous: Step | No
     return plans
 
 
-def write_shards(client: Client, folder: str, plans: Sequence[ShardPlan], *, may_change: bool) -> None:
+def write_shards(
+    client: Client, folder: str, plans: Sequence[ShardPlan], *, may_change: bool
+) -> list[ShardPlan]:
+    """Returns those that were uploaded, and not copied."""
+
     def upload_one(plan: ShardPlan) -> None:
         bodies: list[Body] = [FlatBody(shared_view(plan.header)), *(each.body for each in plan.tensors)]
         loop.run(client.put_segments(WriteSpec(f"{folder}/{plan.shard.name}", tag=TEMP_TAG), bodies))
@@ -349,7 +364,8 @@ def write_shards(client: Client, folder: str, plans: Sequence[ShardPlan], *, may
     _, were_copied = client.workers.both(
         lambda: upload(uploads), lambda: client.workers.map(lambda plan: _copy(client, folder, plan), copies)
     )
-    upload([plan for plan, is_copied in zip(copies, were_copied, strict=True) if not is_copied])
+    upload(failed := [plan for plan, is_copied in zip(copies, were_copied, strict=True) if not is_copied])
+    return uploads + failed
 
 
 def _pack(tensors: Sequence[TensorData], previous: Sequence[Shard]) -> list[_Pack]:

@@ -9,6 +9,7 @@ Lookups may be answered from the metadata cache if `metadata_ttl` is set, unless
 
 import contextlib
 import errno
+import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -108,6 +109,10 @@ class Client:
     @property
     def has_server_copies(self) -> bool:
         return isinstance(self._usual.store, stores.SupportsCopy)
+
+    @property
+    def can_list_after(self) -> bool:
+        return isinstance(self._usual.store, stores.SupportsListingAfter)
 
     @property
     def emulates_conditions(self) -> bool:
@@ -367,6 +372,13 @@ class Client:
             return await self._session.fresh_tree.listing(prefix, recursive=recursive)
         page = await self._session.store.list_page(prefix, recursive=recursive, token=None, limit=limit)
         return page.entries
+
+    async def list_from(
+        self, prefix: str, after: str, *, recursive: bool = False, most_pages: float = math.inf
+    ) -> list[Entry] | None:
+        """A fresh listing, past `after` if the store `can_list_after`. None if it has too many pages."""
+        store = self._session.store
+        return await scan.list_from(store, prefix, after, recursive=recursive, most_pages=most_pages)
 
     async def scan(self, prefix: str, take: scan.Take, *, recursive: bool = True) -> None:
         """Pass `take` the files whose names start so, a page at a time. It is fresh, and in no order."""

@@ -46,6 +46,26 @@ async def scan(store: Store, prefix: str, take: Take, *, recursive: bool, concur
         await _Ranges(store, prefix, take, recursive, 1).scan("", None)
 
 
+async def list_from(
+    store: Store, prefix: str, after: str, *, recursive: bool, most_pages: float
+) -> list[Entry] | None:
+    """One listing, which skips the names up to `after` if the store can. None if it has too many pages."""
+    pages: list[Page] = []
+
+    async def fetch(token: str | None) -> Page:
+        if after and isinstance(store, SupportsListingAfter):
+            return await store.list_after(prefix, after, recursive=recursive, token=token)
+        return await store.list_page(prefix, recursive=recursive, token=token)
+
+    def take(page: Page) -> bool:
+        check_within_prefix(store, prefix, page)
+        pages.append(page)
+        return len(pages) >= most_pages
+
+    await each_page(fetch, store.url(prefix), take)
+    return None if pages[-1].next_token else [entry for page in pages for entry in page.entries]
+
+
 class _Ranges:
     def __init__(self, store: Store, prefix: str, take: Take, recursive: bool, most: int) -> None:
         self._store = store
