@@ -83,7 +83,7 @@ class TorchS3fs(Client):
 
 
 class TorchConnector(Client):
-    states_of_memory = 3
+    states_of_memory = 2.5
 
     def __init__(self, url: str, endpoint: str) -> None:
         from s3torchconnector import S3Checkpoint
@@ -106,7 +106,6 @@ class TorchConnector(Client):
 
 
 class DcpPeer(Client):
-    states_of_memory = 3
     writer: object
     reader: object
 
@@ -119,6 +118,8 @@ class DcpPeer(Client):
 
 
 class DcpS3fs(DcpPeer):
+    states_of_memory = 3
+
     def __init__(self, url: str, endpoint: str) -> None:
         from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 

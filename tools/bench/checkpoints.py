@@ -20,6 +20,7 @@ from tools.bench.tables import row, table
 MIB = 2**20
 LEAST_SPEED, MOST_GROWTH, MOST_UPLOADED = 2, 512 * MIB, 0.05
 MOST_REPEATS = 3
+FAR_BEHIND = 1.25
 COPIES = 4
 BACKGROUND_SAVES = 3
 ROWS = ["bucket", "folder", "stall", "memory", "fine_tuning"]  # Methods of `CheckpointBench`.
@@ -111,10 +112,10 @@ class CheckpointBench:
 
     def memory(self) -> Iterator[str]:
         table(f"{COPIES} times the state", "MiB beyond the state", "Seconds")
-        for label, run in self._round(WARMFS, "s3://bench/run", COPIES).items():
-            row(label[1], f"{run['growth'] / MIB:.0f}", f"{run['seconds']:.2f}")
+        for (_, label), run in self._round(WARMFS, "s3://bench/run", COPIES).items():
+            row(label, f"{run['growth'] / MIB:.0f}", f"{run['seconds']:.2f}")
             if run["growth"] > MOST_GROWTH:
-                yield f"{label[1]} needs more than {MOST_GROWTH // MIB} MiB beyond the state"
+                yield f"{label} needs more than {MOST_GROWTH // MIB} MiB beyond the state"
 
     def fine_tuning(self) -> Iterator[str]:
         """Counts of bytes, which one run settles."""
@@ -130,11 +131,13 @@ class CheckpointBench:
                 yield f"Fine-tuning's save {step} uploads over {MOST_UPLOADED:.0%} of the state"
 
     def _speed(self, entrants: list[Entrant], place: str, url: str) -> Iterator[str]:
-        rounds = [self._round(self._chosen(entrants), url) for _ in range(self._repeats)]
-        medians = {key: _medians([runs[key] for runs in rounds]) for key in rounds[0]}
+        rounds = [self._round(entrants := self._chosen(entrants), url)]
+        contenders = [each for each in entrants if _is_contender(each, rounds[0])]
+        rounds += (self._round(contenders, url) for _ in range(self._repeats - 1))
+        medians = {key: _medians([runs[key] for runs in rounds if key in runs]) for key in rounds[0]}
         for work in ("Save to", "Restore from"):
             runs = {label: run for (kind, label), run in medians.items() if kind == work}
-            best = min((run["seconds"] for label, run in runs.items() if "warmfs" not in label), default=0)
+            best = _best_peer(medians, work)
             titles = "Speed by the best peer's", "Requests", "MiB moved", "CPU s", "Origin CPU s"
             table(f"{work} {place}", "Seconds", *titles, "MiB beyond the state")
             for label, run in runs.items():
@@ -174,6 +177,19 @@ class CheckpointBench:
 
     def _run(self, workload: str, **arguments: object) -> Any:
         return _in_fresh_process("measure", workload, arguments, self._endpoint, os.environ["SSL_CERT_FILE"])
+
+
+def _best_peer(runs: dict[tuple[str, str], Run], work: str) -> float:
+    peers = (run for (kind, label), run in runs.items() if kind == work and "warmfs" not in label)
+    return min((run["seconds"] for run in peers), default=0)
+
+
+def _is_contender(entrant: Entrant, runs: dict[tuple[str, str], Run]) -> bool:
+    """A peer that is far behind another at both saving and restoring runs only once."""
+    keys = ("Save to", entrant.saving), ("Restore from", entrant.restoring)
+    return entrant.library == "warmfs" or any(
+        runs[key]["seconds"] <= FAR_BEHIND * _best_peer(runs, key[0]) for key in keys
+    )
 
 
 def _in_fresh_process(function: str, *arguments: object) -> Any:
