@@ -5,7 +5,7 @@ import pytest
 
 from tests.checkpoint.states import assert_same, assert_tidy, flip, shard_with
 from tests.helpers import WAIT, in_threads
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, run
 from warmfs.checkpoint.run import Run
 
 pytestmark = pytest.mark.needs("writing")
@@ -41,6 +41,17 @@ def test_saving_replacing_rewinding_and_retention(connect, state, fs, root):
     with pytest.raises(DamagedCheckpointError, match="tensor 'head'"):
         manager.verify()
     assert_same(manager.restore(fallback=True), state(2))
+
+
+def test_a_long_run_is_listed_in_part_and_many_folders_at_once(connect, fs, root, monkeypatch):
+    for name, small in {"_FEW": 2, "_PAGE": 3, "_RECENT": 1}.items():
+        monkeypatch.setattr(run, name, small)
+    manager = connect(keep_last=3, keep_best=1, best_metric="loss", best_mode="min")
+    for step in range(7, 13):
+        manager.save(step, b"state", {"loss": step})
+    assert_tidy(fs, f"{root}/run", kept := [7, 10, 11, 12])
+    assert (manager.latest_step(), manager.best_step(), manager.steps()) == (12, 7, kept)
+    assert list(manager.new_steps(timeout=0)) == kept
 
 
 @pytest.mark.needs("server copies")
