@@ -3,6 +3,7 @@
 Each check prints its name and its result as a line of JSON, or its traceback if it fails.
 """
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -28,6 +29,11 @@ from warmfs.checkpoint.arrays import jax as adapter
 
 VALUES = np.arange(64 * 96, dtype=np.float32).reshape(64, 96)
 STEPS, LAST_SAVED = 7, 3
+
+
+@dataclasses.dataclass
+class Model:
+    weights: jax.Array
 
 
 def spread(shape, *spec):
@@ -247,15 +253,15 @@ class Together:
     def both_fall_back_though_one_sees_the_damage(self, folder):
         manager = CheckpointManager(folder)
         for step in (1, 2):
-            manager.save(step, array := put(VALUES + step, self.rows))
+            manager.save(step, Model(array := put(VALUES + step, self.rows)))
         if not self.is_first:
             last = (VALUES + 2)[-1].tobytes()
             for shard in (folder / "step-00000002").glob("*.safetensors"):
                 if last in (data := shard.read_bytes()):
                     shard.write_bytes(data.replace(last, bytes(len(last))))
         with pytest.raises(DamagedCheckpointError):
-            manager.restore(like=array)
-        assert_holds(manager.restore(like=array, fallback=True), VALUES + 1, self.rows)
+            manager.restore(like=Model(array))
+        assert_holds(manager.restore(like=Model(array), fallback=True).weights, VALUES + 1, self.rows)
         assert manager.restored_step == 1
 
     def an_absent_process_is_an_error_but_a_slow_one_is_not(self, folder):

@@ -23,6 +23,8 @@ from warmfs.checkpoint.manifest import Dtype, Shard, Tensor, checksum
 from warmfs.checkpoint.ranks import jax_service
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Attempt
+from warmfs.checkpoint.template import Template
+from warmfs.checkpoint.tree import MAX_DEPTH, is_bulk
 from warmfs.errors import describe, object_changed, os_error
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.parallel import try_to_start
@@ -107,7 +109,7 @@ def restore_jointly(
     They can find different ones, since a step may arrive meanwhile, and since each sees only the damage in
     its own bytes. They then try again from the oldest.
     """
-    if not (jax_service() and len(members := sorted(set(_processes_in(places)))) > 1):
+    if not (jax_service() and len(members := sorted(set(_processes_in(places, Template())))) > 1):
         return restore(number)
     results: list[tuple[Step, T]] = []
 
@@ -234,15 +236,13 @@ class _Meeting:
             raise os_error(errno.ECONNABORTED, self._url, cause) from error
 
 
-def _processes_in(tree: Any) -> Iterator[int]:
-    adapter = adapter_for("jax")
-    # JAX would sort the keys of a dict, which may be of several types.
-    for leaf in sys.modules["jax"].tree.leaves(tree, is_leaf=lambda each: isinstance(each, Mapping)):
-        if isinstance(leaf, Mapping):
-            yield from _processes_in(list(leaf.values()))
-        elif library_of(leaf) == "jax" or library_of_device(leaf) == "jax":
-            sharding = adapter.device_of(leaf) if library_of(leaf) else leaf
-            yield from (device.process_index for device in getattr(sharding, "device_set", ()))
+def _processes_in(tree: Any, template: Template, depth: int = 0) -> Iterator[int]:
+    if library_of(tree) == "jax" or library_of_device(tree) == "jax":
+        sharding = adapter_for("jax").device_of(tree) if library_of(tree) else tree
+        yield from (device.process_index for device in getattr(sharding, "device_set", ()))
+    elif depth <= MAX_DEPTH and not is_bulk(tree):
+        for child in (template.children(tree) or {}).values():
+            yield from _processes_in(child, template, depth + 1)
 
 
 def _share_of(me: int, first: int, tensors: Sequence[TensorData]) -> list[TensorData]:
