@@ -13,6 +13,7 @@ import upath
 from tests.checkpoint.states import assert_same, assert_tidy, flip, folder, shard_with, shards, state_of
 from tests.helpers import WAIT, in_threads
 from warmfs.checkpoint import CheckpointManager, load_safetensors
+from warmfs.checkpoint.arrays import StridedBody
 from warmfs.stores import memory
 from warmfs.stores.base import IfAbsent, IfVersion, Limits
 
@@ -157,6 +158,26 @@ def test_an_array_that_changes_during_a_blocking_save_is_not_committed(manager, 
     with pytest.raises(RuntimeError, match="'weights' changed while"):
         manager.save(1, state)
     assert fs.find(root) == []
+
+
+def test_a_gathered_array_is_checked_while_it_is_uploaded(connect, small_pieces, monkeypatch, fs, root):
+    """So it is read twice and not three times, wherever the parts begin and end."""
+    monkeypatch.setattr(memory.MemoryStore, "limits", Limits(min_part_size=500, first_part_size=801))
+    state, sizes, read = {"weights": np.arange(4000.0)[::2]}, [], StridedBody.read
+
+    def watched(body, offset, target):
+        read(body, offset, target)
+        sizes.append(len(target))
+        if sum(sizes) == 3 * 16_000:  # The second save has just hashed it.
+            state["weights"][-1] += 1
+
+    monkeypatch.setattr(StridedBody, "read", watched)
+    (manager := connect(incremental=False)).save(1, state)
+    assert sum(sizes) == 2 * 16_000
+    assert_same(manager.restore(), state)
+    with pytest.raises(RuntimeError, match="'weights' changed while"):
+        manager.save(2, state)
+    assert_tidy(fs, root, [1])
 
 
 def test_parts_are_sent_from_the_arrays_own_memory(connect, monkeypatch):

@@ -161,8 +161,8 @@ class CheckpointManager:
             state: What to store.
             metrics: Numbers by name, for `keep_best` and `metrics`.
             wait: If true, nothing is copied first, and an array that changes meanwhile fails the save. An
-                array that is not contiguous on the CPU is then gathered three times. If false, this waits for
-                the previous save, copies the arrays and returns. The memory of that copy is kept until
+                array that is not contiguous on the CPU is then gathered twice. If false, this waits for the
+                previous save, copies the arrays and returns. The memory of that copy is kept until
                 `close`, and each array also costs some tens of microseconds. `restore` and a normal exit wait
                 for the background save, but `steps` does not.
             metadata: Texts by name, such as a git hash, of up to a million characters in all. `metadata`
@@ -211,7 +211,7 @@ class CheckpointManager:
 
         Every byte is checked, and a block that fails is fetched once more. Arrays arrive on the CPU, or on
         JAX's default device, unless `device`, `into` or `like` says otherwise. A restore bypasses the RAM
-        cache. Tensors for a CUDA GPU pass through at most 256 MiB of pinned memory, which PyTorch keeps for
+        cache. Tensors for a CUDA GPU pass through about 256 MiB of pinned memory, which PyTorch keeps for
         reuse, and are ready for use on any stream when this returns. Shards for JAX's accelerators pass
         through host memory in slabs of 64 MiB.
 

@@ -40,7 +40,7 @@ from warmfs.options import MIB
 from warmfs.runtime import loop
 from warmfs.runtime.background import clean_up
 from warmfs.runtime.buffers import allocate
-from warmfs.runtime.interpreter import shared_view
+from warmfs.runtime.interpreter import RLock, shared_view
 from warmfs.runtime.parallel import Workers, blocking
 
 _PROBES = 3
@@ -135,7 +135,7 @@ class Attempt:
     def write(
         self, tensors: Sequence[TensorData], begin: Callable[[], None], *, may_change: bool
     ) -> list[Shard]:
-        """If the arrays `may_change` meanwhile, they are hashed again after the upload.
+        """If the arrays `may_change` meanwhile, they are hashed again during or after the upload.
 
         Hashing needs the cores and `begin` the network, so they run together.
         """
@@ -350,10 +350,11 @@ def write_shards(
     """Returns those that were uploaded, and not copied."""
 
     def upload_one(plan: ShardPlan) -> None:
-        bodies: list[Body] = [FlatBody(shared_view(plan.header)), *(each.body for each in plan.tensors)]
-        loop.run(client.put_segments(WriteSpec(f"{folder}/{plan.shard.name}", tag=TEMP_TAG), bodies))
+        bodies = [_CheckedBody(each) if each.body.view is None else each.body for each in plan.tensors]
+        spec = WriteSpec(f"{folder}/{plan.shard.name}", tag=TEMP_TAG)
+        loop.run(client.put_segments(spec, [FlatBody(shared_view(plan.header)), *bodies]))
         if may_change:
-            _check_unchanged(client.workers, plan.tensors)
+            _check_unchanged(client.workers, [each for each in plan.tensors if each.body.view is not None])
 
     def upload(some: list[ShardPlan]) -> None:
         client.workers.map(upload_one, some, most=_UPLOADS_AT_ONCE)
@@ -436,7 +437,44 @@ def _check_unchanged(workers: Workers, tensors: Sequence[TensorData]) -> None:
     """Otherwise the step would be committed, and found to fail its checksums only when it was needed."""
     for before, after in zip(tensors, with_checksums(workers, tensors), strict=True):
         if before.tensor != after.tensor:
-            raise RuntimeError(
-                f"{brief(before.tensor.name)} changed while it was being saved, so nothing was kept; "
-                "with wait=False, a copy is saved"
-            )
+            raise _changed(before.tensor)
+
+
+class _CheckedBody(Body):
+    """Checks an array that has to be gathered, as from a GPU, while it is uploaded. That spares a pass."""
+
+    def __init__(self, hashed: TensorData) -> None:
+        self._tensor, self._body = hashed
+        self.size = hashed.body.size
+        self._split: dict[int, tuple[memoryview, int]] = {}  # Blocks across two parts, with the bytes unread.
+        self._lock = RLock()  # Guards that.
+
+    def read(self, offset: int, target: memoryview) -> None:
+        step = manifest.BLOCK_BYTES
+        for start in range(offset - offset % step, offset + len(target), step):
+            size, first = min(step, self.size - start), max(offset, start)
+            if len(wanted := target[first - offset : start + size - offset]) == size:
+                self._gather(start, wanted)
+                continue
+            with self._lock:
+                kept = self._split.pop(start, None)
+                block, unread = kept or (self._gather(start, allocate(size, huge_pages=True)), size)
+                if unread > len(wanted):
+                    self._split[start] = block, unread - len(wanted)
+            FlatBody(block).read(first - start, wanted)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def _gather(self, start: int, block: memoryview) -> memoryview:
+        self._body.read(start, block)
+        if checksum(block) != self._tensor.checksums[start // manifest.BLOCK_BYTES]:
+            raise _changed(self._tensor)
+        return block
+
+
+def _changed(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"{brief(tensor.name)} changed while it was being saved, so nothing was kept; "
+        "with wait=False, a copy is saved"
+    )
