@@ -16,13 +16,12 @@ from warmfs.options import Options, size_text, unquote
 def info(folder: str | None, *, as_json: bool) -> None:
     options = cache_options(cache_dir=folder)
     cache = _open(options, is_typed=folder is not None)
-    files = cache.files()
-    size, fetched = cache.cost(files), [file.status.st_mtime for file in files]
-    oldest, newest = time_text(min(fetched, default=None)), time_text(max(fetched, default=None))
+    held = cache.summary()
+    size, oldest, newest = held.size, time_text(held.oldest), time_text(held.newest)
     remembered = cache.limits()
     limit = DiskLimits(options.cache_dir_bytes).over(remembered).max_bytes
     if as_json:
-        record = {"folder": options.cache_dir, "size": size, "limit": finite(limit), "files": len(files)}
+        record = {"folder": options.cache_dir, "size": size, "limit": finite(limit), "files": held.files}
         show_json(record | {"oldest": oldest, "newest": newest})
         return
     default = "the default" if remembered.size is None else "the folder's own"
@@ -33,7 +32,7 @@ def info(folder: str | None, *, as_json: bool) -> None:
             ("folder", options.cache_dir),
             ("size", size_text(size)),
             ("limit", f"{limit_text} ({origin})"),
-            ("files", f"{len(files):,}"),
+            ("files", f"{held.files:,}"),
             ("oldest", oldest or "-"),
             ("newest", newest or "-"),
         ]
@@ -70,12 +69,13 @@ def _open(options: Options, *, is_typed: bool) -> DiskMaintenance:
 
 
 def _shrink(cache: DiskMaintenance, max_bytes: float, max_age: float, dry_run: bool) -> None:
-    files = cache.files()
-    gone = cache.surplus(files, max_bytes, max_age)
-    left = cache.cost(files) - cache.cost(gone)
+    held = cache.summary()
+    surplus = cache.surplus(held, max_bytes, max_age)
+    gone = cache.summary(surplus())
+    left = held.size - gone.size
     if not dry_run:
-        with ProgressBar("Deleting", len(gone), in_bytes=False) as bar:
-            gone = cache.remove(gone, bar.advance)
-    deleted = f"{counted(len(gone), 'file')}, {size_text(cache.cost(gone))}"
+        with ProgressBar("Deleting", gone.files, in_bytes=False) as bar:
+            gone = cache.summary(cache.remove(surplus(), bar.advance))
+    deleted = f"{counted(gone.files, 'file')}, {size_text(gone.size)}"
     rest = f"{size_text(left)} {'is in use and stays' if left > max_bytes else 'stays'}"
     show([f"{'Would delete' if dry_run else 'Deleted'} {deleted}; {rest}"])

@@ -10,7 +10,7 @@ Lookups may be answered from the metadata cache if `metadata_ttl` is set, unless
 import contextlib
 import errno
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,7 +27,7 @@ from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import HandlerSession, Session
-from warmfs.client.transfer import copy, prefetch
+from warmfs.client.transfer import copy, local_paths, prefetch
 from warmfs.client.transfer.copy import Copier
 from warmfs.client.transfer.plan import Places, Planner, Progress, Step
 from warmfs.client.write import upload
@@ -254,13 +254,11 @@ class Client:
         """For one who reads all of that version in parts, with `verify` off."""
         return lookup.WholeCheck(ObjectVersion(self._session, entry))
 
-    @contextlib.contextmanager
-    def local_path(self, name: str) -> Iterator[str]:
-        """A read-only file in the disk cache with the object's bytes, which stays until the block ends."""
-        if self._session.disk is None:
-            raise ValueError("local_path needs a disk cache: give cache_dir, and cache_dir_bytes above 0")
-        with contextlib.ExitStack() as holding:
-            yield run(prefetch.hold_local_path(self._session, name, holding))
+    def local_path(
+        self, place: Place, include: local_paths.Patterns, exclude: local_paths.Patterns
+    ) -> contextlib.AbstractContextManager[str]:
+        """A read-only file or folder in the disk cache, which stays until the block ends."""
+        return local_paths.local_path(self._session, place, include, exclude)
 
     def pin(self, entry_of: Callable[[int], Entry], count: int, key: bytes) -> PinnedFiles:
         """For reading a list of known versions, with no request for what is cached."""

@@ -184,20 +184,23 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         """
         return await self.client.prefetch(self._place_list(paths), recursive=recursive, callback=callback)
 
-    def local_path(self, path: Any) -> contextlib.AbstractContextManager[str]:
-        """Return a context manager that gives the path of a read-only local copy of the object.
+    def local_path(
+        self, path: Any, *, include: Any = None, exclude: Any = None
+    ) -> contextlib.AbstractContextManager[str]:
+        """Return a context manager that gives the path of a read-only local copy of a file or a folder.
 
-        The copy lies in `cache_dir`, keeps the object's extension, and is checked in full on entry. It counts
-        towards `cache_dir_bytes`, but is not evicted while any process is inside the block or was forked
-        there. A memory map stays valid afterwards, even through eviction, but then holds disk space that is
-        not counted. An object with no version gets a private copy, which is deleted when the block ends.
+        The copy lies in `cache_dir`, and is checked in full on entry. It counts towards `cache_dir_bytes`,
+        but is not evicted while any process is inside the block or was forked there. A memory map stays
+        valid afterwards. A file keeps its extension. A folder keeps all its names, and is deleted with
+        whatever was added to it when the block ends, as is the copy of an object with no version.
 
-        Raises `OSError` if the folder cannot be written to, or the object does not fit beside the files that
-        are in use (`ENOSPC`).
+        `include` and `exclude` each take a shell pattern or a list of them, for paths inside the folder. A
+        `*` matches slashes too, a subfolder stands for all in it, and `exclude` wins. Raises `OSError` if
+        the cache cannot be written to, or the copy does not fit beside the files in use (`ENOSPC`).
         """
         if is_many(path):
             raise TypeError("local_path takes one path")
-        return self.client.local_path(self._name(path))
+        return self.client.local_path(Place.of(path, self._name(path)), include, exclude)
 
     @operation
     async def sign(self, path: Any, expiration: int | datetime.timedelta = 100, **kwargs: Any) -> str:

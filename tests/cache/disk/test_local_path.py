@@ -124,9 +124,10 @@ def test_what_cannot_fit_is_refused_with_the_cause(connect, store, root, path, c
         assert Path(local).read_bytes() == DATA
 
 
-@pytest.mark.parametrize(("name", "error"), [("missing", FileNotFoundError), ("", IsADirectoryError)])
-def test_it_must_be_a_file(connect, root, name, error):
-    with pytest.raises(error), connect().local_path(f"{root}/{name}"):
+def test_it_must_exist_and_not_be_the_whole_store(connect, root):
+    with pytest.raises(FileNotFoundError), connect().local_path(f"{root}/missing"):
+        pass
+    with pytest.raises(ValueError, match="whole store"), connect().local_path("/"):
         pass
 
 

@@ -7,11 +7,12 @@ version of an object they are. Every read checks it, so a damaged file is only a
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import re
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
@@ -29,6 +30,9 @@ SHARDS = tuple("0123456789abcdef")  # Cached files, by the first digit of their 
 PROBATION = "trial"  # Blocks that came back after eviction.
 WORK = "work"  # Claims and temporary files.
 LOCKS = "seats"  # A lock file for each process that writes.
+HELD = "held"  # Links that keep local copies from eviction.
+
+FEW_FILES = 2048  # The most that a call looks through at a time. It takes about 10 ms.
 
 EXTENSION = r"(\.\w{1,16}){0,2}"  # A local copy keeps its object's, since libraries tell formats by it.
 _CACHED = re.compile(rf"[0-9a-f]{{32}}\.(block|sums|facts|whole{EXTENSION})", re.ASCII)
@@ -97,15 +101,16 @@ class Folder:
     def cost_of(self, files: Iterable[File]) -> int:
         return sum(self.cost(file.status.st_size) for file in files)
 
-    def names(self, directory: str, pattern: re.Pattern[str] = _CACHED) -> list[str]:
+    def names(self, directory: str, pattern: re.Pattern[str]) -> list[str]:
+        """For the directories that hold only what running processes are using."""
         try:
             return list(filter(pattern.fullmatch, os.listdir(f"{self.root}/{directory}")))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def files(self, directory: str, names: list[str] | None = None) -> Iterator[File]:
+    def files(self, directory: str, names: list[str] | None = None) -> Generator[File, None, None]:
         """Those of the names that are plain files; by default, all that is cached in the directory."""
-        for name in self.names(directory) if names is None else names:
+        for name in self._cached_names(directory) if names is None else names:
             path = self.path(name, directory)
             try:
                 status = os.lstat(path)
@@ -113,6 +118,10 @@ class Folder:
                 continue
             if stat.S_ISREG(status.st_mode):
                 yield File(path, status)
+
+    def has_few_files(self) -> bool:
+        names = (name for directory in (PROBATION, *SHARDS) for name in self._cached_names(directory))
+        return next(itertools.islice(names, FEW_FILES, None), None) is None
 
     def all_files(self) -> Iterator[File]:
         return (file for directory in (PROBATION, *SHARDS) for file in self.files(directory))
@@ -132,6 +141,12 @@ class Folder:
                 self._warned_at = now
         message = "The disk cache in %r is in trouble, so some bytes come from the store: %s"
         (logger.debug if is_repeat else logger.warning)(message, self.cache_dir, str(error))
+
+    def _cached_names(self, directory: str) -> Iterator[str]:
+        """One by one, since there may be millions."""
+        path = f"{self.root}/{directory}"
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
+            yield from (entry.name for entry in entries if _CACHED.fullmatch(entry.name))
 
 
 class Trailer(NamedTuple):

@@ -25,10 +25,11 @@ from warmfs.cache.disk.folder import (
     footer,
     open_file,
     page_sums,
-    try_lock,
 )
+from warmfs.cache.disk.pins import Hold, lock_shared
 from warmfs.cache.disk.tier import BlockWriter, DiskTier, TempFile
 from warmfs.runtime.buffers import allocate
+from warmfs.runtime.cancellation import raise_if_cancelled
 
 # Each file has a fixed cost, so four blocks that arrive together make one larger block.
 LARGE_BLOCK_BYTES = 4 * BLOCK_BYTES
@@ -161,32 +162,46 @@ class DiskObject(DiskName):
         has_trailer = self.tier.read(self.sums_name, self.identity, bool)
         return bool(has_trailer) and self.tier.is_present(self._copy_name)
 
-    def pin_local_copy(self, holding: contextlib.ExitStack) -> str | None:
-        """The path of the local copy, if it is there and sound. It stays for as long as `holding` is open."""
+    def renew_local_copy(self) -> list[int]:
+        """Count the copy and its trailer as used, and return the inodes of those that are there."""
+        inodes = []
+        for name in (self._copy_name, self.sums_name):
+            with contextlib.suppress(OSError), OpenFile(self.tier.folder.path(name)) as descriptor:
+                inodes.append((status := os.fstat(descriptor)).st_ino)
+                self.tier.touch(descriptor, status, renew=False)
+        return inodes
+
+    def pin_local_copy(self, hold: Hold) -> str | None:
+        """The path of the local copy, if it is there and sound. It stays for as long as `hold` is open."""
         path = self.tier.folder.path(self._copy_name)
 
         def check(trailer: Trailer) -> str | None:
-            with contextlib.ExitStack() as pins:
-                descriptor = _pin(path, pins)
-                if descriptor is None or _pin(trailer.path, pins) is None:
-                    return None
-                if (status := os.fstat(descriptor)).st_size != trailer.length:
-                    raise Damaged(path)
-                scratch = allocate(BLOCK_BYTES)
-                for start in range(0, trailer.length, len(scratch)):
-                    trailer.read_into(descriptor, start, scratch)
-                with contextlib.suppress(OSError):
-                    self.tier.touch(descriptor, status, renew=True)
-                holding.push(pins.pop_all())
-                return path
+            descriptor = lock_shared(path, locks)
+            if descriptor is None or lock_shared(trailer.path, locks) is None:
+                return None
+            if (status := os.fstat(descriptor)).st_size != trailer.length:
+                raise Damaged(path)
+            scratch = allocate(min(trailer.length, BLOCK_BYTES))
+            for start in range(0, trailer.length, BLOCK_BYTES):
+                raise_if_cancelled()
+                trailer.read_into(descriptor, start, scratch)
+            with contextlib.suppress(OSError):
+                self.tier.touch(descriptor, status, renew=True)
+                if status.st_mode & 0o222:  # A user has made it writable.
+                    os.fchmod(descriptor, 0o400)
+            return trailer.path
 
-        return self.tier.read(self.sums_name, self.identity, check, renew=True)
+        with contextlib.ExitStack() as locks:
+            if sums_path := self.tier.read(self.sums_name, self.identity, check, renew=True):
+                hold.keep([path, sums_path], locks)
+        return path if sums_path else None
 
-    def assemble_local_copy(self, chunks: Iterable[memoryview], holding: contextlib.ExitStack) -> str:
+    def assemble_local_copy(self, chunks: Iterable[memoryview], hold: Hold) -> str:
         """Make and pin it. It takes over the blocks' room. All chunks but the last are whole blocks."""
         tier = self.tier
         tier.space.remove(tier.folder.path(self._copy_name), even_in_use=False)
-        with contextlib.closing(TempFile(tier)) as copy, contextlib.closing(TempFile(tier)) as trailer:
+        with contextlib.ExitStack() as drafts:
+            copy, trailer = (drafts.enter_context(contextlib.closing(TempFile(tier))) for _ in range(2))
             sums = bytearray()
             for chunk in chunks:
                 self._remove_blocks(copy.size, copy.size + len(chunk))
@@ -195,12 +210,12 @@ class DiskObject(DiskName):
             copy.make_read_only()
             trailer.append(bytes(sums), footer(self.sums_name, self.identity, 0, copy.size))
             for file in (copy, trailer):
-                _pin(file.path, holding)
-            now = tier.clock.now_seconds()
-            path = copy.publish(self._copy_name, now)
-            trailer.publish(self.sums_name, now)
-        _pin(path, holding)  # It is another's copy, if that came first.
-        return path
+                lock_shared(file.path, drafts)
+            now, locks = tier.clock.now_seconds(), drafts.enter_context(contextlib.ExitStack())
+            paths = [copy.publish(self._copy_name, now), trailer.publish(self.sums_name, now)]
+            # They are another's, if that came first.
+            hold.keep([path for path in paths if lock_shared(path, locks) is not None], locks)
+        return paths[0]
 
     def _remove_blocks(self, start: int, end: int) -> None:
         for size in _BLOCK_SIZES:
@@ -264,12 +279,3 @@ def _block_name(digest: bytes, size: int, index: int) -> str:
 @functools.cache
 def _with_first(block_size: int) -> tuple[int, ...]:
     return tuple(sorted(_BLOCK_SIZES, key=lambda size: size != block_size))
-
-
-def _pin(path: str, holding: contextlib.ExitStack) -> int | None:
-    """Take a shared lock, for which eviction passes over the file. None if eviction was quicker."""
-    with contextlib.suppress(FileNotFoundError):
-        descriptor = holding.enter_context(OpenFile(path))
-        if try_lock(descriptor, shared=True) and os.path.samestat(os.fstat(descriptor), os.lstat(path)):
-            return descriptor
-    return None

@@ -207,12 +207,16 @@ class Ledger:
             self._enter(file, removed=cost)
 
     def balance(self) -> Balance:
-        """A ledger that is missing or damaged is first made anew."""
+        """A ledger that is missing or damaged is made anew. In a large folder, the pruner counts for it."""
         for _ in range(_ATTEMPTS):
             try:
                 with self._open() as file:
                     balance = self._read_balance(file)
-                if balance.is_counted:
+                    is_new = not balance.is_counted and balance.oldest != _LONG_AGO
+                    if is_new and not self._folder.has_few_files():
+                        _write_row(file, _TIMES_ROW, _LONG_AGO, balance.counted_at)
+                        balance = balance._replace(oldest=_LONG_AGO)
+                if balance.is_counted or balance.oldest == _LONG_AGO:
                     return balance
                 self.count()
             except (FileNotFoundError, Damaged) as error:
@@ -230,13 +234,17 @@ class Ledger:
         with self._open() as file:
             _write_row(file, _TIMES_ROW, _LONG_AGO, counted_at)
 
-    def recount(self) -> int:
-        """The total, after a count unless that would take more than a small share of the real time."""
+    def recount(self) -> float:
+        """The total, after a count if that is quick and takes a small share of the real time."""
         if (started := time.monotonic()) >= self._next_recount:
             self._next_recount = started + 1  # Other threads need not count too.
-            self.count()
+            if self._folder.has_few_files():
+                self.count()
+            else:
+                self.ask_for_count()
             self._next_recount = started + (time.monotonic() - started) * _REST_FACTOR
-        return self.balance().total
+        balance = self.balance()
+        return balance.total if balance.is_counted else math.inf
 
     def count(self, expire: Callable[[File], bool] = lambda file: False) -> None:
         """Correct the total by the files. `expire` may delete each, and says whether it has."""
@@ -257,10 +265,12 @@ class Ledger:
             # The count may have missed any change that was made meanwhile.
             least = counted - (after.removed - before.removed)
             most = counted + sum(reserved.values()) + (after.added - before.added)
-            # A new ledger holds only the temporary files that were begun since it was made.
-            total = (
-                min(max(after.total, least), most) if after.is_counted else after.total + counted + inherited
-            )
+            if after.is_counted:
+                total = min(max(after.total, least), most)
+            elif after.oldest == _LONG_AGO:  # Writers have not waited for this count.
+                total = most
+            else:  # A new ledger holds only the temporary files that were begun since it was made.
+                total = after.total + counted + inherited
             _write_row(file, _BASE_ROW, total - after.added + after.removed, file_count)
             _write_row(file, _TIMES_ROW, oldest, started)
 

@@ -7,21 +7,20 @@ place once it is whole.
 import contextlib
 import errno
 import functools
-import math
 import os
 import stat
 import sys
 import time
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 from warmfs import engine
-from warmfs.cache.disk.eviction import RECORDS_SHARE, BlockId, NoRoom, Space, is_in_use, oldest_first
+from warmfs.cache.disk.eviction import BlockId
 from warmfs.cache.disk.folder import (
     PAGE_BYTES,
     PROBATION,
     Damaged,
-    File,
     Folder,
     Trailer,
     digest_of,
@@ -34,7 +33,9 @@ from warmfs.cache.disk.folder import (
     write_all,
 )
 from warmfs.cache.disk.locks import Claims, LockFile
-from warmfs.cache.disk.quota import FolderLimits, Ledger, Limits, read_limits
+from warmfs.cache.disk.pins import Pins
+from warmfs.cache.disk.quota import FolderLimits, Ledger, Limits
+from warmfs.cache.disk.space import NoRoom, Space
 from warmfs.clock import Clock
 from warmfs.errors import os_error
 from warmfs.runtime.background import Periodic
@@ -64,6 +65,7 @@ class DiskTier:
         self.limits = FolderLimits(folder, self._ledger, named)
         self.space = Space(folder, self.lock_file, self._ledger, self.limits.follow)
         self.claims = Claims(folder, self.lock_file, self.space.has_room_for_claim)
+        self.pins = Pins(folder, functools.partial(_set_aside, weakref.proxy(self)))
         self._pruner = Periodic(self.prune, clock)
         self._pruner.start()
 
@@ -78,6 +80,10 @@ class DiskTier:
     def cost(self, length: int) -> int:
         """What a file with that many cached bytes takes of the limit."""
         return self.folder.cost(length + trailer_bytes(length))
+
+    def cost_of_copy(self, length: int) -> int:
+        """The same for a local copy, with its trailer and its saved stat."""
+        return self.folder.cost(length) + self.folder.cost(trailer_bytes(length)) + self.cost(1)
 
     def prune(self) -> None:
         try:
@@ -190,6 +196,7 @@ class DiskTier:
         for chunk in chunks:
             file.append(chunk)
         file.make_read_only()
+        file.close_descriptor()
         return file.path
 
     def watch_writes(self) -> Callable[[], None]:
@@ -231,6 +238,13 @@ class DiskTier:
         if isinstance(error, Damaged):
             with contextlib.suppress(OSError):
                 self.space.remove(path)
+
+
+def _set_aside(tier: DiskTier, size: int, holding: contextlib.ExitStack) -> None:
+    """An empty temporary file stands for the bytes, so that a count keeps them in the ledger."""
+    file = holding.enter_context(contextlib.closing(TempFile(tier)))
+    file.count(size)
+    file.close_descriptor()
 
 
 def _record_of(folder: Folder, key: Hashable) -> tuple[bytes, str, str]:
@@ -304,6 +318,14 @@ class TempFile:
 
     def reserve(self, size: int, block: BlockId | None = None) -> None:
         """Make room to grow to `size`, by no more than the first time. A `block` may go on probation."""
+        self.count(size, block)
+        if size > self._length:
+            # So its size tells others what the ledger holds, and XFS sets nothing aside for it to grow into.
+            os.ftruncate(self._descriptor, size)
+            self._length = size
+
+    def count(self, size: int, block: BlockId | None = None) -> None:
+        """Like `reserve`, but the file stays as it is."""
         more = self._folder.cost(size) - self._reserved
         if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
             self._space.get_ready(more)
@@ -315,10 +337,6 @@ class TempFile:
         if more > 0:
             self._is_on_probation = self._space.reserve(more, block)
             self._reserved += more
-        if size > self._length:
-            # So its size tells others what the ledger holds, and XFS sets nothing aside for it to grow into.
-            os.ftruncate(self._descriptor, size)
-            self._length = size
 
     def append(self, *parts: bytes | memoryview) -> None:
         size = self.size + sum(map(len, parts))
@@ -349,12 +367,15 @@ class TempFile:
             self._reserved = 0
         return path
 
-    def close(self) -> None:
+    def close_descriptor(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
-        path, self.path = self.path, ""
         with contextlib.suppress(OSError):
             if descriptor >= 0:
                 os.close(descriptor)
+
+    def close(self) -> None:
+        self.close_descriptor()
+        path, self.path = self.path, ""
         if path and self._process == os.getpid():
             with contextlib.suppress(OSError):
                 if self._reserved:
@@ -365,57 +386,3 @@ class TempFile:
     def _create(self, step: int) -> None:
         self.path = self._lock_file.temporary_path(step, self._extension)
         self._descriptor = open_file(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-
-
-class Maintenance:
-    """Looks into a folder and shrinks it. A `DiskTier` would make the folder, and impose limits on it."""
-
-    def __init__(self, cache_dir: str, clock: Clock) -> None:
-        self._folder = Folder(cache_dir, clock)
-        self.cost = self._folder.cost_of
-        with contextlib.suppress(FileNotFoundError):
-            self._folder.examine()
-
-    def limits(self) -> Limits:
-        """The limits that the folder remembers."""
-        with contextlib.suppress(Damaged):
-            return read_limits(self._folder)
-        return Limits()
-
-    def files(self) -> list[File]:
-        return oldest_first(self._folder.all_files())
-
-    def surplus(self, files: list[File], max_bytes: float, max_age: float) -> list[File]:
-        """Those of `files` that are too old, and then as many as it takes. None of them is in use."""
-        deadline = self._folder.clock.now_seconds() - max_age
-        records = (file for file in files if file.path.endswith(".facts"))
-        keeps_records = self.cost(records) <= max_bytes * RECORDS_SHARE
-
-        def rank(file: File) -> tuple[bool, bool]:
-            return file.status.st_mtime >= deadline, keeps_records and file.path.endswith(".facts")
-
-        def is_pinned(file: File) -> bool:
-            with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as holding:
-                return is_in_use(file.path, holding)
-            return False
-
-        chosen, left = [], self.cost(files)
-        for file in sorted(files, key=rank):
-            if (file.status.st_mtime < deadline or left > max_bytes) and not is_pinned(file):
-                chosen.append(file)
-                left -= self.cost([file])
-        return chosen
-
-    def remove(self, files: list[File], count: Callable[[int], None]) -> list[File]:
-        """Also clears what dead processes left. Returns the files that this call deleted."""
-        lock_file = LockFile(self._folder)
-        space = Space(self._folder, lock_file, Ledger(self._folder, lock_file), lambda _: math.inf)
-        removed = []
-        # Oldest first, so that a record which voids others outlasts them.
-        for file in sorted(files, key=lambda file: file.status.st_mtime_ns):
-            if space.remove(file.path, even_in_use=False):
-                removed.append(file)
-            count(1)
-        with contextlib.suppress(FileNotFoundError):  # The folder may be deleted at any time.
-            space.prune(math.inf)
-        return removed

@@ -1,7 +1,8 @@
 """Transfers of many files.
 
-plan      where each source goes, as a list of steps, and progress through that list
-commits   their order: a folder's manifest or index goes last
-copy      taking the steps: copies and moves between stores, downloads and uploads
-prefetch  bringing files into the cache, and `local_path`
+plan         where each source goes, as a list of steps, and progress through that list
+commits      their order: a folder's manifest or index goes last
+copy         taking the steps: copies and moves between stores, downloads and uploads
+prefetch     bringing files into the cache
+local_paths  real files and folders in the disk cache, for libraries that need a path
 """

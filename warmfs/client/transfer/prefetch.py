@@ -2,28 +2,22 @@
 
 `prefetch` shares out the room first, so that the last files do not evict the first. With a disk cache it
 saves the stats and listings too, so that a later process can find and read the files without the store.
-`hold_local_path` prefetches one file, and then one process assembles its blocks into a real file.
 """
 
 import contextlib
 import errno
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from warmfs.cache.disk import LARGE_BLOCK_BYTES, Claimant, DiskObject, DiskTier
+from warmfs.cache.disk import LARGE_BLOCK_BYTES, DiskTier
 from warmfs.client.namespace.glob import Place, Purpose, Selector
 from warmfs.client.namespace.tree import Tree
 from warmfs.client.read.lookup import Lookup, look_up_to_keep
-from warmfs.client.read.ranges import Policy, Source, read_ranges, retry_read
+from warmfs.client.read.ranges import Policy, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import Checker
-from warmfs.client.read.versions import REQUEST_BYTES
 from warmfs.client.session import Session
 from warmfs.client.transfer.plan import Progress, Step
 from warmfs.errors import logger, os_error
 from warmfs.options import size_text
-from warmfs.runtime.buffers import allocate
-from warmfs.runtime.loop import run
 from warmfs.runtime.parallel import blocking
 from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, SupportsChecksums, is_private
 from warmfs.urls import is_root, parent_of
@@ -42,10 +36,7 @@ async def prefetch(
     if any(is_root(place.name) for place in places):
         raise ValueError("prefetch was given an empty path or the root, which would mean the whole store")
     check_folder = session.disk.watch_writes() if session.disk else lambda: None
-    tree, options = session.tree, session.options
-    if session.offline:  # What only this process has cached would not be saved, so start afresh.
-        tree = Tree(session.store, options, options.metadata_ttl, session.offline.for_prefetch())
-    selections = await Selector(tree, Purpose.PREFETCHING, recursive).select(places)
+    selections = await Selector(tree_to_keep(session), Purpose.PREFETCHING, recursive).select(places)
     for each in selections:
         if each.named and each.named.is_directory and not recursive:
             raise os_error(errno.EISDIR, session.store.url(each.name))
@@ -65,7 +56,7 @@ async def prefetch(
                 branch.start(source.entry.known_size)
                 if is_private(source.entry.version):
                     causes[name] = "the store gives it no version"
-                if await _warm(found, shares[name], branch.advance):
+                if await warm(found, shares[name], branch.advance):
                     kept[name] = source.size or 0
 
         await retry_read(attempt)
@@ -73,7 +64,7 @@ async def prefetch(
 
     await progress.run(session, [Step(files[name], name) for name in shares], warm_one)
     if session.disk and (lost := await blocking(_lost, session, kept)):
-        _check_disk(session.disk, session.disk.cost(LARGE_BLOCK_BYTES), replacing=0)
+        check_disk(session.disk, session.disk.cost(LARGE_BLOCK_BYTES), replacing=0)
         for name in lost:
             causes[name] = "it was evicted meanwhile, since other files need the room in cache_dir_bytes"
             del kept[name]
@@ -87,41 +78,13 @@ async def prefetch(
     return list(causes)
 
 
-async def hold_local_path(session: Session, name: str, holding: contextlib.ExitStack) -> str:
-    """The path of the current version, which lasts for as long as `holding` is open."""
-    tier, url = session.disk, session.store.url(name)
-    assert tier is not None
-
-    async def attempt() -> str:
-        with contextlib.ExitStack() as cleanup:
-            source = (lookup := cleanup.enter_context(await look_up_to_keep(session, name))).source
-            cleanup.callback(source.close)
-            tier.space.follow_limit()
-            if source.entry.size > tier.space.capacity:
-                cause = f"Its {source.entry.size:,} bytes do not fit in cache_dir_bytes ({tier.limit:,})"
-                raise os_error(errno.ENOSPC, url, cause)
-            disk = source.disk
-            if disk is None:
-                lookup.close()
-                return await blocking(
-                    tier.uncached_copy, session.store.naming.base_name(name), _chunks(source), holding
-                )
-            if path := disk.pin_local_copy(holding):
-                return path
-            check_folder = tier.watch_writes()
-            await _warm(lookup, ENDLESS, lambda size: None)  # With every process that wants it.
-            check_folder()
-        return await _assemble(source, disk, holding)
-
-    try:
-        return await retry_read(attempt)
-    except OSError as error:
-        if error.errno == errno.ENOSPC and error.filename != url:
-            raise os_error(errno.ENOSPC, url, f"There is no room in cache_dir. {error.strerror}") from None
-        raise
+def tree_to_keep(session: Session) -> Tree:
+    """It saves what it sees. What only this process has cached would not be saved, so it starts afresh."""
+    saved, options = session.offline, session.options
+    return Tree(session.store, options, options.metadata_ttl, saved.for_prefetch()) if saved else session.tree
 
 
-async def _warm(found: Lookup, most: int, count: Count) -> bool:
+async def warm(found: Lookup, most: int, count: Count) -> bool:
     """Bring the first `most` bytes into the cache. Returns whether that is all, and all was kept."""
     source, size = found.source, found.source.entry.size
     if is_private(source.entry.version):
@@ -165,17 +128,17 @@ def _share_out(session: Session, files: list[Entry]) -> dict[str, int]:
         shares[file.name] = int(min(left, ENDLESS)) if file.size == UNKNOWN_SIZE else ENDLESS
         left, taken = left - needed, taken + needed
     if tier and taken:
-        _check_disk(tier, taken, replacing=tier.size())
+        check_disk(tier, taken, replacing=tier.size())
     return shares
 
 
-def _check_disk(tier: DiskTier, needed: int, *, replacing: int) -> None:
+def check_disk(tier: DiskTier, needed: int, *, replacing: int) -> None:
     try:
         room = max(tier.space.free_on_disk() + replacing, 0)
     except OSError:
         return  # The first write mends the folder, or says what is wrong with it.
     if needed > room:
-        cause = f"The disk of cache_dir is too full for prefetch: it has room for {size_text(room)}"
+        cause = f"The disk of cache_dir is too full: it has room for {size_text(room)}"
         raise os_error(errno.ENOSPC, tier.folder.cache_dir, cause)
 
 
@@ -194,35 +157,3 @@ async def _warm_stream(source: Stream, most: int, count: Count) -> bool:
             position += len(data)
             count(len(data))
     return position == source.size and (not source.on_disk or source.on_disk.is_kept)
-
-
-async def _assemble(source: Source, disk: DiskObject, holding: contextlib.ExitStack) -> str:
-    claimant = Claimant(disk.tier.claims)
-    try:
-        while not claimant.take(disk.sums_name):
-            await disk.tier.claims.wait(disk.sums_name, math.inf)
-            if path := disk.pin_local_copy(holding):
-                return path
-        disk.is_assembling = True
-        return disk.pin_local_copy(holding) or await blocking(
-            disk.assemble_local_copy, _chunks(source), holding
-        )
-    finally:
-        claimant.close()
-        source.close()
-
-
-def _chunks(source: Source) -> Iterator[memoryview]:
-    """Each is valid until the next."""
-    if isinstance(source, Stream):
-        start = 0
-        while data := run(source.read_span(slice(start, start + REQUEST_BYTES))):
-            start += len(data)
-            yield memoryview(data)
-        return
-    size, policy = source.entry.size, Policy(uses_ram=False, checker=Checker(source, reads_all=True))
-    buffer = allocate(min(size, REQUEST_BYTES * (1 if source.disk else 8)))  # Without blocks, it is one read.
-    for start in range(0, size, len(buffer) or 1):
-        chunk = buffer[: size - start]
-        run(read_ranges(source, [(start, start + len(chunk))], [chunk], policy))
-        yield chunk
