@@ -72,9 +72,10 @@ def flip(fs, name, offset):
     fs.pipe(name, data)
 
 
-def sealed(record):
-    """A manifest's bytes, with the checksum that the format asks for."""
+def sealed(record, inserted=None):
+    """A manifest's bytes, with the checksum that the format asks for. `inserted` replaces a value of "@"."""
     text = json.dumps(record, separators=(",", ":"))
+    text = text.replace('"@"', inserted) if inserted else text
     opening, mark, rest = text.partition('"checksum":"')
     checked = rest[32:] if record.get("version") == 1 else opening + mark + rest[32:]
     return (opening + mark + xxhash.xxh3_128_hexdigest(checked.encode()) + rest[32:]).encode()

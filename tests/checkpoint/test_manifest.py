@@ -1,9 +1,12 @@
 """Format 1 as it was released, and manifests that are not what they should be."""
 
+import datetime
 import json
 import math
 import shutil
-from collections import Counter, OrderedDict
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from decimal import Decimal
 from pathlib import Path
 
 import ml_dtypes
@@ -52,6 +55,42 @@ def test_format_1_opens_and_can_be_carried_on(tmp_path):
     manager.save(8, released_state())
     assert manager.steps() == [8]
     assert_same(manager.restore(), released_state())
+
+
+def state_of_format_2():
+    return {
+        "weights": {0.5: np.arange(3, dtype=np.float32), (1, b"a"): None, np.int64(5): True},
+        "values": [{1, "a"}, deque([1], maxlen=2), Path("a/b"), range(3), Decimal("0.10"), np.dtype("f2")],
+        "when": datetime.datetime(2026, 1, 2, tzinfo=datetime.UTC),
+        "objects": [defaultdict(list, a=[1]), Namespace(rate=0.1)],
+    }
+
+
+def test_format_2_opens():
+    found = CheckpointManager(RELEASED.with_name("format-2")).restore()
+    assert found.pop("own") == {"step": 3, "color": 2}  # Saved as a dataclass with an enum.
+    assert_same(found, state_of_format_2())
+
+
+class Stateful:
+    def state_dict(self):
+        return {"w": np.ones(1)}
+
+
+@pytest.mark.parametrize(
+    ("state", "version"),
+    [
+        (released_state(), 1),
+        (Stateful(), 1),
+        ({"keys": '{"object":', "value": ',"keys":', "hex": ['{"', "value"]}, 1),
+        *((each, 2) for each in state_of_format_2().values()),
+    ],
+    ids=range(7),
+)
+def test_the_version_is_the_oldest_that_has_all_the_nodes(manager, fs, root, state, version):
+    manager.save(1, state, metrics={"value": 1, "keys": 2})
+    assert json.loads(data := fs.cat(f"{folder(root, 1)}/manifest.json"))["version"] == version
+    assert data == sealed(json.loads(data))
 
 
 def test_the_safetensors_library_opens_every_shard(manager, fs, root, small_pieces):
@@ -110,6 +149,9 @@ CHANGES = [
     (top(state={}), "not a part of a state"),
     (top(state={"int": "many"}), "not a part of a state"),
     (top(state={"dict": [[[], 1]]}), "not a key"),
+    (top(state={"dict": [1], "keys": [{"bytes": "b"}]}), "not a key"),
+    (top(state={"dict": [1], "keys": []}), "not a part of a state"),
+    (top(state={"value": "set", "content": [], "extra": []}), "not a part of a state"),
     (top(state={"dict": [[1]]}), "not a key and a value"),
     (top(state={"bytes": "other"}), "no shard has"),
     (top(state={"numpy_scalar": "00", "dtype": "float64"}), "too short"),
@@ -155,9 +197,10 @@ def test_a_manifest_that_is_no_manifest(manager, fs, name, data, message):
         manager.restore()
 
 
+@pytest.mark.parametrize("state", [[1], {1}], ids=["version 1", "version 2"])
 @pytest.mark.parametrize("bit", range(8))
-def test_a_flipped_version_is_damage_to_fall_back_from(manager, fs, name, bit):
-    manager.save(3, state_of(3))
+def test_a_flipped_version_is_damage_to_fall_back_from(manager, fs, name, bit, state):
+    manager.save(3, state)
     data = bytearray(fs.cat(later := name.replace("02/manifest", "03/manifest")))
     data[data.index(b'"version":') + 10] ^= 1 << bit
     fs.pipe(later, data)

@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+import tracemalloc
 from collections import Counter, defaultdict, namedtuple
 from types import MappingProxyType, SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -166,6 +168,49 @@ def test_a_bad_into_is_refused_before_it_is_changed(manager, bad, kind, message)
     with pytest.raises(kind, match=message):
         manager.restore(into=into)
     assert not into["a"].any()
+
+
+@pytest.mark.parametrize("way", ["into", "like"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float64, np.int32, np.complex64])
+def test_a_cast_to_the_templates_types_is_made_only_when_asked(manager, small_pieces, way, dtype):
+    saved = np.random.default_rng(0).random((50, 70), np.float32) * 99
+    manager.save(1, [saved, saved])
+    own = [np.zeros((70, 50), dtype).T, np.zeros_like(saved)]
+    with pytest.raises(ValueError, match="pass cast=True"):
+        manager.restore(**{way: own})
+    assert_same(manager.restore(**{way: own}, cast=True), [saved.astype(dtype), saved])
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"), [(W + 1j, W), (W.astype("U3"), W), (W, W.astype("M8[s]")), (W, B)], ids=range(4)
+)
+def test_a_cast_changes_no_shape_and_no_kind_of_value(manager, saved, own):
+    manager.save(1, saved)
+    with pytest.raises(ValueError, match=r"was saved$"):
+        manager.restore(like=own, cast=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", " torch.bfloat16", ml_dtypes.bfloat16])
+def test_dtype_converts_floats_alone(manager, dtype):
+    kept = [M, np.array(1001.0), W.astype(ml_dtypes.float8_e4m3fn), np.float32(0.1), b"ab"]
+    manager.save(1, {"a": W, "tied": W, "kept": kept})
+    found = manager.restore(dtype=dtype)
+    assert_same(found, dict.fromkeys(["a", "tied"], W.astype(ml_dtypes.bfloat16)) | {"kept": kept})
+    assert found["a"] is found["tied"]
+    found = manager.restore(like={"a": W, "tied": None, "kept": None}, dtype=dtype)
+    assert (found["a"].dtype, found["tied"].dtype) == (W.dtype, ml_dtypes.bfloat16)
+    with pytest.raises(ValueError, match="Bad value for dtype"):
+        manager.restore(dtype=np.int8)
+
+
+def test_a_cast_makes_no_array_of_the_stored_type(manager):
+    manager.save(1, saved := np.ones(4 * MIB))
+    tracemalloc.start()
+    try:
+        manager.restore(dtype="float16")
+        assert tracemalloc.get_traced_memory()[1] < saved.nbytes * 0.7
+    finally:
+        tracemalloc.stop()
 
 
 Adam = namedtuple("Adam", "count mean")

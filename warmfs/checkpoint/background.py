@@ -20,7 +20,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from warmfs.checkpoint.arrays import TensorData
-from warmfs.checkpoint.manifest import check_room
 from warmfs.checkpoint.processes import JointSave
 from warmfs.checkpoint.run import Run
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
@@ -55,8 +54,7 @@ class _Save:
 
     def encode(self, state: Any, run: Run) -> None:
         encoder = Encoder()
-        self.tensors, self.trees = encoder.tensors, {"state": encoder.encode(state)}
-        check_room([each.tensor for each in self.tensors], self.trees)
+        self.trees, self.tensors = encoder.encode_state(state), encoder.tensors
         if joint := JointSave.of(run, self.request.step, self.tensors):
             self.joint, self.tensors = joint, joint.own(self.tensors)
 

@@ -187,7 +187,8 @@ def _check_groups(optimizer: Any, stored: Any) -> None:
 
 def _nnx(value: Any) -> Codec | None:
     """Modules, optimizers and their `State`s are all stored as Flax's "pure dict" of their arrays."""
-    if not (nnx := sys.modules.get("flax.nnx")) or not isinstance(value, nnx.Object | nnx.State):
+    nnx: Any = sys.modules.get("flax.nnx")
+    if not isinstance(value, tuple(getattr(nnx, name, ()) for name in ("Pytree", "Object", "State"))):
         return None
     tree = sys.modules["jax"].tree
 

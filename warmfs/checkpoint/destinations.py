@@ -22,14 +22,16 @@ from warmfs.checkpoint.arrays import (
 )
 from warmfs.checkpoint.errors import Malformed, brief
 from warmfs.checkpoint.fetch import read_tensors
-from warmfs.checkpoint.manifest import BYTE, Tensor
+from warmfs.checkpoint.manifest import BYTE, Shard, Tensor
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import Path, path_text
 from warmfs.checkpoint.template import Template
 from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef
 from warmfs.errors import os_error
 from warmfs.options import KIB, MIB, size_text
+from warmfs.runtime import loop
 from warmfs.runtime.buffers import BytesBuilder
+from warmfs.urls import prefix_of
 
 Deferred = Callable[[], Any]  # Gives a value, once the tensors have been fetched.
 Stored = ArrayRef | ChunkedRef
@@ -186,12 +188,18 @@ class Destinations:
             raise MemoryError
 
     def _check_sizes(self, names: set[str]) -> None:
-        """Reading a shard's header also shows its size."""
-        found = self._step.manifest
-        shards = [shard for shard in found.shards if any(each.name in names for each in shard.tensors)]
-        read_tensors(
-            self._run, self._step._replace(manifest=found._replace(shards=shards)), {}, with_headers=True
-        )
+        """Raise if a shard that holds one of these tensors has another size than the manifest says."""
+        client, folder = self._run.client, prefix_of(self._step.folder)
+
+        def check(shard: Shard) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                if loop.run(client.stat(folder + shard.name)).size == shard.size:
+                    return
+            # Reading it fails at once, and tells damage from a step that has just been removed.
+            read_tensors(self._run, self._step, dict.fromkeys((each.name for each in shard.tensors), ()))
+
+        shards = self._step.manifest.shards
+        client.workers.map(check, [each for each in shards if any(one.name in names for one in each.tensors)])
 
 
 @functools.cache

@@ -3,7 +3,10 @@
 A save applies the same ones, so it never writes what a restore would refuse.
 """
 
-from collections.abc import Collection
+import contextlib
+import gc
+import os
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,8 @@ _LONG_NUMBER = b"0" * 64  # Converting decimal digits takes quadratic time.
 _ALL_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _BRACKETS_TO_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+_pauses: set[object] = set()  # Those that are to turn the collector on again.
 
 
 class TooLarge(Incompatible):
@@ -50,7 +55,8 @@ def check_json(data: bytes) -> None:
     quotes = commas = containers = depth = 0
     escape = b""
     for start in range(0, len(data), MIB):
-        piece = (escape + data[start : start + MIB]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if b"\\" in (piece := escape + data[start : start + MIB]):
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if piece.endswith(b"\\") else b""
         parts = piece.split(b'"')
         syntax = b"".join(parts[quotes % 2 :: 2])  # All that lies outside the strings.
@@ -66,3 +72,27 @@ def check_json(data: bytes) -> None:
         containers += steps.count(1)
         check(containers, MAX_CONTAINERS, "lists and objects")
         check(max(commas + containers, quotes // 4), MAX_VALUES, "values")
+
+
+@contextlib.contextmanager
+def pausing_collector(is_worthwhile: bool = True) -> Iterator[None]:
+    """Making a million lists sets off many full collections, which find nothing and take most of the time."""
+    if not (is_worthwhile and gc.isenabled()):
+        yield
+        return
+    _pauses.add(pause := object())
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pauses.discard(pause)
+
+
+def _end_pauses() -> None:
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_end_pauses)

@@ -30,6 +30,7 @@ MAX_TABLE_BYTES = 100_000_000  # The safetensors library's own limit.
 METADATA_KEY = "__metadata__"
 
 _TREES = ("state", "dcp")
+_TREES_AS_TEXT = "trees"
 _MAX_BLOCK_BYTES = 64 * MIB
 _OPENINGS = {each: f'{{"format":"{FORMAT}","version":{each},"checksum":"'.encode() for each in (1, VERSION)}
 _CHECKSUM_AT = len(_OPENINGS[1])
@@ -109,14 +110,14 @@ def checksum(data: bytes | memoryview) -> str:
 def build_manifest(
     attempt: str, step: int, metrics: Mapping[str, float], shards: Sequence[Shard], more: Mapping[str, Any]
 ) -> bytes:
-    """`more` has the node of "state", and any of the optional fields."""
-    trees = _dumps({name: node for name, node in more.items() if name in _TREES})
+    """`more` has the node of "state", or what `prepare_trees` made of it, and any of the optional fields."""
+    trees = more.get(_TREES_AS_TEXT) or _dumps({name: more[name] for name in _TREES if name in more})
     fields = {
         "attempt": attempt,
         "step": step,
         "metrics": {name: float_node(value) for name, value in metrics.items()},
         "block_size": BLOCK_BYTES,
-        **{name: value for name, value in more.items() if name not in _TREES},
+        **{name: value for name, value in more.items() if name not in (*_TREES, _TREES_AS_TEXT)},
         "shards": list(map(_shard_record, shards)),
     }
     version, checked = version_of(trees), f'",{_dumps(fields)[1:-1]},{trees[1:]}'.encode()
@@ -132,10 +133,12 @@ def build_manifest(
     return data
 
 
-def check_room(tensors: Sequence[Tensor], more: Mapping[str, Any]) -> None:
-    """Raise now, before anything is uploaded, if the manifest would pass a limit."""
+def prepare_trees(tensors: Sequence[Tensor], trees: Mapping[str, Any]) -> dict[str, Any]:
+    """Write the nodes out once, and raise now, before any upload, if the manifest would pass a limit."""
+    prepared = {_TREES_AS_TEXT: _dumps(trees)}
     hashed = [each._replace(checksums=("0" * 32,) * -(-each.size // BLOCK_BYTES)) for each in tensors]
-    build_manifest("", 0, {}, [Shard("", 0, "", tuple(hashed))], more)
+    build_manifest("", 0, {}, [Shard("", 0, "", tuple(hashed))], prepared)
+    return prepared
 
 
 def looks_like_manifest(data: bytes) -> bool:
@@ -149,7 +152,8 @@ def parse_manifest(data: bytes) -> Manifest:
     )
     del checked
     try:
-        return _parse(data, sealed_as)
+        with limits.pausing_collector(len(data) > MIB):
+            return _parse(data, sealed_as)
     except limits.TooLarge:  # Only a sound manifest, or one of a later format, is worth lifting a limit for.
         is_later = looks_like_manifest(data) and not data.startswith(tuple(_OPENINGS.values()))
         if data.startswith(_OPENINGS[sealed_as]) if sealed_as else is_later:

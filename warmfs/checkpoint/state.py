@@ -40,10 +40,8 @@ _KINDS = {cls: kind for kind, cls in MAPPINGS.items()}
 _EXACT_IN_JSON = 2**53
 _SURROGATES = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _SEPARATOR = re.compile("[./]")
-_MANY_TENSORS, _SHORT_BYTES = (
-    10_000,
-    256,
-)  # Past so many, such `bytes` go in the tree, where they cost far less.
+_MANY_TENSORS = 10_000  # After these, short `bytes` go in the tree, where they cost far less.
+_SHORT_BYTES = 256
 
 _dtype_name = functools.lru_cache(numpy_adapter.dtype_name)  # A list may hold a million NumPy scalars.
 
@@ -59,15 +57,22 @@ class Encoder:
         self._count = 0
         self._is_in_key = False
 
+    def encode_state(self, state: Any) -> Mapping[str, Any]:
+        """What `build_manifest` needs of a whole state."""
+        with limits.pausing_collector():
+            trees = {"state": self.encode(state)}
+            prepared = manifest.prepare_trees([each.tensor for each in self.tensors], trees)
+            trees.clear()  # The collector need never see the nodes.
+        return prepared
+
     def encode(self, value: Any, path: Path = (), depth: int = 0) -> Any:
         """The value's JSON, which shares nothing mutable with it. Its arrays join `tensors`."""
         if depth > MAX_DEPTH:
             raise _too_deep(path)
         try:
-            if (kind := type(value)) is list:
-                return self._items(value, range(len(value)), path, depth)
-            if kind is tuple:
-                return {"tuple": self._items(value, range(len(value)), path, depth)}
+            if (kind := type(value)) is list or kind is tuple:
+                nodes = self._items(value, range(len(value)), path, depth)
+                return nodes if kind is list else {"tuple": nodes}
             if kind in SCALARS:
                 return self._scalar(value, path)
             if kind in _KINDS:

@@ -134,7 +134,8 @@ class Template:
         elif role == "counts" or type(own) is Counter or (is_loading and own.keys() != stored.keys()):
             is_data = True
         else:  # Going through it key by key would have the same result.
-            is_data = is_bulk(stored) and own.keys() <= stored.keys() and is_bulk(own, least=0)
+            is_data = is_bulk(stored) and is_bulk(own, least=0)
+            is_data = is_data and (list(own) == list(stored) or own.keys() <= stored.keys())  # Quicker first.
             return is_data and (bool(at.path) or len(own) == len(stored))
         return is_data and not self.holds_arrays(own, at) and (is_loading or not holds_arrays(stored))
 
