@@ -1,6 +1,7 @@
-"""Modules, optimizers, schedulers, loaders and pytrees of the real libraries, saved and resumed as they are."""
+"""Modules, optimizers, schedulers, loaders and pytrees of the real libraries, saved and resumed."""
 
 import copy
+import functools
 import inspect
 import pathlib
 
@@ -57,13 +58,13 @@ def assert_resumes(torch, manager, make):
 
 
 def test_every_optimizer(torch, manager):
-    def make():
+    def make(cls):
         model = model_of(torch)
         return {"model": model, "optimizer": cls(model.parameters())}
 
     classes = [each for each in vars(torch.optim).values() if inspect.isclass(each)]
     for cls in set(classes) - {torch.optim.Optimizer, torch.optim.SparseAdam}:
-        assert_resumes(torch, manager, make)
+        assert_resumes(torch, manager, functools.partial(make, cls))
 
 
 def test_every_scheduler(torch, manager):
@@ -73,12 +74,12 @@ def test_every_scheduler(torch, manager):
         def __call__(self, step):
             return self.rate**step
 
-    def make():
+    def make(schedule):
         optimizer = torch.optim.SGD((model := model_of(torch)).parameters(), 0.01, momentum=0.9)
         return {"model": model, "optimizer": optimizer, "schedule": schedule(optimizer)}
 
     s = torch.optim.lr_scheduler
-    for schedule in [  # noqa: B007
+    for schedule in [
         lambda o: s.MultiStepLR(o, [2.0, 5.0]),
         lambda o: s.MultiStepLR(o, np.array([2, 5])),
         lambda o: s.LambdaLR(o, lambda step: 1 / (step + 1)),
@@ -96,7 +97,7 @@ def test_every_scheduler(torch, manager):
         lambda o: s.ChainedScheduler([s.ConstantLR(o), s.ExponentialLR(o, 0.9)]),
         lambda o: torch.optim.swa_utils.SWALR(o, 0.001),
     ]:
-        assert_resumes(torch, manager, make)
+        assert_resumes(torch, manager, functools.partial(make, schedule))
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -236,6 +237,9 @@ def use_linen(jax, manager, optimizer):
         assert jax.tree.structure(resumed) == jax.tree.structure(state)
         assert losses(resumed)[1] == losses(state)[1]
     assert list(manager.restore()) == ["step", "params", "opt_state"]
+    manager.save(4, [state, state])
+    assert list(manager.restore(like=[state, None])[1]) == ["step", "params", "opt_state"]
+    manager.save(5, state)
     assert_same(manager.restore(only="params"), {"params": state.params.unfreeze()})
     halves = jax.tree.map(lambda each: each.astype("bfloat16"), {"params": state.params})
     assert_same(*map(jax.tree.leaves, (manager.restore(only="params", like=halves, cast=True), halves)))
@@ -266,7 +270,7 @@ def use_nnx(jax, manager, optimizer):
     losses(saved := make(0))
     manager.save(1, saved, wait=False)
     manager.save(2, {name: nnx.state(part) for name, part in saved.items()})
-    expected = losses(saved)
+    kernel, expected = saved["model"].layers[0].kernel[...], losses(saved)
     for number in (1, 2):
         like = make(1)
         assert losses(manager.restore(number, like=like)) == expected
@@ -280,7 +284,7 @@ def use_nnx(jax, manager, optimizer):
         assert losses(dict(zip(saved, map(nnx.merge, graphs, found.values()), strict=True))) == expected
     manager.restore(only="model", into={"model": (state := nnx.state((own := make(1))["model"]))})
     nnx.update(own["model"], state)
-    assert_same(own["model"].layers[0].kernel[...], found["model"]["layers"][0]["kernel"][...])
+    assert_same(own["model"].layers[0].kernel[...], kernel)
 
 
 def use_pytrees(jax, manager, optimizer):

@@ -57,6 +57,13 @@ def test_format_1_opens_and_can_be_carried_on(tmp_path):
     assert_same(manager.restore(), released_state())
 
 
+def test_the_rarer_nodes_of_format_1_open():
+    """This step was saved by a rewind."""
+    text = "\ud83d\ude00"
+    expected = {"text": text, "keys": {2**80: 1, text: 2}, "big": np.arange(2, dtype=">i2")}
+    assert_same(CheckpointManager(RELEASED / "rewound").restore(), expected)
+
+
 def state_of_format_2():
     return {
         "weights": {0.5: np.arange(3, dtype=np.float32), (1, b"a"): None, np.int64(5): True},

@@ -20,7 +20,7 @@ from warmfs.checkpoint import standard
 from warmfs.checkpoint.arrays import Unsupported, library_of
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.standard import Codec, refill
-from warmfs.checkpoint.tree import MAPPINGS, SCALARS, is_namedtuple
+from warmfs.checkpoint.tree import MAPPINGS, SCALARS, is_array, is_namedtuple
 
 T = TypeVar("T")
 
@@ -117,6 +117,15 @@ def is_builtin(name: str) -> bool:
     return name in standard.TABLE or name in standard.TORCH_NAMES
 
 
+def needs_only_its_class(value: Any, codec: Codec, content: Any) -> bool:
+    """Whether another like it can be made from its class and a content. A pytree may have static fields."""
+    if dataclasses.is_dataclass(value) and codec.role == "fields":
+        return len(content) == len(dataclasses.fields(value))
+    return codec.role in ("value", "items", "counts") or (
+        codec.role == "fields" and isinstance(value, Mapping)
+    )
+
+
 def check_nothing_is_lost(value: Any) -> None:
     """A subclass of a built-in type is saved as that type, which leaves no place for its attributes."""
     if isinstance(value, (dict, list, tuple, *_BASES)) and not isinstance(value, enum.Enum):
@@ -158,14 +167,42 @@ def _has_state_dict(value: Any, get: Callable[[Any, str, None], Any]) -> bool:
 def _stateful(value: Any) -> Codec:
     load = (lambda own, state: own.load_state_dict(state)) if hasattr(value, "load_state_dict") else None
     codec, torch = Codec("state", lambda own: own.state_dict(), None, load), sys.modules.get("torch")
-    if torch and isinstance(value, torch.optim.Optimizer):  # Its state comes with its first step.
-        return codec._replace(check=_check_groups, is_free=lambda key, own: True)
+    if torch and isinstance(value, torch.optim.Optimizer):
+        return codec._replace(check=_check_groups, guide=_optimizer_guide)
     if torch and isinstance(value, torch.nn.Module):
-        is_lazy = torch.nn.parameter.is_lazy
-        return codec._replace(
-            role="weights", is_free=lambda key, own: is_lazy(own) or str(key).endswith("_extra_state")
-        )
+        return codec._replace(role="weights", guide=_module_guide)
     return codec
+
+
+def _module_guide(module: Any, content: Any, stored: dict[Any, Any]) -> Any:
+    """Only `load_state_dict` knows what a lazy parameter or an extra state can take."""
+    is_lazy, guide = sys.modules["torch"].nn.parameter.is_lazy, copy.copy(content)
+    for key, own in content.items():
+        if key in stored and (is_lazy(own) or str(key).endswith("_extra_state")):
+            guide[key] = None
+    return guide
+
+
+def _optimizer_guide(optimizer: Any, content: Any, stored: dict[Any, Any]) -> Any:
+    """Its state comes with its first step. What has the form of a parameter goes straight to that device."""
+    guide: dict[Any, Any] = {key: None if key in stored else own for key, own in content.items()}
+    if type(states := stored.get("state")) is dict and "state" in guide:
+        parameters = dict(enumerate(each for group in optimizer.param_groups for each in group["params"]))
+        guide["state"] = dict.fromkeys(states)
+        for index, state in states.items():
+            if type(state) is dict and index in parameters:
+                guide["state"][index] = {
+                    key: _if_alike(parameters[index], each) for key, each in state.items()
+                }
+    return guide
+
+
+def _if_alike(parameter: Any, stored: Any) -> Any:
+    is_alike = is_array(stored) and (f"torch.{stored.dtype}", stored.shape) == (
+        str(parameter.dtype),
+        parameter.shape,
+    )
+    return parameter.detach() if is_alike and stored.shape else None  # A scalar may be the count of steps.
 
 
 def _check_groups(optimizer: Any, stored: Any) -> None:

@@ -128,6 +128,8 @@ class Decoder:
         if not is_in_place:
             template.check_replaceable(at)
         self._check(codec, own, stored, at)
+        if codec.guide and at.selection is None and isinstance(content, dict) and isinstance(stored, dict):
+            content = codec.guide(own, content, stored)
         inner = Place(at.path, at.selection, mode)
         if is_container(content) and not codecs.find(content):
             if not is_container(stored):
@@ -198,15 +200,12 @@ class Decoder:
         return Part(finish, is_in_place)
 
     def _child(self, stored: Any, own: Any, at: Place, codec: Codec | None) -> Part:
-        if at.mode is Mode.LOADING:
+        if at.mode is Mode.LOADING and (library := library_of(own)):
             are_weights = codec is not None and codec.role == "weights"
-            if codec and codec.is_free and at.selection is None and codec.is_free(at.path[-1], own):
-                own = None
-            elif library := library_of(own):
-                if 0 in own.shape or not (are_weights or is_array(stored)):  # Such as a buffer that grows.
-                    own = own if is_array(stored) and stored.shape == tuple(own.shape) else None
-                elif are_weights and self._template.is_in_place and library != "jax":
-                    at = at._replace(mode=Mode.IN_PLACE)
+            if 0 in own.shape or not (are_weights or is_array(stored)):  # Such as a buffer that grows.
+                own = own if is_array(stored) and stored.shape == tuple(own.shape) else None
+            elif are_weights and self._template.is_in_place and library != "jax":
+                at = at._replace(mode=Mode.IN_PLACE)
         return self.decode(stored, own, at)
 
     def _as_saved(self, stored: Any, at: Place) -> Deferred:

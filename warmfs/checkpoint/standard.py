@@ -51,7 +51,8 @@ class Codec(NamedTuple):
     fill: Callable[[Any, Any], object] | None = None  # Gives the object that content, in place.
     extra: Callable[[Any], int | str | None] | None = None  # What else `build` needs.
     check: Callable[[Any, Any], None] | None = None  # Is given the object and the stored content.
-    is_free: Callable[[Any, Any], bool] | None = None  # Whether this item takes whatever was saved.
+    # From the object, its content and the stored one, a better template than that content.
+    guide: Callable[[Any, Any, dict[Any, Any]], Any] | None = None
 
 
 def refill(own: Any, content: Any) -> None:

@@ -84,8 +84,9 @@ class Template:
                 continue
             seen[id(own)] = own
             if found := codecs.find(own):
-                classes[found[0]] = type(own)
-                left += [] if found[0].startswith(("numpy.", "torch.")) else [self.content(own, found[1])]
+                left.append(content := self.content(own, found[1]))
+                if codecs.needs_only_its_class(own, found[1], content):
+                    classes[found[0]] = type(own)
             elif is_container(own):
                 left += [*own, *own.values()] if isinstance(own, dict) else own
         return classes
