@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from warmfs import engine
@@ -87,11 +87,13 @@ class Options:
     hedge_reads: bool = True
     transport: str = ""
     clock: Clock = SYSTEM_CLOCK
+    is_cache_bytes_given: bool = field(default=False, compare=False)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         arguments = parse_all(given, OPTION_PARSERS)
-        return cls(**arguments, **_from_environment(overridden=arguments))
+        arguments |= _from_environment(overridden=arguments)
+        return cls(**arguments, is_cache_bytes_given="cache_bytes" in arguments)
 
     @property
     def chosen_transport(self) -> str:

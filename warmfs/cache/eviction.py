@@ -12,6 +12,9 @@ Sequential readers that take turns would each evict the block that the next is i
 left half read go last. A reader spares those left since its own last turn, and would rather read past the
 cache than evict one.
 
+A forked worker sets aside the blocks that it has inherited and that are not hot. They share its parent's
+memory, so refilling them would cost more than keeping them.
+
 The pool's lock guards all of it.
 """
 
@@ -55,6 +58,7 @@ class EvictionOrder:
     def __init__(self, max_bytes: float) -> None:
         self._max_bytes = max_bytes
         self._spent, self._once, self._hot = _Queue(), _Queue(), _Queue()
+        self._inherited = _Queue()
         self._ahead: OrderedDict[Block, int] = OrderedDict()  # Pending too; with the traffic at its claim.
         self.ahead_cost = 0
         self.traffic = 0  # Bytes ever claimed: a clock that runs at the speed of the work.
@@ -65,6 +69,24 @@ class EvictionOrder:
     def ahead_limit(self) -> float:
         """What read-ahead may hold, leaving the hot blocks and some room for reads on demand."""
         return min(self._max_bytes * _AHEAD_SHARE, (self._max_bytes - self._hot.cost) * 0.75)
+
+    @property
+    def lasting_cost(self) -> int:
+        """Of the blocks that a stream of new ones does not displace."""
+        return self._hot.cost + self._inherited.cost
+
+    def inherit(self) -> None:
+        """Call in a forked child. It seldom touches a block, which would copy the page that holds it."""
+        for block in list(self._ahead):
+            self.release_ahead(block)
+        self._inherited, *others = sorted((self._inherited, self._spent, self._once), key=len, reverse=True)
+        for queue in others:
+            for block in queue:
+                self._inherited.add(block)
+        self._spent, self._once = _Queue(), _Queue()
+
+    def oldest_inherited(self) -> Block | None:
+        return next(iter(self._inherited), None)
 
     def reserve_ahead(self, block: Block) -> None:
         self._ahead[block] = self.traffic
@@ -113,7 +135,7 @@ class EvictionOrder:
             (self._spent if finished else self._once).add(block)
 
     def remove(self, block: Block) -> None:
-        for queue in (self._once, self._spent, self._hot):
+        for queue in (self._once, self._spent, self._hot, self._inherited):
             if queue.discard(block):
                 return
         self._leave_ahead(block)

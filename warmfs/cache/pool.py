@@ -3,10 +3,15 @@
 A caller claims a missing block, fills it outside any lock, and publishes or abandons it. Others who want
 the block meanwhile get the same pending `Block` to wait for. Nobody ever waits for room: a claim that does
 not fit is refused, and the caller reads past the cache.
+
+A machine may run dozens of workers, each of which streams data that it never reads again. So in a worker,
+blocks that have been used only once get just an allowance, and the pool grows only by those that are wanted
+again.
 """
 
 import functools
 import math
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -22,6 +27,7 @@ from warmfs.runtime.loop import Event
 NEVER = -math.inf
 # A short block is also charged for its records, or a million tiny files would outgrow the limit.
 _RECORD_BYTES = 2048
+_AHEAD_OF_ALLOWANCE = 0.75
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -130,9 +136,18 @@ def _atomic(method: Callable[Concatenate["BlockPool", P], R]) -> Callable[Concat
 
 
 class BlockPool:
-    def __init__(self, block_size: int, max_bytes: float, max_age: float, clock: Clock) -> None:
+    def __init__(
+        self,
+        block_size: int,
+        max_bytes: float,
+        max_age: float,
+        clock: Clock,
+        worker_allowance: float = math.inf,
+    ) -> None:
         self.block_size = block_size
         self.max_bytes = max_bytes
+        self._worker_allowance = worker_allowance
+        self._allowance = worker_allowance if _is_worker() else math.inf
         self._max_age = max_age
         self._clock = clock
         self.evictions = 0
@@ -155,6 +170,11 @@ class BlockPool:
     @property
     def traffic(self) -> int:
         return self._order.traffic
+
+    @property
+    def sure_bytes(self) -> float:
+        """How much it keeps of what is read only once."""
+        return min(self.max_bytes, self._allowance)
 
     def find(self, key: FileKey, index: int) -> Block | None:
         """The block, ready or pending. Takes no lock."""
@@ -200,12 +220,15 @@ class BlockPool:
         order.release_forgotten()
         returning = order.recall(hash((key, index)))
         memory = None
-        is_full = self._charged + cost > self.max_bytes
-        if is_full and self._charged + cost - order.evictable_cost(hot_too=returning) <= self.max_bytes:
-            memory = self._make_room(cost, spare_since, hot_too=returning)
-            if self._charged + cost > self.max_bytes:
+        most = self.max_bytes - cost  # That may be charged before it.
+        if self._allowance < math.inf:
+            self._displace_inherited(most)
+            most = most if returning else min(most, order.lasting_cost + self._allowance - cost)
+        if self._charged > most >= self._charged - order.evictable_cost(hot_too=returning):
+            memory = self._make_room(most, spare_since, hot_too=returning)
+            if self._charged > most:
                 order.traffic -= cost - 1  # Time passes, but those who were spared must not seem idle.
-        if self._charged + cost > self.max_bytes:
+        if self._charged > most:
             if not ahead:
                 order.remember(hash((key, index)), cost)
             return None
@@ -242,6 +265,8 @@ class BlockPool:
         claims: list[Block] = []
         if self._claim(key, 0, len(data), claims) and claims:
             self._admit(block := claims[0], data, now)
+            if block.used and self._allowance < math.inf:  # It has come back, and must not go again.
+                self._order.use(block)
             block.used = block.served = True
 
     def _admit(self, block: Block, data: memoryview, now: float) -> None:
@@ -260,7 +285,7 @@ class BlockPool:
             self._charged += block.cost
         self._order.admit(block)
         if self._charged > self.max_bytes:
-            self._make_room(0)
+            self._make_room(self.max_bytes)
         self._settle(block)
 
     _publish = _atomic(_admit)
@@ -276,6 +301,11 @@ class BlockPool:
                     del block.file.pending[block.index]
                     self._forget_if_empty(block.file)
             self._settle(block)
+
+    @_atomic
+    def allow(self, size: int) -> None:
+        """The user has asked for so many more bytes to be kept, even by a worker."""
+        self._allowance += size
 
     @_atomic
     def refresh(self, block: Block) -> None:
@@ -360,11 +390,14 @@ class BlockPool:
     def after_fork(self) -> None:
         torn = forks.was_held(self._lock)
         self._lock = RLock()
+        self._allowance = self._worker_allowance
         if torn:
             self._drop_everything()
         else:
             self._streams.clear()
             self.abandon(list(self._pending))
+            if self._allowance < math.inf:
+                self._order.inherit()
 
     def _start_over(self) -> None:
         for block in list(self._pending):
@@ -381,16 +414,24 @@ class BlockPool:
 
     def _ahead_limit(self) -> float:
         """The blocks that the streams are in the middle of come first."""
-        return max(min(self._order.ahead_limit, self.max_bytes - len(self._streams) * self.block_size), 0)
+        spare = self.sure_bytes - len(self._streams) * self.block_size
+        return max(min(self._order.ahead_limit, self._allowance * _AHEAD_OF_ALLOWANCE, spare), 0)
+
+    def _displace_inherited(self, most: float) -> None:
+        """The parent's blocks cost nothing more, so they go only where they take the allowance's room."""
+        order = self._order
+        while self._charged > most and self._charged - order.lasting_cost < self._allowance:
+            if not (block := order.oldest_inherited()):
+                return
+            self._drop_block(block)
+            self.evictions += 1
 
     def _make_room(
-        self, cost: int, spare_since: float = math.inf, *, hot_too: bool = True
+        self, most: float, spare_since: float = math.inf, *, hot_too: bool = True
     ) -> memoryview | None:
-        """Evict until `cost` more fits. Returns a victim's memory, if one had a whole block of it."""
+        """Evict until `most` is charged. Returns a victim's memory, if one had a whole block of it."""
         memory = None
-        while self._charged + cost > self.max_bytes and (
-            victim := self._order.next_victim(spare_since, hot_too=hot_too)
-        ):
+        while self._charged > most and (victim := self._order.next_victim(spare_since, hot_too=hot_too)):
             if victim.data is not None and len(victim.data) == self.block_size:
                 memory = victim.data
             if victim.used and not self._order.is_spent(victim):
@@ -434,3 +475,9 @@ class BlockPool:
         if gate:
             gate.set()
         self._pending.discard(block)
+
+
+def _is_worker() -> bool:
+    """Whether this process was forked, or started by `multiprocessing`."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return forks.site is not None or bool(multiprocessing and multiprocessing.parent_process())

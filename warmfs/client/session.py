@@ -1,6 +1,7 @@
 """The state that the operations of one client share: its store, its caches and its limits."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MAX_VERIFICATION_BYTES = 48 * MIB  # Enough for about 14,000 objects.
+_WORKER_BYTES = 64 * MIB  # What a worker keeps by default of bytes that it has read only once.
 _UNCHECKED = " unchecked"  # Marks what is cached with `verify_downloads` off, so that others do not trust it.
 
 _pools: weakref.WeakValueDictionary[Hashable, BlockPool] = weakref.WeakValueDictionary()
@@ -35,9 +37,10 @@ _sharing_lock = forks.Lock()
 def _shared_pool(options: Options) -> BlockPool:
     """Filesystems with equal cache options share one pool, so that the limit holds for the process."""
     settings = options.block_size, options.cache_bytes, options.cache_max_age
+    allowance = math.inf if options.is_cache_bytes_given else max(_WORKER_BYTES, 16 * options.block_size)
     with _sharing_lock:
-        key = *settings, id(options.clock)  # The pool keeps the clock alive.
-        return _pools.get(key) or _pools.setdefault(key, BlockPool(*settings, options.clock))
+        key = *settings, allowance, id(options.clock)  # The pool keeps the clock alive.
+        return _pools.get(key) or _pools.setdefault(key, BlockPool(*settings, options.clock, allowance))
 
 
 def _shared_tier(options: Options) -> DiskTier | None:

@@ -63,7 +63,7 @@ class TarStream(Epochs, torch_data.IterableDataset):  # type: ignore[misc]
         shuffle: If false, shards and samples come in order.
         shuffle_buffer: How many samples in a row are shuffled together, up to 128 MiB of them.
         samples_per_rank: Makes all ranks take equally many steps, as `DistributedDataParallel` needs. A
-            worker then stops early, or starts on its shards again. By default every sample comes exactly once.
+            worker then stops early, or starts on its shards again. By default each sample comes just once.
         seed: As for `Sampler`.
         rank: As for `Sampler`.
         world_size: As for `Sampler`.

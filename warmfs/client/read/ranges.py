@@ -192,6 +192,8 @@ class _Read:
                 for index in range(start // self._unit, -(-end // self._unit)):
                     self._wanted.setdefault(index, []).append(number)
         self._streak = policy.streak + self.size
+        if policy.is_wanted and policy.keeps_in_ram:
+            self._pool.allow(self.size)
         self.is_kept = True
 
     async def run(self, lookup: "Lookup | None") -> None:

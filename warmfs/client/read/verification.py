@@ -353,7 +353,7 @@ class Checker:
         """Whether so many bytes may wait for the checksum. Those that leave the caches are fetched again."""
         size, pool, disk = self._version.size, self._version.pool, self._version.disk
         share = max(size // 8, _GLANCE_BYTES)
-        if size > max(pool.max_bytes, disk.tier.limit if disk else 0) / 2:
+        if size > max(pool.sure_bytes, disk.tier.limit if disk else 0) / 2:
             return count <= min(share, _MAX_DEFERRED_BYTES)
         return count <= share or not (disk.tier.space if disk else pool).evictions
 
