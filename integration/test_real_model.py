@@ -70,6 +70,21 @@ def test_the_weights_as_a_checkpoint_then_copied_by_the_store(torch, weights, mi
     assert all(torch.equal(loaded[name], weights[name]) for name in weights)
 
 
+def test_the_model_goes_in_and_out(torch, minio, url, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio.endpoint)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype="bfloat16")
+    tokens = torch.arange(9)[None]
+    warmfs.checkpoint.save_safetensors(model, f"{url}/in", max_shard_size="100MB")
+    manager = warmfs.checkpoint.CheckpointManager(f"{url}/run")
+    manager.save(1, {"model": warmfs.checkpoint.load_safetensors(f"{url}/in", framework="torch")})
+    manager.export(tmp_path, only="model", config=f"{url}/in", max_shard_size="100MB")
+    opened, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert opened(tokens).logits.equal(model(tokens).logits)
+
+
 def test_a_save_into_a_file_that_is_never_closed(torch, minio, url):
     fs = warmfs.filesystem("s3", endpoint_url=minio.endpoint)
     torch.save(torch.arange(3), fs.open(url, "wb"))

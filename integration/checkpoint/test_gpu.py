@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 from tests.checkpoint.states import assert_same
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, fetch, manifest, restore, snapshot
+from warmfs.checkpoint import (
+    CheckpointManager,
+    DamagedCheckpointError,
+    fetch,
+    load_safetensors,
+    manifest,
+    restore,
+    save_safetensors,
+    snapshot,
+)
 
 pytestmark = pytest.mark.full
 
@@ -114,6 +123,18 @@ def test_a_save_follows_the_current_stream_and_mixes_no_steps(torch, gpus, manag
                 weights.copy_(torch.zeros(5000))
             stream.synchronize()
     assert [manager.restore(step).unique().tolist() for step in (1, 2, 3)] == [[1], [2], [3]]
+
+
+def test_a_model_goes_from_the_gpu_and_back_in_shares(torch, gpus, tmp_path):
+    state = {"a": torch.randn(50, 70), "b": torch.randn(31, 90), "count": torch.arange(999)}
+    save_safetensors({key: gpus.put(each) for key, each in state.items()}, tmp_path, max_shard_size="12KB")
+    assert_same(gpus.get(load_safetensors(tmp_path, device=gpus.last)), state)
+    share = load_safetensors(
+        tmp_path, device=gpus.last, dtype="bf16", split={"a": 0, "b": 1}, rank=1, world_size=2
+    )
+    assert {each.device for each in share.values()} == {gpus.last}
+    expected = {"a": state["a"][25:].bfloat16(), "b": state["b"][:, 45:].bfloat16()}
+    assert_same(gpus.get(share), state | expected)
 
 
 def test_a_restore_follows_the_current_stream(torch, gpus, manager):

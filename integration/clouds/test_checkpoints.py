@@ -134,17 +134,31 @@ def test_a_upath_brings_its_options(bucket, manage, root, tmp_path, monkeypatch)
     assert (manage().steps(), list(tmp_path.iterdir())) == ([1, 2], [])
 
 
+@only("minio", "gcs", "azurite")
+def test_a_step_is_exported_over_another_model(bucket, manage, direct, root):
+    run, url = manage(), f"{bucket.protocol}://{root}/model"
+    for step, shard_size in enumerate([1, 1, None, None, 1]):
+        run.save(
+            step,
+            state := {"a": np.full(bucket.part_size + 1, step, np.uint8), "b": np.full(3, step, np.uint8)},
+        )
+        run.export(url, config={"step": step}, max_shard_size=shard_size)
+        assert_same(load_safetensors(url, **bucket.options()), state)
+        assert len(direct.find(f"{root}/model")) == (4 if shard_size else 2)
+
+
 @only("minio", "gcs")
-@pytest.mark.parametrize("size", [100_000, 1_000_000])
-def test_safetensors_are_checked_against_the_stores_checksum(bucket, proxy, direct, clock, root, size):
-    direct.pipe(
-        name := f"{root}/m.safetensors", safetensors.numpy.save(tensors := {"w": np.ones(size, "u1")})
-    )
+@pytest.mark.parametrize(("size", "dtype"), [(50_000, None), (3_000_000, None), (3_000_000, "float32")])
+def test_safetensors_are_checked_against_the_stores_checksum(bucket, proxy, direct, clock, root, size, dtype):
+    direct.pipe(name := f"{root}/m.safetensors", safetensors.numpy.save({"w": np.ones(size, np.float16)}))
+    tensors, options = {"w": np.ones(size, dtype or np.float16)}, bucket.options(proxy.url) | {"dtype": dtype}
+    if bucket.protocol.endswith("s3") and size > 50_000:  # That leaves the ETag's MD5, which needs order.
+        options["config_kwargs"] = {"response_checksum_validation": "when_required"}
     for times in (1, math.inf):
         proxy.reset()
         proxy.spoil(faults.flip_a_byte_of_the_reply, when=is_for_tensors, times=times)
         with contextlib.nullcontext() if times == 1 else pytest.raises(OSError, match=r"checksum|CRC|MD5"):
-            found = load_safetensors(f"{bucket.protocol}://{name}", **bucket.options(proxy.url), clock=clock)
+            found = load_safetensors(f"{bucket.protocol}://{name}", **options, clock=clock)
             assert_same(found, tensors)
 
 

@@ -35,6 +35,20 @@ def test_an_index_and_its_files_keep_the_query(kind, tmp_path, on_disk):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_models_folder_is_found_without_a_listing(kind):
+    files = {"/m/a": safetensors.numpy.save(TENSORS), "/m": b"<html>The files of m</html>"}
+    files["/m/model.safetensors.index.json"] = json.dumps(
+        {"weight_map": dict.fromkeys(TENSORS, "a")}
+    ).encode()
+    with serving(files, kind) as server:
+        for end in ("", "/", "/?token=a/b"):
+            share = load_safetensors(f"{server.url}/m{end}", split={"a": 0}, rank=1, world_size=3)
+            assert_same(share, TENSORS | {"a": TENSORS["a"][10_000:20_000]})
+        with pytest.raises(FileNotFoundError, match=r"nor a folder with model\.safetensors"):
+            load_safetensors(f"{server.url}/other")
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_published_step_is_read_by_name(kind, tmp_path):
     CheckpointManager(tmp_path).save(3, TENSORS)
     files = {f"/{path.relative_to(tmp_path)}": path.read_bytes() for path in tmp_path.glob("*/*")}

@@ -34,6 +34,7 @@ checkpoints  distilgpt2 with its Adam state. It needs Linux and 12 GB of memory.
              fine_tuning  From the third save on, a mostly frozen model uploads at most 5% of itself.
 gpu          On request: a save stalls a CUDA GPU no longer than any peer's, and a load needs at most 2 GiB of
              host memory.
-settings     On request: all the settings that were tried for the peers.
+models       A cold load of a safetensors model at 1.2 times the speed of Run:ai Model Streamer.
+settings     On request: all the settings that were tried for the peers. `model_settings` has the streamer's.
 sweep        On request: warmfs's block sizes and concurrency.
 """

@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import warmfs
-from tools.bench import checkpoints, comparison, costs, eviction, gpu, rows, scale, sweep
+from tools.bench import checkpoints, comparison, costs, eviction, gpu, models, rows, scale, sweep
 from tools.bench.clients import CLIENTS
 from tools.bench.disk import DiskBench
 from tools.bench.runs import CEILING, Runner
@@ -19,8 +19,8 @@ from tools.bench.stages import Stages
 from tools.isolation import NOWHERE, isolate
 
 SECTIONS = ["peers", "slow_link", "costs", "minio", "memory"]
-SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints"]
-ON_REQUEST = ["gpu", "sweep", "settings"]
+SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints", "models"]
+ON_REQUEST = ["gpu", "sweep", "settings", "model_settings"]
 PACKAGES = ["warmfs", "fsspec", "s3fs", "gcsfs", "obstore", "s3torchconnector", "pyarrow", "torch"]
 ROWS = rows.PEERS | rows.OTHERS
 
@@ -77,6 +77,12 @@ class Bench:
     def gpu(self) -> Iterable[str]:
         return gpu.run()
 
+    def models(self) -> Iterable[str]:
+        return models.run(self._runner.repeats, self._arguments.rows, self._arguments.skip)
+
+    def model_settings(self) -> Iterable[str]:
+        return models.run(self._runner.repeats, self._arguments.rows, self._arguments.skip, all_settings=True)
+
     def _choose(self, offered: dict[str, rows.Row], usual: Iterable[str] = ()) -> list[rows.Row]:
         names = self._arguments.rows or usual or offered
         if unknown := [name for name in names if name not in offered]:
@@ -103,8 +109,9 @@ def parse_arguments() -> argparse.Namespace:
         return text.split(",")
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last three")
-    offered = f"for peers, minio and settings: {','.join(ROWS)}; for checkpoints: "
+    parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last four")
+    offered = f"for peers, minio and settings: {','.join(ROWS)}; for models: {','.join(models.ROWS)}"
+    offered += "; for checkpoints: "
     parser.add_argument("--rows", type=names, help=offered + ",".join(checkpoints.ROWS))
     parser.add_argument("--skip", type=names, default=[], help="whom to leave out, such as s3fs,ceiling")
     parser.add_argument("--repeats", type=int, default=5)
@@ -113,7 +120,13 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    if unknown := set(arguments.skip) - {*CLIENTS, CEILING, *checkpoints.PEERS}:
+    if unknown := set(arguments.skip) - {
+        *CLIENTS,
+        CEILING,
+        *checkpoints.PEERS,
+        models.STREAMER,
+        models.PLAIN,
+    }:
         parser.error(f"--skip knows no {', '.join(sorted(unknown))}")
     if arguments.url is not None:
         if not re.fullmatch(r"s3://[^/]+(/.*)?", arguments.url):

@@ -28,7 +28,7 @@ huggingface  the callback for the `Trainer` of transformers
 lightning    the plug-in and the callback for PyTorch Lightning
 named        checkpoints that go by a path, as Lightning's do, saved and removed in order
 replay       the random state and the data order of a Lightning run, for its resume
-safetensors  `load_safetensors`, for files that others wrote
+safetensors/ models in and out: `load_safetensors`, `save_safetensors`, and exporting a step
 admin        what the `warmfs checkpoint` command calls
 logs         the lines that are logged at INFO
 errors       the errors, and the checks of untrusted JSON
@@ -40,6 +40,12 @@ with needing_extra("warmfs.checkpoint", "checkpoint"):
     from warmfs.checkpoint.codecs import register_type
     from warmfs.checkpoint.errors import DamagedCheckpointError
     from warmfs.checkpoint.manager import CheckpointManager
-    from warmfs.checkpoint.safetensors import load_safetensors
+    from warmfs.checkpoint.safetensors import load_safetensors, save_safetensors
 
-__all__ = ["CheckpointManager", "DamagedCheckpointError", "load_safetensors", "register_type"]
+__all__ = [
+    "CheckpointManager",
+    "DamagedCheckpointError",
+    "load_safetensors",
+    "register_type",
+    "save_safetensors",
+]

@@ -18,6 +18,8 @@ from warmfs.checkpoint.processes import restore_jointly
 from warmfs.checkpoint.restore import restore
 from warmfs.checkpoint.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.safetensors.export import Export
+from warmfs.checkpoint.safetensors.weights import locate_near, read_config
 from warmfs.checkpoint.save import Saver, SaveRequest
 from warmfs.checkpoint.state import parse_only
 from warmfs.checkpoint.template import Template
@@ -294,6 +296,40 @@ class CheckpointManager:
     def verify(self, step: int | None = None) -> None:
         """Read the whole step from the store, and raise `DamagedCheckpointError` unless it is sound."""
         self._run.with_step(_parse_optional_step(step), functools.partial(verify, self._run))
+
+    @signal_safe
+    def export(
+        self,
+        target: Any,
+        step: int | None = None,
+        *,
+        only: str | None = None,
+        dtype: Any = None,
+        config: Any = None,
+        max_shard_size: int | str | None = None,
+        **options: Any,
+    ) -> int:
+        """Write a step's tensors as `save_safetensors` would, and return the step, by default the latest.
+
+        Every byte is checked, and all pass through less than 1 GiB of memory. Tensors that ranks
+        saved in chunks are joined, and values that are not tensors are left out. PyTorch is not needed.
+
+        Args:
+            target: A folder, or one file if the name ends in `.safetensors`.
+            step: The step to export.
+            only: The key that holds the model, such as `"model"` or `"state_dict.model"`. It is taken off the
+                names. By default everything is written, or `"model"` if there are both that key and a config.
+            dtype: As for `save_safetensors`.
+            config: As for `save_safetensors`. The default is the step's `metadata` under `"config.json"` and
+                `"generation_config.json"`.
+            max_shard_size: As for `save_safetensors`.
+            **options: The options of the target's filesystem. Without any, a URL of the run's own cloud gets
+                the run's.
+        """
+        client, place, _ = locate_near(target, self._run.client, options)
+        job = Export(client, place, only, dtype, read_config(config, self._run.client), max_shard_size)
+        self._saves.join()
+        return job.run(self._run, _parse_optional_step(step))[0]
 
     @signal_safe
     def metrics(self, step: int | None = None) -> dict[str, float]:

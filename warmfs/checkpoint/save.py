@@ -11,7 +11,6 @@ same parts one by one, from different ranks.
 
 import contextlib
 import errno
-import json
 import threading
 import time
 import weakref
@@ -23,7 +22,7 @@ from warmfs.checkpoint.arrays import Body, FlatBody, TensorData, map_ranges
 from warmfs.checkpoint.errors import UNREADABLE, brief
 from warmfs.checkpoint.fetch import BadBlock, fetch, shard_file
 from warmfs.checkpoint.logs import log_save
-from warmfs.checkpoint.manifest import LENGTH_BYTES, Shard, Tensor, build_manifest, checksum
+from warmfs.checkpoint.manifest import Shard, Tensor, build_manifest, checksum
 from warmfs.checkpoint.names import (
     TEMP_TAG,
     attempts_of,
@@ -34,6 +33,7 @@ from warmfs.checkpoint.names import (
 )
 from warmfs.checkpoint.retention import Retention
 from warmfs.checkpoint.run import Notices, Run, Step
+from warmfs.checkpoint.safetensors.header import build_header
 from warmfs.client import Client, Entry, IfAbsent, IfVersion, WriteSpec, validator_of
 from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.options import MIB
@@ -335,7 +335,7 @@ def plan_shards(attempt: str, tensors: Sequence[TensorData], previous: Step | No
     plans = []
     for number, (some, old) in enumerate(_pack(tensors, previous.manifest.shards if previous else [])):
         described = tuple(each.tensor for each in some)
-        header = _build_header(described)
+        header = build_header(described)
         shard = Shard(shard_name(attempt, number), len(header), checksum(header), described)
         source = None
         if previous and old and old.header_checksum == shard.header_checksum:
@@ -396,18 +396,6 @@ def _split(group: list[TensorData]) -> list[list[TensorData]]:
         shards[-1].append(each)
         size += each.body.size
     return shards
-
-
-def _build_header(tensors: Sequence[Tensor]) -> bytes:
-    """It is padded, so that tensors in order of falling element size are all aligned."""
-    table, start = {}, 0
-    for tensor in tensors:
-        end = start + tensor.size
-        table[tensor.name] = {"dtype": tensor.dtype.code, "shape": tensor.shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % LENGTH_BYTES)
-    return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
 def _copy(client: Client, folder: str, plan: ShardPlan) -> bool:

@@ -11,8 +11,7 @@ import safetensors.numpy
 import warmfs
 from tests.checkpoint.states import assert_same
 from tests.helpers import KIB, MIB, random_bytes, run_python
-from warmfs.checkpoint import DamagedCheckpointError, load_safetensors
-from warmfs.checkpoint.safetensors import save_safetensors
+from warmfs.checkpoint import DamagedCheckpointError, load_safetensors, save_safetensors
 from warmfs.stores.memory import MemoryStore
 
 TENSORS = {

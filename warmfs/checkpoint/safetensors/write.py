@@ -77,6 +77,7 @@ class ModelWriter:
                 "A file's header would be larger than the limit; shorten the metadata, or use shards"
             )
         single, index, old = stem + EXTENSION, folders.index_name(stem), self._old_files()
+        indexed = self._files_in(index) if index in old else set()
         changed = {name: data for name, data in documents.items() if self._read(name) != data}
         size = sum(weight.tensor.size for weight in weights)
         staged, added = list[Any](), list[str]()
@@ -90,7 +91,9 @@ class ModelWriter:
             staged.append(file) if is_staged else added.append(name)
 
         try:
-            if index in old and self._is_incomplete(index, shards.keys() - old):
+            if (
+                indexed & shards.keys() - old
+            ):  # A new shard would stand in for one that the old model has lost.
                 self._delete([index])
             client.workers.map(send, list(shards), most=_SHARDS_AT_ONCE)
             is_one_write = single in shards and not changed
@@ -110,7 +113,7 @@ class ModelWriter:
                 index,
                 folders.build_index({each.tensor.name: homes[each.tensor.name] for each in weights}, size),
             )
-        self._delete(old - shards.keys() - {index, single})
+        self._delete((old | indexed) - shards.keys() - {index, single})
         if self.is_folder and CONFIG not in documents and self._read(CONFIG) is None:
             message = "%r has no config.json, which from_pretrained needs; give a config, or copy one there"
             logger.warning(message, client.url(prefix))
@@ -143,13 +146,14 @@ class ModelWriter:
         starts = stem + EXTENSION, folders.index_name(stem)
         return {name for name in names if name in starts or folders.is_shard_of(stem, name)}
 
-    def _is_incomplete(self, index: str, coming: set[str]) -> bool:
-        """Whether the old index names a lost shard, for which a new one would stand in."""
+    def _files_in(self, index: str) -> set[str]:
+        """The shards beside it that the old index names."""
         try:
             data = read_document(self._client, self._prefix + index, folders.MAX_INDEX_BYTES)[1]
-            return not coming.isdisjoint(folders.parse_index(data).values())
+            names = set(folders.parse_index(data).values())
         except (Malformed, *MISSING):
-            return False
+            return set()
+        return {name for name in names if name.endswith(EXTENSION) and "/" not in name}
 
     def _read(self, name: str) -> bytes | None:
         with contextlib.suppress(Malformed, *MISSING):
