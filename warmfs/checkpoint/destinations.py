@@ -75,6 +75,12 @@ class Destinations:
                 found[name].append(body)
         return found
 
+    def check_device(self) -> None:
+        """Raise if the user's device is for none of the arrays."""
+        if not self._template.is_in_place and all(each is None for each in self._devices.values()):
+            for library in self._devices:
+                adapter_for(library).parse_device(self._device)
+
     def new_bytes(self, stored: BytesRef, path: Path) -> Deferred:
         if (name := stored.tensor.name) not in self._allocated:
             with self._making_room([stored.tensor], path):
@@ -158,10 +164,9 @@ class Destinations:
 
     def _device_for(self, library: str) -> Any:
         """A device is not for NumPy's arrays, nor one library's for the other's."""
-        if library == "numpy" or library_of_device(self._device) not in (None, library):
-            return None
         if library not in self._devices:
-            self._devices[library] = adapter_for(library).parse_device(self._device)
+            is_meant = library != "numpy" and library_of_device(self._device) in (None, library)
+            self._devices[library] = adapter_for(library).parse_device(self._device) if is_meant else None
         return self._devices[library]
 
     @contextlib.contextmanager

@@ -49,6 +49,7 @@ def restore(
         )
         root = Place((), selection, Mode.IN_PLACE if template.is_in_place else Mode.NEW, is_replaceable=False)
         finish = decoder.decode(stored, template.tree, root).get
+    arrays.check_device()
     bodies, own = arrays.new_bodies, arrays.own_bodies()
     staged = _waiting_places(own)
     for name in own:
