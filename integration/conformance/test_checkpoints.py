@@ -3,9 +3,10 @@ import threading
 import numpy as np
 import pytest
 
+import warmfs
 from tests.checkpoint.states import assert_same, assert_tidy, flip, shard_with
 from tests.helpers import WAIT, in_threads
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, run
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, load_safetensors, run
 from warmfs.checkpoint.run import Run
 
 pytestmark = pytest.mark.needs("writing")
@@ -93,3 +94,16 @@ def test_a_store_is_refused_exactly_if_its_conditions_do_not_hold(connect, fs, r
         assert fs.find(root) == []
     connect().save(1, 1)
     assert connect().steps() == [1]
+
+
+def test_a_run_and_a_model_travel_whole(connect, site, fs, root, tmp_path):
+    """Their files are pinned to the versions in a listing, which every other request must agree with."""
+    connect().save(1, weights := {"a": np.arange(3), "b": np.ones(2)})
+    connect().export(site.url("run/model"), config={}, max_shard_size=1, **site.settings())
+    fs.copy(f"{root}/run", f"{root}/copied", recursive=True)
+    fs.mv(f"{root}/copied", f"{root}/moved", recursive=True)
+    fs.get(f"{root}/moved", str(tmp_path / "got"), recursive=True)
+    fs.put(f"{tmp_path}/got/", f"{root}/moved", recursive=True)
+    warmfs.copy(site.url("moved"), tmp_path / "last", recursive=True, source_options=site.settings())
+    assert_same(CheckpointManager(tmp_path / "last").restore(), weights)
+    assert_same(load_safetensors(site.url("moved/model"), **site.settings()), weights)
