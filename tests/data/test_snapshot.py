@@ -96,6 +96,27 @@ def test_cached_reads_need_no_store(fs, root, url, files, cold, tmp_path, unplug
     assert (snapshot.read(0, 1, -1), snapshot.open("large").read()) == (first[1:-1], large)
 
 
+def test_prefetching_and_local_paths(fs, root, url, files, cold, tmp_path, unplug):
+    fs.pipe(f"{root}/large", large := random_bytes(1_200_000))
+    snapshot = Snapshot.take(url, **cold(cache_dir=tmp_path), keep_at=tmp_path / "kept")
+    fs.pipe(f"{root}/{snapshot[0]}", b"changed")
+    for bring in (lambda: snapshot.prefetch([0]), snapshot.local_path(0).__enter__):
+        with pytest.raises(warmfs.ObjectChangedError, match="take a new snapshot"):
+            bring()
+    assert snapshot.prefetch(snapshot[1:]) == []
+    unplug()
+    snapshot = Snapshot.load(tmp_path / "kept", **cold(cache_dir=tmp_path))
+    for name, data in [("large", large), ("b/01.bin", files["b/01.bin"])] * 2:
+        with snapshot.local_path(name) as path, open(path, "rb") as file:
+            assert file.read() == snapshot.read(name) == data
+    assert snapshot.prefetch(snapshot[1:]) == []
+
+
+def test_prefetch_names_what_has_no_room(url, files, cold):
+    snapshot = Snapshot.take(url, **cold(cache_bytes=0))
+    assert snapshot.prefetch() == list(files)
+
+
 def test_what_workers_have_read_is_known_to_all(url, files, cold, tmp_path, unplug):
     snapshot = Snapshot.take(url, **cold(cache_dir=tmp_path))
     for wait in [start_fork(lambda n=n: [snapshot.read(each) for each in range(n, 40, 4)]) for n in range(4)]:

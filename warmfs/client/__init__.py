@@ -7,6 +7,7 @@ read/        the read path, read-ahead, and files open for reading
 write/       multipart uploads, transactions, and files open for writing
 namespace/   files and directories over a store's flat names: stat, listings, patterns
 transfer/    copies and moves, between stores and to or from local files
+pinned       reading a list of known versions, with no request for what is cached
 layers       text and compression over open files
 async_files  open files for asyncio
 """
@@ -26,8 +27,8 @@ from warmfs.client.drivers import (
 )
 from warmfs.client.namespace.glob import Place, Purpose, Selection
 from warmfs.client.namespace.tree import Visit, Walk
+from warmfs.client.pinned import WHOLE, Part, PinnedFiles
 from warmfs.client.read.lookup import WholeCheck, to_slice
-from warmfs.client.read.pinned import WHOLE, Part, PinnedFiles
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
 from warmfs.client.transfer.plan import Step

@@ -20,9 +20,9 @@ from warmfs.client.layers import Readable, add_layers
 from warmfs.client.namespace import directories, glob, scan
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import OnError, Tree, Walk, check_depth
+from warmfs.client.pinned import PinnedFiles
 from warmfs.client.read import lookup
 from warmfs.client.read.file import Reader, StreamReader
-from warmfs.client.read.pinned import PinnedFiles
 from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion

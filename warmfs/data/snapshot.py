@@ -1,5 +1,6 @@
 """`Snapshot`: a fixed list of files with their versions, and reading through it."""
 
+import contextlib
 import errno
 import hashlib
 import operator
@@ -213,6 +214,20 @@ class Snapshot(Sequence[str]):
             raise ValueError(f"A snapshot is read-only, so the mode must be 'rb' or 'r', not {mode!r}")
         text = None if mode == "rb" else {"encoding": encoding, "errors": errors, "newline": newline}
         return self._client.reader(run(self._files.open(self._number(file))), None, text, None)
+
+    def local_path(self, file: File) -> contextlib.AbstractContextManager[str]:
+        """Return a context with the path of a read-only copy in the disk cache, which stays until it ends."""
+        return self._files.local_path(self._number(file))
+
+    def prefetch(self, files: Iterable[File] | None = None, *, callback: Any = None) -> list[str]:
+        """Download all the files, or those given, into the disk cache, or without one into RAM.
+
+        Returns the names of those that there was no room for. `callback` is an fsspec callback, for progress.
+        """
+        if isinstance(files, str):
+            files = [files]
+        numbers = range(len(self)) if files is None else list(dict.fromkeys(map(self._number, files)))
+        return [self[number] for number in run(self._files.prefetch(numbers, callback))]
 
     def _find(self, name: str) -> int | None:
         number = self._table.first_from(name)

@@ -20,7 +20,7 @@ from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import Checker
 from warmfs.client.read.versions import REQUEST_BYTES
 from warmfs.client.session import Session
-from warmfs.client.transfer.prefetch import check_disk, tree_to_keep, warm
+from warmfs.client.transfer.prefetch import LookUp, check_disk, tree_to_keep, warm
 from warmfs.errors import os_error
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.loop import run
@@ -57,29 +57,35 @@ class Choice(NamedTuple):
 
 
 @contextlib.contextmanager
-def local_path(session: Session, place: Place, include: Patterns, exclude: Patterns) -> Iterator[str]:
+def local_path(
+    session: Session, place: Place, include: Patterns, exclude: Patterns, pinned: LookUp | None = None
+) -> Iterator[str]:
+    """With `pinned`, the place is a file, and that finds its version."""
     if session.disk is None:
         raise ValueError("local_path needs a disk cache: give cache_dir, and cache_dir_bytes above 0")
     if is_root(place.name):
         raise ValueError("local_path was given an empty path or the root, which would mean the whole store")
     choice = Choice.of(include, exclude)
     with contextlib.closing(Hold(session.disk.pins)) as hold:
-        yield run(_LocalPath(session, session.disk, hold).get(place, choice))
+        yield run(_LocalPath(session, session.disk, hold, pinned).get(place, choice))
 
 
 class _LocalPath:
     """One call. What it gives lasts for as long as its `hold` is open."""
 
-    def __init__(self, session: Session, tier: DiskTier, hold: Hold) -> None:
+    def __init__(self, session: Session, tier: DiskTier, hold: Hold, pinned: LookUp | None) -> None:
         self._session = session
         self._tier = tier
         self._hold = hold
+        self._pinned = pinned
         self._url = session.store.url
         self._blocking = Slots(_COPIES_AT_ONCE).blocking
 
     async def get(self, place: Place, choice: Choice | None) -> str:
         url = self._url(place.name)
         try:
+            if self._pinned:
+                return (await retry_read(lambda: self._file(place.name)))[0]
             is_folder = choice is not None or await self._is_known_as_folder(place)
             path = None if is_folder else await self._file_unless_folder(place.name)
             return path or await self._folder(place.name, choice or Choice(None, ()))
@@ -112,7 +118,8 @@ class _LocalPath:
         session, tier, hold = self._session, self._tier, self._hold
         was_prefetched = session.offline and session.offline.stat(name)  # Then it must work offline.
         with contextlib.ExitStack() as cleanup:
-            source = (lookup := cleanup.enter_context(await look_up_to_keep(session, name))).source
+            finding = self._pinned(name) if self._pinned else look_up_to_keep(session, name)
+            source = (lookup := cleanup.enter_context(await finding)).source
             cleanup.callback(source.close)
             self._check_room(name, source.entry.size, source.entry.size)
             disk = source.disk

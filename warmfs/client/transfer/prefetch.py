@@ -6,7 +6,8 @@ saves the stats and listings too, so that a later process can find and read the 
 
 import contextlib
 import errno
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from warmfs.cache.disk import LARGE_BLOCK_BYTES, DiskTier
 from warmfs.client.namespace.glob import Place, Purpose, Selector
@@ -23,6 +24,7 @@ from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, SupportsChecksums, 
 from warmfs.urls import is_root, parent_of
 
 Count = Callable[[int], None]
+LookUp = Callable[[str], Awaitable[Lookup]]
 
 # About what is saved of each file, beside its bytes.
 _STAT_BYTES = 512
@@ -42,6 +44,14 @@ async def prefetch(
             raise os_error(errno.EISDIR, session.store.url(each.name))
     files = {entry.name: entry for each in selections for entry in each.entries if not entry.is_directory}
     check_folder()
+    return await warm_all(session, files, functools.partial(look_up_to_keep, session), progress)
+
+
+async def warm_all(
+    session: Session, files: Mapping[str, Entry], look_up: LookUp, progress: Progress
+) -> list[str]:
+    """`prefetch`, once the files are known by name."""
+    check_folder = session.disk.watch_writes() if session.disk else lambda: None
     shares = _share_out(session, list(files.values()))
     limit = f"cache_dir_bytes ({session.disk.limit:,})" if session.disk else "cache_bytes"
     causes = dict.fromkeys(files, f"there is no room in {limit}")
@@ -51,7 +61,7 @@ async def prefetch(
         name = step.source.name
 
         async def attempt() -> None:
-            with await look_up_to_keep(session, name) as found:
+            with await look_up(name) as found:
                 source = found.source
                 branch.start(source.entry.known_size)
                 if is_private(source.entry.version):

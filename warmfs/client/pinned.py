@@ -9,20 +9,26 @@ import contextlib
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from warmfs.cache.disk import Claimant, digest_of
+from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.read.lookup import Lookup, look_up, to_slice
 from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
 from warmfs.client.read.verification import Verification, can_verify, is_small
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
-from warmfs.errors import MISSING, ObjectChangedError, object_changed
+from warmfs.client.transfer.local_paths import local_path
+from warmfs.client.transfer.plan import Progress
+from warmfs.client.transfer.prefetch import warm_all
+from warmfs.errors import MISSING, ObjectChangedError, Translating, object_changed
 from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
-from warmfs.runtime.background import spawn
+from warmfs.runtime.background import clean_up, spawn
 from warmfs.runtime.cancellation import Scope
+from warmfs.runtime.loop import run
 from warmfs.runtime.parallel import SingleFlight
 from warmfs.stores.base import Entry
 from warmfs.stores.checksums import DamagedDownload
@@ -170,6 +176,29 @@ class PinnedFiles:
                 await self.keep_checksum(number)
             await self.grants.save()
             return lookup.source
+
+    @contextlib.contextmanager
+    def local_path(self, number: int) -> Iterator[str]:
+        run(self.open(number)).close()
+        place = Place(self.entry_of(number).name, has_slash=False)
+        with contextlib.ExitStack() as holding:
+            with Translating((ObjectChangedError,), lambda error: self.explained(number, error)):
+                copy = local_path(self._session(), place, None, None, lambda _: self.look_up(number, WHOLE))
+                path = holding.enter_context(copy)
+            yield path
+
+    async def prefetch(self, numbers: Sequence[int], callback: Any) -> list[int]:
+        """Returns the files that are not wholly cached."""
+        files = {entry.name: entry for entry in map(self.entry_of, numbers)}
+        number_of = dict(zip(files, numbers, strict=True))
+        await self.load_grants(numbers)
+        try:
+            left_out = await warm_all(
+                self._session(), files, lambda name: self.look_up(number_of[name], WHOLE), Progress(callback)
+            )
+        finally:
+            await clean_up(self.grants.save())
+        return [number_of[name] for name in left_out]
 
     def fetch_start(self, number: int) -> None:
         """Begin to bring a file's first bytes into the caches, since it will be opened soon."""
