@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import warmfs
-from tools.bench import checkpoints, comparison, costs, eviction, gpu, models, rows, scale, sweep
+from tools.bench import checkpoints, comparison, costs, datasets, eviction, gpu, models, rows, scale, sweep
 from tools.bench.clients import CLIENTS
 from tools.bench.disk import DiskBench
 from tools.bench.runs import CEILING, Runner
@@ -19,7 +19,7 @@ from tools.bench.stages import Stages
 from tools.isolation import NOWHERE, isolate
 
 SECTIONS = ["peers", "slow_link", "costs", "minio", "memory"]
-SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "scale", "checkpoints", "models"]
+SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "datasets", "scale", "checkpoints", "models"]
 ON_REQUEST = ["gpu", "sweep", "settings", "model_settings"]
 PACKAGES = ["warmfs", "fsspec", "s3fs", "gcsfs", "obstore", "s3torchconnector", "pyarrow", "torch"]
 ROWS = rows.PEERS | rows.OTHERS
@@ -51,7 +51,8 @@ class Bench:
         yield from costs.round_trips(self._runner, self._stages)
 
     def memory(self) -> Iterable[str]:
-        return costs.memory(self._runner, self._stages)
+        yield from costs.memory(self._runner, self._stages)
+        yield from costs.workers_memory(self._stages)
 
     def sweep(self) -> None:
         sweep.show(self._runner, self._stages)
@@ -64,6 +65,9 @@ class Bench:
 
     def disk_scale(self) -> Iterable[str]:
         return self._on_disk(DiskBench.many_objects)
+
+    def datasets(self) -> Iterable[str]:
+        return datasets.run(self._runner.repeats)
 
     def scale(self) -> Iterable[str]:
         return scale.run()

@@ -1,9 +1,13 @@
 """What warmfs spends: requests, bytes, retries, hedges and memory. Each section yields its misses."""
 
+import json
 import math
+import subprocess
+import sys
 from collections.abc import Iterator
 
 from tools.bench.data import MIB
+from tools.bench.forked_workloads import WORKERS, WORKLOADS
 from tools.bench.pacing import SHAPES
 from tools.bench.rows import PEERS
 from tools.bench.runs import Entrant, Run, Runner, Work
@@ -89,6 +93,17 @@ def memory(runner: Runner, stages: Stages) -> Iterator[str]:
             row(label, f"{run['seconds']:.2f}", f"{run['most_growth'] / MIB:.0f}")
             if run["most_growth"] > limit:
                 yield f"{label} grew the process by more than {limit // MIB} MiB"
+
+
+def workers_memory(stages: Stages) -> Iterator[str]:
+    table(f"{WORKERS} forked workers at the defaults, 600 MB each", "Seconds", "MiB grown together")
+    with stages.serving("cloud", "short") as site:
+        for workload, label in WORKLOADS.items():
+            command = [sys.executable, "-m", "tools.bench.forked_workloads", workload, site.endpoint]
+            seconds, growth = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+            row(label, f"{seconds:.2f}", f"{growth / MIB:.0f}")
+            if growth > 1024 * MIB:
+                yield f"{label} grew {WORKERS} workers by more than 1 GiB"
 
 
 def _counts(run: Run) -> list[str]:
