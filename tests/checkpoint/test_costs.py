@@ -135,6 +135,24 @@ def test_what_a_dead_saver_left_far_back_goes_within_the_hour(paged, connect, ma
     assert_tidy(fs, root + at, range(1, 133))
 
 
+def test_passes_that_overlap_share_no_memory(connect, requests, fs, root):
+    """As when a distributed save in the background ends during the manager's next one."""
+    manager, other = connect(keep_last=1), connect()
+    manager.save(1, 1)
+    other.__setstate__(manager.__getstate__())
+
+    def save_meanwhile(kind, name):
+        if kind == "list_page" and name.endswith("00001/"):
+            requests.before = None
+            other.save(3, 3)
+
+    requests.before = save_meanwhile
+    manager.save(2, 2)
+    assert manager.steps() == [3]
+    manager.save(4, 4)
+    assert_tidy(fs, root, [4])
+
+
 def test_each_save_restore_and_removal_logs_a_line(connect, root, caplog):
     caplog.set_level(logging.INFO, "warmfs")
     manager = connect(keep_last=1)

@@ -11,6 +11,7 @@ at, but a step goes only for what this pass has seen of it, and of all the steps
 
 import errno
 import math
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress
@@ -92,6 +93,7 @@ class Retention:
         self.policy = policy
         self._run = run
         self._survey = Survey(run)
+        self._in_pass = threading.Lock()  # Guards the fields below.
         self._folders: dict[int, Folder | None] = {}  # As last seen. None if it is to be left alone.
         self._settled: set[int] = set()  # Folders that are known, or taken, to need no tidying.
         self._foreign: set[int] = set()  # Folders in which only other people's files are left.
@@ -105,6 +107,59 @@ class Retention:
 
     def apply(self, saved: int, attempt: str, notices: Notices) -> None:
         """The pass after `attempt` has committed step `saved`. It leaves later steps alone."""
+        if not self._in_pass.acquire(blocking=False):  # To wait could deadlock a signal handler.
+            Retention(self._run, self.policy).apply(saved, attempt, notices)
+            return
+        try:
+            self._apply(saved, attempt, notices)
+        finally:
+            self._in_pass.release()
+
+    def surplus(self) -> dict[int, Summary]:
+        """The committed steps that the policy does not keep, oldest first, for pruning without a save."""
+        root, policy = self._run.list_root(), self.policy
+        folders = self._look(set(root.folders) - root.links, root.notices())
+        summaries = {step: each.summary for step, each in sorted(folders.items()) if each.summary}
+        if not (sound := {step: each for step, each in summaries.items() if folders[step].is_sound}):
+            return {}
+        known = {name for each in sound.values() for name in each.metrics}
+        if policy.best_metric and policy.best_metric not in known:  # A typing error would cost the best step.
+            raise ValueError(f"No step has the metric {policy.best_metric!r}; they have {sorted(known)}")
+        # Neither an unsound step, nor one that a rewind is about to drop, may push out others.
+        dropped = {attempt for each in summaries.values() for attempt in each.supersedes}
+        lasting = {step: each for step, each in sound.items() if dropped.isdisjoint(each.attempts)}
+        kept: set[int] = set()
+        for steps in (summaries, sound, lasting):
+            kept |= policy.kept({step: each.metrics for step, each in steps.items()})
+        return {step: each for step, each in summaries.items() if step not in kept}
+
+    def remove(self, step: int) -> bool:
+        """Remove a step whatever the policy says. False if there is no such step."""
+        run, started = self._run, time.monotonic()
+        root, listing = run.client.workers.both(run.list_recent, lambda: run.list_step(step))
+        if not (entry := listing.files.get(MANIFEST)):
+            return False
+        if entry.is_link or step in root.links:
+            cause = f"Step {step} is a link, so this would change another run; remove the link instead"
+            raise os_error(errno.EINVAL, run.client.url(run.folder(step)), cause)
+        try:
+            if not (found := run.read(step)):
+                return False
+            is_removed = run.remove_step(step, found.entry, found.shard_sizes)
+        except DamagedCheckpointError:  # Nothing says which shards are its own.
+            if is_removed := run.remove_step(step, entry, []):
+                self._clear_attempts(step, Folder(listing), [], None, even_live=True)
+        if not is_removed:
+            raise object_changed(run.url, f"Step {step} was saved anew meanwhile, and so was not deleted")
+        run.remove_if_empty(step)
+        size = sum(each.size for name, each in listing.files.items() if attempt_of(name))
+        log_removal("Deleted", run, [step], size, started)
+        return True
+
+    def best_step(self, policy: RetentionPolicy) -> int | None:
+        return next(iter(policy.ranked(self._survey.metrics())), None)
+
+    def _apply(self, saved: int, attempt: str, notices: Notices) -> None:
         client, policy, started = self._run.client, self.policy, time.monotonic()
         scanned, uploads = client.workers.both(lambda: self._scan(saved, notices), self._pending_uploads)
         steps, folders = scanned
@@ -150,50 +205,6 @@ class Retention:
         if removed:
             size = sum(sum(summaries[step].shard_sizes.values()) for step in removed)
             log_removal("Retention removed", self._run, removed, size, started)
-
-    def surplus(self) -> dict[int, Summary]:
-        """The committed steps that the policy does not keep, oldest first, for pruning without a save."""
-        root, policy = self._run.list_root(), self.policy
-        folders = self._look(set(root.folders) - root.links, root.notices())
-        summaries = {step: each.summary for step, each in sorted(folders.items()) if each.summary}
-        if not (sound := {step: each for step, each in summaries.items() if folders[step].is_sound}):
-            return {}
-        known = {name for each in sound.values() for name in each.metrics}
-        if policy.best_metric and policy.best_metric not in known:  # A typing error would cost the best step.
-            raise ValueError(f"No step has the metric {policy.best_metric!r}; they have {sorted(known)}")
-        # Neither an unsound step, nor one that a rewind is about to drop, may push out others.
-        dropped = {attempt for each in summaries.values() for attempt in each.supersedes}
-        lasting = {step: each for step, each in sound.items() if dropped.isdisjoint(each.attempts)}
-        kept: set[int] = set()
-        for steps in (summaries, sound, lasting):
-            kept |= policy.kept({step: each.metrics for step, each in steps.items()})
-        return {step: each for step, each in summaries.items() if step not in kept}
-
-    def remove(self, step: int) -> bool:
-        """Remove a step whatever the policy says. False if there is no such step."""
-        run, started = self._run, time.monotonic()
-        root, listing = run.client.workers.both(run.list_recent, lambda: run.list_step(step))
-        if not (entry := listing.files.get(MANIFEST)):
-            return False
-        if entry.is_link or step in root.links:
-            cause = f"Step {step} is a link, so this would change another run; remove the link instead"
-            raise os_error(errno.EINVAL, run.client.url(run.folder(step)), cause)
-        try:
-            if not (found := run.read(step)):
-                return False
-            is_removed = run.remove_step(step, found.entry, found.shard_sizes)
-        except DamagedCheckpointError:  # Nothing says which shards are its own.
-            if is_removed := run.remove_step(step, entry, []):
-                self._clear_attempts(step, Folder(listing), [], None, even_live=True)
-        if not is_removed:
-            raise object_changed(run.url, f"Step {step} was saved anew meanwhile, and so was not deleted")
-        run.remove_if_empty(step)
-        size = sum(each.size for name, each in listing.files.items() if attempt_of(name))
-        log_removal("Deleted", run, [step], size, started)
-        return True
-
-    def best_step(self, policy: RetentionPolicy) -> int | None:
-        return next(iter(policy.ranked(self._survey.metrics())), None)
 
     def _scan(self, saved: int, notices: Notices) -> tuple[set[int], dict[int, Folder]]:
         """All the run's folders, and a fresh look at those that matter now."""
