@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+import requests
 
 import warmfs
 from tools.bench import origin
@@ -16,6 +17,7 @@ from tools.bench.timing import Clock
 from tools.isolation import KEY, NOWHERE, SECRET
 
 LEAST_SPEED = 1.2
+PATIENCE_SECONDS = 300
 ROWS = {"distilgpt2": "distilgpt2, one file", "shards": "A Llama of 1 GiB in 4 shards"}
 STREAMER, PLAIN = "runai", "plain"
 # Its clients, and the MiB that each asks for at once. The first is used; `--only model_settings` times all.
@@ -34,6 +36,7 @@ def run(
     table("Cold load", "Client", "Seconds", "Our speed", "Requests", "CPU s", "Origin CPU s", "MiB grown")
     with origin.running(room=1536 * MIB) as endpoint:
         for name in rows or ROWS:
+            requests.delete(f"{endpoint}/").raise_for_status()  # The origin has room for one model.
             files, digest = _in_new_process(_stock, endpoint, name)
             rounds = [
                 [_in_new_process(_measure, endpoint, each, name, files, digest) for each in entrants]
@@ -62,8 +65,8 @@ def _in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """It is forked from one that has only imported PyTorch, which takes longer than a load."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "warmfs.checkpoint", __name__])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(work, *arguments).result()
+    with context.Pool(1) as pool:  # It ends its process on the way out, also after Ctrl-C.
+        return pool.apply_async(work, arguments).get(PATIENCE_SECONDS)
 
 
 def _stock(endpoint: str, name: str) -> tuple[list[str], int]:
