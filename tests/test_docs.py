@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import warmfs
+import warmfs.data
 from integration.peers.differences import DIFFERENCES
 from warmfs import api, cache, checkpoint, gfile, metrics, paths
 from warmfs.checkpoint import CheckpointManager
@@ -36,6 +37,11 @@ def test_every_public_name_is_in_the_api_reference():
     for module, name, value in public_objects():
         assert value.__doc__, name
         assert inspect.ismodule(value) or {module, f"{module}.{name}"} & shown, name
+
+
+def test_every_name_of_the_data_package_is_in_the_api_reference():
+    """By name, since some of them import PyTorch."""
+    assert sorted(re.findall(r"::: warmfs\.data\.(\w+)", page("api/data"))) == warmfs.data.__all__
 
 
 def test_the_examples_in_docstrings_work():

@@ -1,3 +1,4 @@
+import doctest
 import hashlib
 import os
 import pickle
@@ -233,6 +234,11 @@ def test_a_file_takes_under_100_bytes(name_of):
     table = builder.finish()
     assert list(map(table.entry, range(len(table)))) == sorted(entries)
     assert len(table.data) < 80 * 3000
+
+
+def test_the_example_in_its_docstring_works(fs):
+    assert doctest.testmod(warmfs.data.snapshot) == (0, 4)
+    fs.rm("/pets", recursive=True)
 
 
 def test_it_needs_neither_numpy_nor_pytorch():

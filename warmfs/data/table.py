@@ -75,7 +75,9 @@ class Table:
         start += records + _FIELDS.size
         name = data[start + length : records + end]
         if shared and number % _GROUP:
-            name = self._row(number - number % _GROUP)[0][:shared] + name
+            head = records + _OFFSETS.unpack_from(data, 4 * (number - number % _GROUP))[0]
+            head += _FIELDS.size + _FIELDS.unpack_from(data, head)[1]
+            name = data[head : head + shared] + name
         return name, size, flags, data[start : start + length]
 
 
