@@ -51,6 +51,7 @@ def cli(capsysbinary, tmp_path, monkeypatch):
     for name in ("home", "work"):
         (tmp_path / name).mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.chdir(tmp_path / "work")
     return Command(capsysbinary)
 

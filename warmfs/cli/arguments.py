@@ -5,18 +5,23 @@ store knows and finds its client. A `Location` also spells names as URLs again, 
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
 
 from warmfs import api
-from warmfs.client import Client, Driver, Place, WebDriver, WrappedDriver
+from warmfs.client import Client, Driver, Entry, Filters, Place, Selection, WebDriver, WrappedDriver
 from warmfs.options import OPTION_PARSERS, Options, is_unset, refuse_unknown, unquote
-from warmfs.urls import is_plain_path, is_root
+from warmfs.urls import ancestors_of, is_plain_path, is_root, parent_of, prefix_of
+
+Rules = Sequence[
+    tuple[bool, str]
+]  # `--include` and `--exclude` in order: whether it includes, and its pattern.
 
 _KEY = "warmfs.options"
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z][\w-]{0,39}(?:\.[\w-]+)*)\s*=(.*)", re.DOTALL | re.ASCII)
@@ -44,10 +49,49 @@ class Location(NamedTuple):
             return f"warm::{full_url}"
         if isinstance(self.client.driver, WebDriver) or is_root(self.name):
             return full_url
-        typed, own = self.typed.rstrip("/"), self.name
-        alike = len(os.path.commonprefix([typed[::-1], own[::-1]]))  # noqa: RUF071
-        typed_start, own_start = typed[: len(typed) - alike], own[: len(own) - alike]
+        typed_start, own_start = _starts(self.typed.rstrip("/"), self.name)
         return typed_start + name[len(own_start) :] if name.startswith(own_start) else full_url
+
+    def filters(self, rules: Rules) -> Filters:
+        """Patterns start below this directory. People also begin one with `./`, or with its whole name."""
+
+        def relative(pattern: str) -> str:
+            whole = prefix_of(self.name if self.name.startswith("/") else self.url)
+            pattern = pattern.removeprefix(whole).removeprefix(prefix_of(self.client.url(self.name)))
+            return pattern.removeprefix("./").removeprefix("/") + "*" * pattern.endswith("/")
+
+        return Filters([(includes, relative(pattern)) for includes, pattern in rules])
+
+    def admitting(self, rules: Rules, selection: Selection) -> Callable[[Entry], bool]:
+        """A test of what the selection stands for, which anything else passes. A file goes by its last name."""
+        filters, named = self.filters(rules), selection.named
+        top = selection.top if named is None else named.name if named.is_directory else parent_of(named.name)
+        prefix, own = prefix_of(top), {entry.name for entry in selection.entries}
+
+        def admits(entry: Entry) -> bool:
+            if own.isdisjoint([entry.name, *ancestors_of(entry.name)]):
+                return True
+            return filters.admit(entry.name[len(prefix) :] + "/" * entry.is_real_directory)
+
+        return admits
+
+
+@functools.lru_cache(maxsize=16)
+def _starts(typed: str, own: str) -> tuple[str, str]:
+    """What each has before the end that they share."""
+    alike = len(os.path.commonprefix([typed[::-1], own[::-1]]))  # noqa: RUF071
+    return typed[: len(typed) - alike], own[: len(own) - alike]
+
+
+def spelling(sources: list[Location]) -> Callable[[str], str]:
+    """A function that spells a name as the source that holds it was typed."""
+    by_name = {source.name: source for source in sources}
+
+    def url_of(name: str) -> str:
+        holders = (by_name[each] for each in (name, *ancestors_of(name)) if each in by_name)
+        return next(holders, sources[0]).url_of(name)
+
+    return url_of
 
 
 def locate(

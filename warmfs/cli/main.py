@@ -4,6 +4,7 @@
 imports its module only when it runs, so that `--help` answers at once.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -12,10 +13,12 @@ from typing import Any, NoReturn
 
 import click
 
+from warmfs.cli.flags import FilteringCommand, quiet, storage_options
 from warmfs.cli.output import EXPECTED, AlreadyReported, OutputClosed, describe, show_error, showing_warnings
 
 _OUTPUT_CLOSED = 141  # What a shell reports for SIGPIPE.
 _SIGNALLED = 128
+_OBJECTS_PER_COLLECTION = 50_000  # At Python's 700, imports and listings would set off hundreds.
 _BARE_GROUP = getattr(click.exceptions, "NoArgsIsHelpError", ())  # Before 8.2, click shows the help itself.
 
 
@@ -30,6 +33,7 @@ def main() -> NoReturn:
     for number in (getattr(signal, name, None) for name in ("SIGTERM", "SIGHUP")):
         if number and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one.
             signal.signal(number, _terminate)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         sys.exit(run(sys.argv[1:]))
     except _Terminated as stop:
@@ -40,6 +44,7 @@ def main() -> NoReturn:
         raise
     finally:
         _drop_unwritable_output()
+        gc.freeze()  # Or exiting would go through all that has been imported.
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -79,25 +84,13 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _collect(context: click.Context, parameter: object, assignments: tuple[str, ...]) -> None:
-    if assignments:
-        from warmfs.cli import arguments
-
-        arguments.collect_options(context, assignments)
-
-
-_storage_options = click.option(
-    "-o",
-    "--option",
-    metavar="NAME=VALUE",
-    multiple=True,
-    expose_value=False,
-    callback=_collect,
-    help="A storage option, such as endpoint_url=localhost:9000, profile=dev or anon=true. Repeatable.",
-)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _recursive = click.option("-r", "-R", "--recursive", is_flag=True, help="Include all that directories hold.")
-_dry_run = click.option("--dry-run", is_flag=True, help="Print what would be done, and change nothing.")
+_dry_run = click.option(
+    "--dryrun", "--dry-run", "dry_run", is_flag=True, help="Print what would be done, and change nothing."
+)
+_human = click.option("-h", "--human-readable", "is_human", is_flag=True, help="Show sizes in KiB, MiB, ...")
+_transferred = click.argument("urls", metavar="SOURCE... TARGET", nargs=-1, required=True)
 _urls = click.argument("urls", metavar="URL...", nargs=-1, required=True)
 _url = click.argument("url")
 _folder = click.argument("folder", required=False)
@@ -107,7 +100,7 @@ _COUNT = click.IntRange(min=1)
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(None, "--version", package_name="warmfs", message="warmfs %(version)s")
-@_storage_options
+@storage_options
 def root() -> None:
     """Files, caches and checkpoints on S3, GCS, Azure and HTTP.
 
@@ -118,6 +111,7 @@ def root() -> None:
     \b
       warmfs ls -lh s3://my-bucket/data
       warmfs cp -r s3://my-bucket/data gs://other-bucket/
+      warmfs sync ./run s3://my-bucket/run --delete --dry-run
       warmfs doctor s3://my-bucket -o profile=dev
     """
 
@@ -125,10 +119,11 @@ def root() -> None:
 @root.command()
 @_urls
 @click.option("-l", "--long", "is_long", is_flag=True, help="Show sizes and times too.")
-@click.option("-h", "--human-readable", "is_human", is_flag=True, help="With -l, show sizes in KiB, MiB, ...")
+@_human
+@click.option("--summarize", is_flag=True, help="End with the number of files and their size.")
 @_recursive
 @_json
-@_storage_options
+@storage_options
 def ls(**flags: Any) -> None:
     """List files and directories."""
     from warmfs.cli import files
@@ -136,9 +131,34 @@ def ls(**flags: Any) -> None:
     files.ls(**flags)
 
 
+@root.command(cls=FilteringCommand)
+@_urls
+@click.option("-s", "--summarize", is_flag=True, help="Only the total, without each directory's share.")
+@_human
+@_json
+@storage_options
+def du(**flags: Any) -> None:
+    """Count files and add up their sizes."""
+    from warmfs.cli import files
+
+    files.du(**flags)
+
+
 @root.command()
 @_urls
-@_storage_options
+@_human
+@_json
+@storage_options
+def stat(**flags: Any) -> None:
+    """Show a file's size, time, version and metadata."""
+    from warmfs.cli import files
+
+    files.describe_files(**flags)
+
+
+@root.command()
+@_urls
+@storage_options
 def cat(**flags: Any) -> None:
     """Write files to standard output."""
     from warmfs.cli import files
@@ -146,12 +166,13 @@ def cat(**flags: Any) -> None:
     files.cat(**flags)
 
 
-@root.command()
-@click.argument("urls", metavar="SOURCE... TARGET", nargs=-1, required=True)
+@root.command(cls=FilteringCommand)
+@_transferred
 @_recursive
 @click.option("-n", "--no-clobber", is_flag=True, help="Skip the files that the target has already.")
 @_dry_run
-@_storage_options
+@quiet(is_passed=False)
+@storage_options
 def cp(**flags: Any) -> None:
     """Copy between any two stores.
 
@@ -160,30 +181,92 @@ def cp(**flags: Any) -> None:
 
     An option for one side only starts with source. or target., as in -o source.anon=true.
     """
-    from warmfs.cli import files
+    from warmfs.cli import copying
 
-    files.cp(**flags)
+    copying.cp(**flags)
 
 
-@root.command()
+@root.command(cls=FilteringCommand)
+@_transferred
+@_recursive
+@_dry_run
+@quiet(is_passed=True)
+@storage_options
+def mv(**flags: Any) -> None:
+    """Move between any two stores.
+
+    Sources go where cp would put them. They are deleted once all have been copied, unless they have changed.
+    """
+    from warmfs.cli import copying
+
+    copying.mv(**flags)
+
+
+@root.command(cls=FilteringCommand)
+@click.argument("source")
+@click.argument("target")
+@click.option("--delete", is_flag=True, help="Also delete what the source lacks, unless it is excluded.")
+@click.option("--size-only", is_flag=True, help="Take files of the same size for equal.")
+@_dry_run
+@quiet(is_passed=True)
+@storage_options
+def sync(source: str, target: str, **flags: Any) -> None:
+    """Copy what differs from one directory into another.
+
+    After an interruption, run it again. Nothing is deleted unless everything was listed and copied.
+    """
+    from warmfs.cli import copying
+
+    copying.sync([source, target], **flags)
+
+
+@root.command(cls=FilteringCommand)
 @_urls
 @_recursive
 @click.option("-f", "--force", is_flag=True, help="Pass over what does not exist.")
 @_dry_run
-@_storage_options
+@quiet(is_passed=False)
+@storage_options
 def rm(**flags: Any) -> None:
     """Delete files and directories.
 
     Nothing is deleted unless every URL may be. A bucket never is; to empty one, name 's3://bucket/*'.
     """
-    from warmfs.cli import files
+    from warmfs.cli import removing
 
-    files.rm(**flags)
+    removing.rm(**flags)
 
 
 @root.command()
 @_urls
-@_storage_options
+@quiet(is_passed=True)
+@storage_options
+def mb(**flags: Any) -> None:
+    """Make buckets or containers."""
+    from warmfs.cli import files
+
+    files.make_buckets(**flags)
+
+
+@root.command()
+@_urls
+@click.option("--expires-in", metavar="TIME", default="3600", help="Seconds, or such as 12h. Default: 3600.")
+@storage_options
+def sign(**flags: Any) -> None:
+    """Print a URL that lets anyone read a file for a while."""
+    from warmfs.cli import files
+
+    files.sign(**flags)
+
+
+root.add_command(
+    click.Command("presign", params=sign.params, callback=sign.callback, help="Another name for sign.")
+)
+
+
+@root.command()
+@_urls
+@storage_options
 def prefetch(**flags: Any) -> None:
     """Download files and directories into the disk cache.
 
@@ -198,7 +281,7 @@ def prefetch(**flags: Any) -> None:
 @_url
 @click.option("--write", is_flag=True, help="Also test writing, on a temporary object under URL.")
 @_json
-@_storage_options
+@storage_options
 def run_doctor(**flags: Any) -> None:
     """Show credentials and settings, and time the store."""
     from warmfs.cli import doctor
@@ -217,7 +300,7 @@ def cache_group() -> None:
 @cache_group.command("info")
 @_folder
 @_json
-@_storage_options
+@storage_options
 def cache_info(**flags: Any) -> None:
     """Show what the cache holds."""
     from warmfs.cli import cache
@@ -230,7 +313,7 @@ def cache_info(**flags: Any) -> None:
 @click.option("--max-bytes", metavar="SIZE", help="Such as 50GiB. Default: WARMFS_CACHE_DIR_BYTES.")
 @click.option("--max-age", metavar="TIME", help="Such as 12h or 2d. Default: WARMFS_CACHE_DIR_MAX_AGE.")
 @_dry_run
-@_storage_options
+@storage_options
 def cache_prune(**flags: Any) -> None:
     """Delete what is too old, then the least recently used."""
     from warmfs.cli import cache
@@ -241,7 +324,7 @@ def cache_prune(**flags: Any) -> None:
 @cache_group.command("clear")
 @_folder
 @_dry_run
-@_storage_options
+@storage_options
 def cache_clear(**flags: Any) -> None:
     """Delete all that is cached and not in use."""
     from warmfs.cli import cache
@@ -257,7 +340,7 @@ def checkpoint() -> None:
 @checkpoint.command("list")
 @_url
 @_json
-@_storage_options
+@storage_options
 def checkpoint_list(**flags: Any) -> None:
     """List the steps, oldest first."""
     from warmfs.cli import checkpoints
@@ -269,7 +352,7 @@ def checkpoint_list(**flags: Any) -> None:
 @_url
 @_step
 @_json
-@_storage_options
+@storage_options
 def checkpoint_show(**flags: Any) -> None:
     """Show a step's tensors, with shapes and sizes."""
     from warmfs.cli import checkpoints
@@ -281,7 +364,7 @@ def checkpoint_show(**flags: Any) -> None:
 @_url
 @_step
 @click.option("--all", "every_step", is_flag=True, help="Every step.")
-@_storage_options
+@storage_options
 def checkpoint_verify(**flags: Any) -> None:
     """Check every byte of a step against its checksums."""
     from warmfs.cli import checkpoints
@@ -297,7 +380,7 @@ def checkpoint_verify(**flags: Any) -> None:
 @click.option("--dtype", metavar="TYPE", help="Cast to float16, bfloat16, float32 or float64.")
 @click.option("--config", metavar="PATH_OR_URL", help="The model's config.json, if the step has none.")
 @click.option("--max-shard-size", metavar="SIZE", help="Such as 2GB. Default: 5GB.")
-@_storage_options
+@storage_options
 def checkpoint_export(**flags: Any) -> None:
     """Write a step as a safetensors model.
 
@@ -321,7 +404,7 @@ def checkpoint_export(**flags: Any) -> None:
     help="Which end of the metric is best. --keep-best needs it.",
 )
 @_dry_run
-@_storage_options
+@storage_options
 def checkpoint_prune(**flags: Any) -> None:
     """Delete the steps that no --keep flag keeps.
 

@@ -32,6 +32,7 @@ _BYTES = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
 _FILES = {"unit": " files"}
 
 _bars: list[Any] = []  # Those on the screen.
+NO_PROGRESS = "warmfs.no_progress"  # A key of click's context.
 
 
 class OutputClosed(Exception):
@@ -78,6 +79,23 @@ def show_table(rows: Iterable[Sequence[str]], *, right: Collection[int] = ()) ->
 
 def show_json(document: object) -> None:
     show(json.dumps(document, indent=2, allow_nan=False).splitlines())
+
+
+class JsonArray:
+    """Prints an array as its items come."""
+
+    def __init__(self) -> None:
+        self._held: str | None = None  # The last item, which may need a comma.
+
+    def extend(self, items: Iterable[object]) -> None:
+        lines = []
+        for item in items:
+            lines.append("[" if self._held is None else f"  {self._held},")
+            self._held = json.dumps(item, allow_nan=False)
+        show(lines)
+
+    def close(self) -> None:
+        show(["[]"] if self._held is None else [f"  {self._held}", "]"])
 
 
 def show_error(message: str) -> None:
@@ -142,7 +160,7 @@ class Failures:
     def __init__(self) -> None:
         self._has_failed = False
 
-    def add(self, error: OSError) -> None:
+    def add(self, error: Exception) -> None:
         self._has_failed = True
         show_error(describe(error))
 
@@ -170,17 +188,29 @@ class _Warnings(logging.Handler):
 @contextlib.contextmanager
 def showing_warnings() -> Iterator[None]:
     # With no handler at all, Python would print the vendors' warnings raw, tracebacks included.
-    ours, theirs = _Warnings(logging.WARNING), logging.NullHandler()
+    ours, theirs, level = _Warnings(logging.WARNING), logging.NullHandler(), logger.level
     logger.addHandler(ours)
     logging.root.addHandler(theirs)
     try:
         yield
     finally:
+        logger.setLevel(level)
         logger.removeHandler(ours)
         logging.root.removeHandler(theirs)
 
 
+def show_requests() -> None:
+    """Until `showing_warnings` ends. The vendors' libraries log secrets, so they stay silent."""
+    logger.setLevel(logging.DEBUG)
+    for handler in logger.handlers:
+        if isinstance(handler, _Warnings):
+            handler.setLevel(logging.DEBUG)
+
+
 def shows_progress() -> bool:
+    context = click.get_current_context(silent=True)
+    if context and context.meta.get(NO_PROGRESS):
+        return False
     return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 

@@ -26,12 +26,15 @@ from warmfs.client.drivers import (
     WrappedDriver,
 )
 from warmfs.client.namespace.glob import Place, Purpose, Selection
+from warmfs.client.namespace.inventory import Filters, Inventory, batched
 from warmfs.client.namespace.tree import Visit, Walk
 from warmfs.client.pinned import WHOLE, Part, PinnedFiles
 from warmfs.client.read.lookup import WholeCheck, to_slice
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
-from warmfs.client.transfer.plan import Step
+from warmfs.client.transfer.destination import Destination
+from warmfs.client.transfer.plan import Progress, Step
+from warmfs.client.transfer.sync import Rule, Sync, delete_in_order, overlaps
 from warmfs.client.write.transactions import TransactionBlock
 from warmfs.client.write.unwinding import note_local_file
 from warmfs.stores.base import (
@@ -56,23 +59,29 @@ __all__ = [
     "Client",
     "Condition",
     "ConnectionInfo",
+    "Destination",
     "DiskLimits",
     "DiskMaintenance",
     "Driver",
     "Entry",
+    "Filters",
     "GcsDriver",
     "IfAbsent",
     "IfVersion",
+    "Inventory",
     "LocalDriver",
     "MemoryDriver",
     "Part",
     "PendingUpload",
     "PinnedFiles",
     "Place",
+    "Progress",
     "Purpose",
+    "Rule",
     "S3Driver",
     "Selection",
     "Step",
+    "Sync",
     "TransactionBlock",
     "Visit",
     "Walk",
@@ -80,11 +89,14 @@ __all__ = [
     "WholeCheck",
     "WrappedDriver",
     "WriteSpec",
+    "batched",
     "check_condition",
+    "delete_in_order",
     "is_changed",
     "is_private",
     "is_upload_abandoned",
     "note_local_file",
+    "overlaps",
     "retry_read",
     "to_slice",
     "validator_of",

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from warmfs.cache.disk import Limits as DiskLimits
 from warmfs.client.drivers import Driver, LocalDriver
 from warmfs.client.layers import Readable, add_layers
-from warmfs.client.namespace import directories, glob, scan
+from warmfs.client.namespace import directories, glob, inventory, scan
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import OnError, Tree, Walk, check_depth
 from warmfs.client.pinned import PinnedFiles
@@ -383,6 +383,12 @@ class Client:
         store = self._tree_to_list(prefix).store
         await scan.scan(store, prefix, take, recursive=recursive, concurrency=self.options.concurrency)
 
+    async def list_tree(
+        self, prefix: str, take: Callable[[list[Entry]], object], *how: Any, **more: Any
+    ) -> None:
+        """As `inventory.list_tree`."""
+        await inventory.list_tree(self._tree_to_list(prefix).store, prefix, take, *how, **more)
+
     async def glob(
         self,
         pattern: str,
@@ -466,6 +472,9 @@ class Client:
 
     # Transfer. `to` is the client of the target, which may be this one.
 
+    def copier(self, to: "Client", overwrite: bool = True) -> Copier:
+        return Copier(self._session, to._session, None if overwrite else IfAbsent())
+
     async def plan(
         self,
         sources: Places,
@@ -498,19 +507,19 @@ class Client:
         ignore_missing: bool = False,
         callback: Any = None,
     ) -> None:
-        await self._copier(to, overwrite).copy(steps, Progress(callback), ignore_missing=ignore_missing)
+        await self.copier(to, overwrite).copy(steps, Progress(callback), ignore_missing=ignore_missing)
 
     async def move(self, steps: Sequence[Step], to: "Client", *, callback: Any = None) -> None:
-        await self._copier(to, overwrite=True).move(steps, Progress(callback))
+        await self.copier(to, overwrite=True).move(steps, Progress(callback))
 
     async def copy_file(self, name: str, to: "Client", target: Place, *, overwrite: bool = True) -> None:
         """One file to exactly that name."""
-        await self._copier(to, overwrite).copy_file(name, target)
+        await self.copier(to, overwrite).copy_file(name, target)
 
     async def rename(self, source: Place, to: "Client", target: Place, *, overwrite: bool = True) -> None:
         """One file or directory to exactly that name. It is atomic only within a local disk."""
         is_one_disk = to is self and isinstance(self.driver, LocalDriver)
-        await self._copier(to, overwrite).rename(source, target, is_one_disk=is_one_disk)
+        await self.copier(to, overwrite).rename(source, target, is_one_disk=is_one_disk)
 
     async def copy_version(self, source: Entry, spec: WriteSpec) -> None:
         """Copy that version within the store, or raise `ObjectChangedError`."""
@@ -576,6 +585,3 @@ class Client:
         if reason := self.driver.why_unlistable(name):
             raise os_error(errno.ENOTSUP, self.url(name), reason)
         return self._session.tree
-
-    def _copier(self, to: "Client", overwrite: bool) -> Copier:
-        return Copier(self._session, to._session, None if overwrite else IfAbsent())

@@ -9,7 +9,8 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from warmfs.clock import Clock, SystemClock
@@ -23,6 +24,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 IDLE_SECONDS = 2.0  # After which any of our threads ends.
+_BRIEF_SECONDS = 0.001
+_SLOW_IN_A_ROW, _HANDED_OVER = 4, 64  # After so many slow calls, so many go to threads before the next try.
 
 
 async def gather(function: Callable[[T], Awaitable[R]], items: Sequence[T], most: int) -> list[R]:
@@ -63,6 +66,20 @@ async def gather(function: Callable[[T], Awaitable[R]], items: Sequence[T], most
     return batch.finish(len(items))
 
 
+async def for_each(function: Callable[[T], Awaitable[object]], items: Iterable[T], most: int) -> None:
+    """As `gather`, for more items than should be held at once."""
+    remaining = iter(items)
+    first = list(itertools.islice(remaining, most))
+    remaining = itertools.chain(first, remaining)
+
+    async def drain(_: object) -> None:
+        for item in remaining:
+            raise_if_cancelled()
+            await function(item)
+
+    await gather(drain, range(len(first)), most)
+
+
 async def both(first: Callable[[], Awaitable[T]], second: Callable[[], Awaitable[R]]) -> tuple[T, R]:
     jobs: list[Callable[[], Awaitable[Any]]] = [first, second]
     one, other = await gather(lambda job: job(), jobs, 2)
@@ -95,6 +112,25 @@ async def blocking(function: Callable[..., T], *arguments: Any) -> T:
     if errors:
         raise errors.pop()
     return values.pop()
+
+
+class _Brief:
+    """Calls on a small local file. A thread costs more than they do, unless the mount proves slow."""
+
+    _slow = _to_hand_over = 0  # Hints, which no lock guards.
+
+    async def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._to_hand_over > 0:
+            self._to_hand_over -= 1
+            return await blocking(function, *arguments)
+        start = time.monotonic()
+        result = function(*arguments)
+        self._slow = self._slow + 1 if time.monotonic() - start > _BRIEF_SECONDS else 0
+        self._to_hand_over = _HANDED_OVER if self._slow >= _SLOW_IN_A_ROW else 0
+        return result
+
+
+briefly = _Brief()
 
 
 async def sleep_on(clock: Clock, seconds: float) -> None:

@@ -94,6 +94,7 @@ class WriteSpec(NamedTuple):
     mode: int = 0  # Of the file that it is a copy of. A file that is replaced keeps its own.
     # Receives the offset and bytes of whatever `copy_part` has to download. No download is open meanwhile.
     on_relayed: Callable[[int, memoryview], Awaitable[None]] | None = None
+    on_written: Callable[[str], object] | None = None  # Is told the new version, if a reply names it.
 
 
 @dataclass(frozen=True, kw_only=True)

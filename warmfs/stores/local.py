@@ -13,7 +13,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from warmfs.errors import MISSING, object_changed, os_error
@@ -213,15 +213,20 @@ class LocalUpload:
         self._condition = spec.condition
         self._durable = durable
         self._is_commit = spec.is_commit
-        self._target = os.path.realpath(spec.name)  # Write through a link, as `open` does.
+        is_plain = os.path.isabs(spec.name) and not spec.is_commit and not os.path.islink(spec.name)
+        # Write through a link, as `open` does.
+        self._target = spec.name if is_plain else os.path.realpath(spec.name)
         self._temp = temp_name(self._target, spec.tag)
         self._permissions = Permissions(self._temp, self._target, spec.mode)
 
-    def start(self) -> None:
+    def start(self, data: bytes | memoryview = b"") -> None:
         with self._errors_naming_target():
             self._check_target()
-            _make_parents(self._target)
-            self._permissions.create()
+            try:
+                self._permissions.create(data)
+            except MISSING:
+                _make_parents(self._target)
+                self._permissions.create(data)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[int]:
@@ -285,9 +290,9 @@ class LocalUpload:
 
     def _check_target(self) -> None:
         """A rename would replace things that `open` refuses to, or must not be replaced."""
-        if os.path.isdir(self._target):
-            raise os_error(errno.EISDIR, self._name)
         if os.path.exists(self._target):
+            if os.path.isdir(self._target):
+                raise os_error(errno.EISDIR, self._name)
             if not os.path.isfile(self._target):
                 raise os_error(errno.EINVAL, self._name, "Not a regular file")
             if not os.access(self._target, os.W_OK):
@@ -313,11 +318,16 @@ class Permissions:
         self._mode = source_mode & _RIGHTS if stat.S_ISREG(source_mode) else 0o666
         self._replaced: os.stat_result | None = None
 
-    def create(self) -> None:
+    def create(self, data: bytes | memoryview = b"") -> None:
         """It has its mode from the start, since whoever opened it before a `chmod` could read on after."""
         self._look_at_target()
         mode = _OWN_RIGHTS if self._replaced else self._mode | _OWN_RIGHTS
-        os.close(os.open(self._temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+        descriptor = os.open(self._temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
 
     def settle(self) -> None:
         """Give the written file its final permissions. Some mounts have no modes, and refuse."""
@@ -350,6 +360,59 @@ class Permissions:
 def make_private_directory(path: str, mode: int) -> None:
     """Its owner keeps every right, or nothing could be copied into it."""
     os.makedirs(path, mode & _RIGHTS | stat.S_IRWXU, exist_ok=True)
+
+
+def read_file(path: str, most: int) -> tuple[Entry, memoryview | None]:
+    """One version of a file, and its bytes unless there are more than `most`."""
+    with contextlib.closing(_FileDownload(path, 0, ENDLESS, None)) as download:
+        if not 0 <= download.entry.size <= most:
+            return download.entry, None
+        download.read_into(0, data := allocate(download.entry.size))
+        return download.entry, data
+
+
+def write_file(spec: WriteSpec, data: memoryview) -> None:
+    """It appears whole, but may not have reached the disk."""
+    upload = LocalUpload(spec, durable=False)
+    write_whole(upload, lambda _: upload.start(data))
+
+
+def set_time(path: str, microseconds: int | None) -> Entry:
+    """Set when a file was modified, if that is given and the mount allows. Returns the file as it is then."""
+    if microseconds is not None:
+        with contextlib.suppress(OSError, OverflowError):
+            os.utime(path, ns=(time.time_ns(), microseconds * 1000))
+    return _stat_entry(path)
+
+
+def walk(
+    top: str, is_skipped: Callable[[str], bool], on_error: Callable[[OSError], object]
+) -> Iterator[Entry]:
+    """A directory and all under it, in order of name. Only the names of the open directories are held.
+
+    Links are not entered. What vanishes meanwhile is passed over, unless it is the top.
+    """
+
+    def enter(directory: Entry) -> Iterator[Entry]:
+        with os.scandir(prefix := directory.name.rstrip("/") + "/") as found:
+            names = sorted(each.name + "/" * each.is_dir(follow_symlinks=False) for each in found)
+        shown = [name for name in names if not is_temp_name(name)]
+        yield directory._replace(has_temp_files=len(shown) < len(names))
+        for name in shown:
+            try:
+                entry = _stat_entry(prefix + name.removesuffix("/"))
+                if not entry.is_real_directory:
+                    yield entry
+                elif not is_skipped(entry.name):
+                    yield from enter(entry)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                on_error(os_error(error.errno or errno.EIO, prefix + name.removesuffix("/")))
+
+    if os.path.isdir(top):
+        yield from enter(_stat_entry(top)._replace(is_link=False))
+        os.stat(top)
 
 
 def reserve_room(descriptor: int, start: int, end: int) -> None:

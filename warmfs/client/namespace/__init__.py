@@ -5,4 +5,5 @@ offline      the stats and listings that `prefetch` saves on disk for later proc
 scan         listing very many files in parallel, a page at a time
 glob         patterns, and what the paths given to a bulk call stand for
 directories  making directories, and removing them and files
+inventory    a whole tree in flat memory, and the filters of the command
 """

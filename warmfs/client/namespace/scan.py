@@ -32,18 +32,32 @@ class _Disorder(Exception):
     """The server does not list in order of name, so its ranges could leave files out."""
 
 
-async def scan(store: Store, prefix: str, take: Take, *, recursive: bool, concurrency: int) -> None:
+async def scan(
+    store: Store,
+    prefix: str,
+    take: Take,
+    *,
+    recursive: bool,
+    concurrency: int,
+    directories: bool = False,
+    on_restart: Callable[[], object] = bool,
+) -> None:
     """Pass `take` the files whose names start with `prefix`, fresh and in any order. Links are entered.
 
     A file comes twice only if the server turns out to list in an order of its own, and the scan starts over.
+    `directories` adds those that the store lists, which may come any number of times.
     """
+    take_directories = take if directories else None
     if not isinstance(store, SupportsListingAfter):
-        await _Directories(store, take, recursive, concurrency).scan(prefix)
+        await _Directories(store, take, take_directories, recursive, concurrency).scan(prefix)
         return
     try:
-        await _Ranges(store, prefix, take, recursive, min(concurrency, _MAX_RANGES)).scan("", None)
+        await _Ranges(store, prefix, take, take_directories, recursive, min(concurrency, _MAX_RANGES)).scan(
+            "", None
+        )
     except _Disorder:
-        await _Ranges(store, prefix, take, recursive, 1).scan("", None)
+        on_restart()
+        await _Ranges(store, prefix, take, take_directories, recursive, 1).scan("", None)
 
 
 async def list_from(
@@ -67,10 +81,13 @@ async def list_from(
 
 
 class _Ranges:
-    def __init__(self, store: Store, prefix: str, take: Take, recursive: bool, most: int) -> None:
+    def __init__(
+        self, store: Store, prefix: str, take: Take, take_directories: Take | None, recursive: bool, most: int
+    ) -> None:
         self._store = store
         self._prefix = prefix
         self._take = take
+        self._take_directories = take_directories
         self._recursive = recursive
         self._idle = most - 1  # How many more ranges may run.
         self._pages = self._cuts = 0
@@ -83,6 +100,8 @@ class _Ranges:
         def take(page: Page) -> bool:
             nonlocal reached
             files = _files(page)
+            if self._take_directories:
+                self._take_directories([entry for entry in page.entries if entry.is_directory])
             names = [file.name for file in files]
             if any(one > other for one, other in pairwise([reached, *names])):
                 if self._is_cut:
@@ -142,9 +161,12 @@ def _guess_cuts(names: Sequence[str], until: str | None, fixed: int) -> list[str
 
 
 class _Directories:
-    def __init__(self, store: Store, take: Take, recursive: bool, concurrency: int) -> None:
+    def __init__(
+        self, store: Store, take: Take, take_directories: Take | None, recursive: bool, concurrency: int
+    ) -> None:
         self._store = store
         self._take = take
+        self._take_directories = take_directories
         self._recursive = recursive
         self._concurrency = concurrency
 
@@ -161,6 +183,8 @@ class _Directories:
             is_first = False
             if files := _files(page):
                 self._take(files)
+            if self._take_directories:
+                self._take_directories([entry for entry in page.entries if entry.is_directory])
             directories = [e for e in page.entries if e.is_directory and e.name.startswith(prefix)]
             links.extend(entry for entry in directories if entry.is_link and self._recursive)
             below.update(prefix_of(entry.name) for entry in directories if is_split and not entry.is_link)

@@ -161,7 +161,7 @@ class Tree:
         else:
             asked = self._saves_to and self._saves_to.now()
             fetch = functools.partial(self._page, prefix, recursive=recursive)
-            entries = _merge_directories(await all_entries(fetch, self.store.url(prefix)))
+            entries = merge_directories(await all_entries(fetch, self.store.url(prefix)))
             if self._saves_to and asked:
                 complete = _with_implied(entries, directory_of(prefix)) if recursive else entries
                 self._saves_to.save_listing(asked, prefix, complete, recursive=recursive)
@@ -357,7 +357,7 @@ def _by_name(entry: Entry) -> tuple[str, bool]:
     return entry.name, not entry.is_directory
 
 
-def _merge_directories(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+def merge_directories(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     """Keep one entry of a directory that comes more than once, with all that is said about it."""
     files: list[Entry] = []
     directories: dict[str, Entry] = {}
@@ -374,7 +374,7 @@ def _merge_directories(entries: Iterable[Entry]) -> tuple[Entry, ...]:
 def _with_implied(entries: Sequence[Entry], top: str) -> list[Entry]:
     """The entries in order of name, with each directory up to `top` once, even if it is only implied."""
     files = [entry for entry in entries if not entry.is_directory]
-    directories = {entry.name: entry for entry in _merge_directories(entries) if entry.is_directory}
+    directories = {entry.name: entry for entry in merge_directories(entries) if entry.is_directory}
     for entry in entries:
         name = parent_of(entry.name)
         while name not in directories and len(name) >= len(top):

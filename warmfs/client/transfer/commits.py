@@ -6,14 +6,14 @@ shards that were listed with it, so it and they are pinned: a later version will
 """
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from warmfs.client.namespace.tree import Tree
 from warmfs.client.transfer.plan import Progress, Step
 from warmfs.errors import MISSING, ObjectChangedError, is_refusal, logger, object_changed
-from warmfs.runtime.parallel import gather
+from warmfs.runtime.parallel import for_each
 from warmfs.stores.base import Entry, is_changed
 from warmfs.urls import ancestors_of, parent_of
 
@@ -28,7 +28,7 @@ _SHARD = ".safetensors"
 class _Folder:
     commits: list[Step] = field(default_factory=list)
     awaited: int = 0  # The other files under it, at any depth, that have not been taken yet.
-    fault: OSError | None = None  # Of one that has not arrived.
+    fault: Exception | None = None  # Of one that has not arrived.
 
 
 @dataclass
@@ -37,17 +37,21 @@ class CommitOrder:
 
     source: Tree
     target: Tree
-    steps: Sequence[Step]
+    steps: Iterable[Step]  # It is gone through several times.
     ignore_missing: bool = False  # A source that has vanished is passed over.
     replaces_at_once: bool = True  # Not so in a transaction, or if targets must be new.
+    refused: Mapping[str, OSError] = field(default_factory=dict)  # By name: sources that count as failed.
+    on_error: Callable[[Exception], object] | None = None  # With it, one failure does not end the others.
 
     def __post_init__(self) -> None:
         self._folders: dict[str, _Folder] = {}  # By the source's name.
-        self._withheld: list[tuple[Step, OSError]] = []
+        self._withheld: list[tuple[Step, Exception]] = []
+        self._count = 0
         for step in self.steps:
+            self._count += 1
             if is_commit_file(step.source):
                 self._folders.setdefault(parent_of(step.source.name), _Folder()).commits.append(step)
-        for step in self.steps:
+        for step in self.steps if self._folders else ():
             for folder in self._awaiting(step.source):
                 folder.awaited += 1
         self._folders = {name: folder for name, folder in self._folders.items() if folder.awaited}
@@ -57,31 +61,34 @@ class CommitOrder:
 
     def pinned_version(self, source: Entry) -> str | None:
         """The only version that may be copied, or None if the current one will do."""
-        is_pinned = self._is_held(source) or (source.name.endswith(_SHARD) and self._awaiting(source))
+        is_pinned = self._is_held(source) or (is_shard(source) and self._awaiting(source))
         return source.version if is_pinned and not source.is_streamed else None
 
     async def run(
-        self, work: Callable[[Step, Progress], Awaitable[R]], progress: Progress, at_once: int
+        self, work: Callable[[Step, Progress], Awaitable[R | None]], progress: Progress, at_once: int
     ) -> list[R]:
-        """Returns the results of the steps that were taken, in any order."""
+        """Returns the results of the steps that were taken, in any order and without None."""
         results: list[R] = []
 
         async def take(step: Step) -> None:
             folders, fault = self._awaiting(step.source), None
             try:
-                if folders and self.replaces_at_once and step.source.name.endswith(_SHARD):
+                if refusal := self.refused.get(step.source.name):
+                    raise refusal
+                if folders and self.replaces_at_once and is_shard(step.source):
                     await self._withdraw_index(step, folders[0])
-                results.append(await progress.take(step, work))
-            except (FileNotFoundError, ObjectChangedError) as error:
+                if (result := await progress.take(step, work)) is not None:
+                    results.append(result)
+            except (OSError, ValueError) as error:
                 if not self._may_go_on(step.source, error):
-                    raise
+                    self._fail(error)
+                elif self._is_held(step.source):
+                    self._withheld.append((step, error))
                 progress.advance(1)
                 fault = error
-                if self._is_held(step.source):
-                    self._withheld.append((step, error))
             await finish(folders, fault)
 
-        async def finish(folders: list[_Folder], fault: OSError | None) -> None:
+        async def finish(folders: list[_Folder], fault: Exception | None) -> None:
             for folder in folders:
                 folder.awaited -= 1
                 folder.fault = folder.fault or fault
@@ -92,8 +99,8 @@ class CommitOrder:
                     else:
                         await take(commit)
 
-        progress.start(len(self.steps))
-        await gather(take, [step for step in self.steps if not self._is_held(step.source)], at_once)
+        progress.start(self._count)
+        await for_each(take, (step for step in self.steps if not self._is_held(step.source)), at_once)
         await self._report_withheld()
         return results
 
@@ -107,8 +114,15 @@ class CommitOrder:
         above = list(ancestors_of(source.name))[is_commit_file(source) :]
         return [self._folders[name] for name in above if name in self._folders]
 
-    def _may_go_on(self, source: Entry, error: OSError) -> bool:
+    def _fail(self, error: Exception) -> None:
+        if self.on_error is None:
+            raise error
+        self.on_error(error)
+
+    def _may_go_on(self, source: Entry, error: Exception) -> bool:
         """A step that changes while its run is being copied is no reason to leave out the other steps."""
+        if not isinstance(error, FileNotFoundError | ObjectChangedError):
+            return False
         if error.filename != self.source.store.url(source.name):
             return False
         if isinstance(error, ObjectChangedError):
@@ -117,7 +131,7 @@ class CommitOrder:
 
     async def _withdraw_index(self, shard: Step, folder: _Folder) -> None:
         """Models share their shards' names, so an old index would make a mix of two load as if whole."""
-        indexes = [step.target for step in folder.commits if _INDEX.search(step.source.name)]
+        indexes = [step.target for step in folder.commits if is_index(step.source)]
         try:
             if indexes and is_changed(shard.source.version, await self.target.store.stat(shard.target)):
                 for name in indexes:
@@ -138,8 +152,21 @@ class CommitOrder:
                 if self.ignore_missing:
                     logger.info("%r was deleted while it was being copied", self.source.store.url(name))
                     continue
-            cause = f"This was not copied, since {fault.filename!r} changed or vanished meanwhile; copy again"
-            raise object_changed(self.source.store.url(name), cause) from fault
+            has_changed = isinstance(fault, FileNotFoundError | ObjectChangedError)
+            what = "changed or vanished meanwhile" if has_changed else "has failed"
+            other = getattr(fault, "filename", "another file")
+            cause = f"This was not copied, since {other!r} {what}; copy again"
+            withheld = object_changed(self.source.store.url(name), cause)
+            withheld.__cause__ = fault
+            self._fail(withheld)
+
+
+def is_shard(entry: Entry) -> bool:
+    return entry.name.endswith(_SHARD)
+
+
+def is_index(entry: Entry) -> bool:
+    return is_commit_file(entry) and not entry.name.endswith(_MANIFEST)
 
 
 def is_commit_file(entry: Entry) -> bool:

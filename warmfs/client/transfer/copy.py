@@ -6,10 +6,11 @@ bounded memory. Each target appears whole or not at all, and is of one version o
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmfs.client.namespace.directories import delete, is_only_a_marker, mark_directory
@@ -28,11 +29,11 @@ from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
 from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard, put_object
 from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, logger, object_changed, os_error
-from warmfs.options import MIB, Options
+from warmfs.options import KIB, MIB, Options
 from warmfs.runtime.buffers import Target, scatter
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
-from warmfs.runtime.parallel import blocking
+from warmfs.runtime.parallel import blocking, briefly
 from warmfs.runtime.stats import Stats
 from warmfs.stores.base import (
     Condition,
@@ -46,12 +47,13 @@ from warmfs.stores.base import (
     is_private,
 )
 from warmfs.stores.blocking import unblocked
-from warmfs.stores.local import LocalStore, LocalUpload, reserve_room
+from warmfs.stores.local import LocalStore, LocalUpload, read_file, reserve_room, write_file
 from warmfs.urls import ancestors_of, prefix_of, url_of
 
 LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrency)
 
 _CHUNK_BYTES = MIB
+_SMALL_BYTES = 256 * KIB  # Such a local file is read or written in one brief call.
 _COPIED_PART_BYTES = 128 * MIB
 _WINDOW_BLOCKS = 8192  # Of a download that are planned at once. The plan takes memory too.
 _OPEN_TO_OTHERS = 0o055
@@ -61,16 +63,18 @@ class Copier(NamedTuple):
     source: Session
     target: Session
     condition: Condition = None
+    is_durable: bool = True  # If not, a download does not wait for the disk, as with `get`.
+    tag: str = ""  # Of its temporary files.
 
     async def copy(self, steps: Sequence[Step], progress: Progress, *, ignore_missing: bool = False) -> None:
-        async def copy_one(step: Step, branch: Progress) -> None:
+        async def copy_step(step: Step, branch: Progress) -> None:
             if not step.source.is_directory:
-                await self._copy_one(step, order.pinned_version(step.source), branch)
+                await self.copy_one(step, order.pinned_version(step.source), branch)
 
         steps = await self._real_steps(steps)
         order = CommitOrder(self.source.tree, self.target.tree, steps, ignore_missing, self.condition is None)
-        await _make_directories(self.target, steps)
-        await order.run(copy_one, progress, self.target.options.concurrency)
+        await make_directories(self.target, steps)
+        await order.run(copy_step, progress, self.target.options.concurrency)
 
     async def move(self, steps: Sequence[Step], progress: Progress) -> None:
         """Copy everything, then delete the versions that were copied, and nothing else."""
@@ -86,8 +90,8 @@ class Copier(NamedTuple):
                 raise os_error(errno.EINVAL, store.url(source.name), "Cannot move a directory into itself")
         steps = await self._rename_committed_folders(steps)
         order = CommitOrder(self.source.tree, self.target.tree, steps, False, self.condition is None)
-        await _make_directories(self.target, [step for step in steps if not step.source.is_link])
-        copied = list(filter(None, await order.run(move_one, progress, self.target.options.concurrency)))
+        await make_directories(self.target, [step for step in steps if not step.source.is_link])
+        copied = await order.run(move_one, progress, self.target.options.concurrency)
         files = [entry for entry in copied if not entry.is_directory]
         # Not every store honours a condition on a delete, so look again just before.
         current = zip(files, await self.source.fresh_tree.info_many([f.name for f in files]), strict=True)
@@ -192,7 +196,7 @@ class Copier(NamedTuple):
             inside = {each.name for each in await tree.find(prefix_of(folder.name), None)} | {folder.name}
             if all(targets.get(name) == target + name.removeprefix(folder.name) for name in inside):
                 above = [Step(each, to) for each, to in steps if target.startswith(prefix_of(to))]
-                await _make_directories(self.target, above)
+                await make_directories(self.target, above)
                 if await store.rename(folder, WriteSpec(target)):
                     self.source.tree.forget_under("/")
                     self.target.tree.forget_under("/")
@@ -222,12 +226,18 @@ class Copier(NamedTuple):
         if is_alike and not self._is_one_store and await _has_version(self.target, step):
             cause = "The target has this object's name and version, so it may be this object, which stays"
             raise os_error(errno.EINVAL, store.url(source.name), cause)
-        return await self._copy_one(step, pinned, progress)
+        return await self.copy_one(step, pinned, progress)
 
-    async def _copy_one(self, step: Step, pinned: str | None, progress: Progress) -> Entry:
+    async def copy_one(
+        self,
+        step: Step,
+        pinned: str | None,
+        progress: Progress,
+        on_written: Callable[[str], object] | None = None,
+    ) -> Entry:
         """Copy that version of the source or, unless it is pinned, the current one. Returns which."""
         source, target = step.source, self.target
-        spec = WriteSpec(step.target, self.condition, mode=source.mode)
+        spec = WriteSpec(step.target, self.condition, tag=self.tag, mode=source.mode, on_written=on_written)
 
         async def copy_current() -> Entry:
             current = await target.store.stat(source.name)
@@ -237,7 +247,7 @@ class Copier(NamedTuple):
         try:
             if self.source is not target or source.is_streamed:  # One side's credentials may not do.
                 self.source.tree.forget(source.name)
-                return await retry_read(lambda: self._stream(source.name, pinned, spec, progress))
+                return await retry_read(lambda: self._relay(source, pinned, spec, progress))
             try:
                 return await copy_version(target, source, spec)
             except ObjectChangedError:
@@ -246,8 +256,24 @@ class Copier(NamedTuple):
             logger.warning("Nothing was copied to %r: %s", target.store.url(spec.name), describe(error))
             raise
 
-    async def _stream(self, name: str, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
+    async def _relay(self, source: Entry, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
         """Copy through this process. Returns the version that was read."""
+        if self.target.store.endpoint == LOCAL_FILES.endpoint and not self.is_durable:
+            try:
+                return await _download(self.source, source.name, spec, progress, pinned)
+            finally:
+                self.target.forget(spec.name)
+        if self.source.store.endpoint == LOCAL_FILES.endpoint and 0 <= source.size <= _SMALL_BYTES:
+            entry, data = await briefly(read_file, source.name, _SMALL_BYTES)
+            _check_pinned(LOCAL_FILES, pinned, entry)
+            if data is not None:
+                progress.start(len(data))
+                progress.advance(len(data))
+                await put_object(self.target, spec, data)
+                return entry
+        return await self._stream(source.name, pinned, spec, progress)
+
+    async def _stream(self, name: str, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
         first = slice(0, self.target.first_part_size)
         with await look_up(self.source, name, first) as found:
             source, checker = found.source, None
@@ -305,17 +331,19 @@ async def download(session: Session, steps: Sequence[Step], progress: Progress) 
             await blocking(lambda: os.makedirs(step.target, exist_ok=True))
         else:
             pinned = order.pinned_version(step.source)
-            await retry_read(lambda: _download(session, step.source.name, step.target, branch, pinned))
+            await retry_read(
+                lambda: _download(session, step.source.name, WriteSpec(step.target), branch, pinned)
+            )
 
     order = CommitOrder(session.tree, Tree(LOCAL_FILES, session.options), steps)
-    await _make_private_directories(LOCAL_FILES, steps)
+    await make_private_directories(LOCAL_FILES, steps)
     await order.run(download_one, progress, session.options.concurrency)
 
 
 async def download_file(session: Session, name: str, path: str, progress: Progress) -> None:
     """Of a directory, only the directory itself is made."""
     try:
-        await retry_read(lambda: _download(session, name, path, progress))
+        await retry_read(lambda: _download(session, name, WriteSpec(path), progress))
     except IsADirectoryError:
         directory = None
         with contextlib.suppress(*MISSING):
@@ -349,7 +377,7 @@ async def upload(
 
     at_once = transaction is None and spec.condition is None
     order = CommitOrder(Tree(LOCAL_FILES, session.options), session.tree, steps, replaces_at_once=at_once)
-    await _make_directories(session, steps)
+    await make_directories(session, steps)
     await order.run(upload_one, progress, session.options.concurrency)
 
 
@@ -391,16 +419,17 @@ async def _has_version(session: Session, step: Step) -> bool:
         return False
 
 
-async def _make_directories(session: Session, steps: Sequence[Step]) -> None:
-    """Before the files of a copy. A directory that will hold some can do without its marker."""
+async def make_directories(session: Session, steps: Sequence[Step], filled: Iterable[str] = ()) -> None:
+    """Before the files of a copy. A directory above a step, or above `filled`, can do without its marker."""
     store = session.store
-    await _make_private_directories(store, steps)
+    await make_private_directories(store, steps)
     marked = [
         target
         for source, target in steps
         if source.is_directory and not source.is_implied and not store.naming.is_bucket(target)
     ]
-    holders = {each for step in steps for each in ancestors_of(step.target)} if marked else set()
+    names = itertools.chain((step.target for step in steps), filled) if marked else ()
+    holders = {each for name in names for each in ancestors_of(name)}
 
     async def mark(name: str) -> None:
         try:
@@ -412,7 +441,7 @@ async def _make_directories(session: Session, steps: Sequence[Step]) -> None:
     await session.each(mark, marked)
 
 
-async def _make_private_directories(store: Store, steps: Sequence[Step]) -> None:
+async def make_private_directories(store: Store, steps: Sequence[Step]) -> None:
     """From the top down, since a directory that is made for the sake of another is open to all."""
     if isinstance(store, SupportsPosix):
         for source, target in sorted(steps, key=lambda step: step.target):
@@ -447,12 +476,19 @@ async def _send_in_order(source: Stream, parts: MultipartUploader, progress: Pro
 
 
 async def _download(
-    session: Session, name: str, path: str, progress: Progress, pinned: str | None = None
-) -> None:
+    session: Session, name: str, spec: WriteSpec, progress: Progress, pinned: str | None = None
+) -> Entry:
     with await look_up(session, name, slice(0, REQUEST_BYTES)) as found:
-        _check_pinned(session.store, pinned, found.source.entry)
-        progress.start(found.source.entry.known_size)
-        file = LocalUpload(WriteSpec(path, mode=found.source.entry.mode), durable=False)
+        entry = found.source.entry
+        _check_pinned(session.store, pinned, entry)
+        progress.start(entry.known_size)
+        spec = spec._replace(mode=entry.mode)
+        if not entry.is_streamed and entry.size <= _SMALL_BYTES:
+            (data,) = await read_bytes(found.source, [slice(None)], lookup=found)
+            progress.advance(len(data))
+            await briefly(write_file, spec, shared_view(data))
+            return entry
+        file = LocalUpload(spec, durable=False)
         try:
             await blocking(file.start)
             with file.writing() as descriptor:
@@ -461,6 +497,7 @@ async def _download(
         except BaseException:
             file.abort()
             raise
+        return entry
 
 
 async def _write_out(found: Lookup, descriptor: int, progress: Progress) -> None:

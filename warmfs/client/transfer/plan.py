@@ -130,7 +130,7 @@ class Planner(NamedTuple):
         """What follows the target that the user typed has come from a listing, and so is not trusted."""
         prefix = prefix_of(typed.name)
         for source, target in steps:
-            is_inside = target.startswith(prefix) and not _DOT_SEGMENT.search(target[len(prefix) :])
+            is_inside = target.startswith(prefix) and not leads_out(target[len(prefix) :])
             if target != typed.name and not is_inside:
                 url = self.source.store.url(source.name)
                 raise ValueError(f"The name {url!r} could lead out of the target folder; nothing was copied")
@@ -164,20 +164,21 @@ class Planner(NamedTuple):
             url = self.target.store.url(min(both))
             raise ValueError(f"{url!r} would be both a file and a directory; nothing was copied")
 
-    async def _refuse_file_as_directory(self, steps: list[Step], targets: Places) -> None:
-        """Some stores would accept this, and then hide what lies under the file's name."""
+    async def refuse_file(self, name: str) -> None:
+        """For a target directory. Some stores would accept a file, and then hide what lies under it."""
         tree = self.target
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if not (await tree.store.stat(name)).is_directory and not await tree.directory(name):
+                raise os_error(errno.ENOTDIR, tree.store.url(name))
 
-        async def refuse(name: str) -> None:
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                if not (await tree.store.stat(name)).is_directory and not await tree.directory(name):
-                    raise os_error(errno.ENOTDIR, tree.store.url(name))
-
+    async def _refuse_file_as_directory(self, steps: list[Step], targets: Places) -> None:
         if not isinstance(targets, Place):
             directories = {step.target for step in steps if step.source.is_directory}
-            await tree.each(refuse, [target.name for target in targets if target.name in directories])
+            await self.target.each(
+                self.refuse_file, [target.name for target in targets if target.name in directories]
+            )
         elif any(step.target != targets.name or step.source.is_directory for step in steps):
-            await refuse(targets.name)
+            await self.refuse_file(targets.name)
 
     def _collision(self, *steps: Step) -> ValueError:
         first, second = (self.source.store.url(step.source.name) for step in steps)
@@ -223,6 +224,11 @@ class Progress:
                 branch.close()
         self.advance(1)
         return result
+
+
+def leads_out(path: str) -> bool:
+    """Whether a path from a listing could leave the folder that it is joined to."""
+    return _DOT_SEGMENT.search(path) is not None
 
 
 def _without_placeholders(steps: list[Step]) -> list[Step]:

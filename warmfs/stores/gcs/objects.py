@@ -169,6 +169,8 @@ async def commit_object(client: GcsClient, spec: WriteSpec, request: Request, ex
 
     await commit(spec, client.retries(request.method, spec.name), attempt, has_landed)
     check_stored(spec.name, made, expected["crc32c"])
+    if spec.on_written and "generation" in made:
+        spec.on_written(str(made["generation"]))
 
 
 def check_stored(name: str, made: Resource, checksum: str) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from warmfs.errors import object_changed, os_error
 from warmfs.stores.base import IfVersion, PendingUpload, WriteSpec, condition_failed
-from warmfs.stores.rest.client import EMPTY, Request, RestClient
+from warmfs.stores.rest.client import EMPTY, Answer, Request, RestClient
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
-from warmfs.stores.rest.formats import XmlFields, build_xml, key_decoder, whole_seconds
+from warmfs.stores.rest.formats import XmlFields, build_xml, key_decoder, to_version, whole_seconds
 from warmfs.transport.retries import Retries
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
@@ -33,7 +33,9 @@ async def commit(
     `source` names an object of which one version is being copied.
     """
     try:
-        await retries.run(attempt)
+        answer = await retries.run(attempt)
+        if spec.on_written and isinstance(answer, Answer) and (etag := answer.headers.get("etag")):
+            spec.on_written(to_version(etag))
     except HttpError as error:
         reply = error.reply
         with contextlib.suppress(HttpError):
