@@ -63,7 +63,7 @@ class Location(NamedTuple):
         return Filters([(includes, relative(pattern)) for includes, pattern in rules])
 
     def admitting(self, rules: Rules, selection: Selection) -> Callable[[Entry], bool]:
-        """A test of what the selection stands for, which anything else passes. A file goes by its last name."""
+        """A test for the selection's entries, which others pass. A named file goes by its last name."""
         filters, named = self.filters(rules), selection.named
         top = selection.top if named is None else named.name if named.is_directory else parent_of(named.name)
         prefix, own = prefix_of(top), {entry.name for entry in selection.entries}
