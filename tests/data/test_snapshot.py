@@ -5,6 +5,7 @@ import pickle
 import random
 import struct
 import uuid
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.helpers import in_threads, random_bytes, run_python, start_fork
 from warmfs.client import Entry
 from warmfs.data import Snapshot
 from warmfs.data.table import TableBuilder
+from warmfs.stores.checksums import Checksum
 from warmfs.stores.memory import MemoryStore
 
 
@@ -95,6 +97,16 @@ def test_cached_reads_need_no_store(fs, root, url, files, cold, tmp_path, unplug
     first = files["a/00.bin"]
     assert snapshot.read_many([("large", -5, None), 0, (0, 9, 3), "large"]) == [large[-5:], first, b"", large]
     assert (snapshot.read(0, 1, -1), snapshot.open("large").read()) == (first[1:-1], large)
+
+
+@pytest.mark.parametrize("is_guess", [False, True])
+def test_a_checksum_is_kept_for_later_processes_unless_it_is_a_guess(fs, root, url, cold, tmp_path, is_guess):
+    fs.pipe(f"{root}/large", large := random_bytes(1_200_000))
+    stated = Checksum("md5", bytes(16) if is_guess else hashlib.md5(large).digest(), is_guess=is_guess)
+    with mock.patch.object(MemoryStore, "checksum", create=True, return_value=stated) as ask:
+        start_fork(lambda: Snapshot.take(url, **cold(cache_dir=tmp_path)).read(0, 0, 10))()
+        assert Snapshot.take(url, **cold(cache_dir=tmp_path)).read(0) == large
+    assert ask.call_count == is_guess
 
 
 def test_prefetching_and_local_paths(fs, root, url, files, cold, tmp_path, unplug):

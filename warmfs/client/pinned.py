@@ -237,8 +237,10 @@ class PinnedFiles:
             return
         if can_verify(version := ObjectVersion(session, entry)) and not is_small(version):
             with contextlib.suppress(ObjectChangedError):  # The next read finds that out for itself.
-                await (verification := Verification.of(version)).ask(version, may_be_offline=False)
-                verification.note_sound(version, in_ram=False)
+                found = await (verification := Verification.of(version)).ask(version, may_be_offline=False)
+                # A saved one is beyond doubt, so one that the store may take back is saved once it matches.
+                if not (found and (found.is_guess or found.confirm or found.recompute)):
+                    verification.note_sound(version, in_ram=False)
 
     def explained(self, number: int, error: OSError) -> OSError:
         """The usual advice, to open the file again, would not help."""
