@@ -114,6 +114,58 @@ def test_parameters_of_any_class_are_saved_and_filled(torch, dcp, manager):
     assert (target.tolist(), target.requires_grad) == ([0, 1, 2], True)
 
 
+@pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage)")
+def test_it_saves_and_loads_what_dcps_own_writer_does(torch, dcp, manager, tmp_path, monkeypatch):
+    from torch.utils._pytree import tree_map_only
+
+    class Marked(torch.Tensor):
+        pass
+
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            (made := cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)).inner = inner
+            return made
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, arguments=(), named=None):
+            result = function(*tree_map_only(cls, lambda each: each.inner, arguments), **named or {})
+            return tree_map_only(torch.Tensor, cls, result)
+
+    class Noting(dcp.DefaultSavePlanner):
+        def create_global_plan(self, plans):
+            plans, metadata = super().create_global_plan(plans)
+            return plans, dataclasses.replace(metadata, planner_data={"seed": b"1", "mean": torch.ones(1)})
+
+    def state_of(number):
+        def values():
+            return torch.eye(3) * number
+
+        optimizer = torch.optim.SGD([torch.nn.Parameter(values())], lr=number)
+        return {
+            "marked": values().as_subclass(Marked),
+            "wrapped": Wrapper(values()),
+            "quantized": torch.quantize_per_tensor(values(), 0.5, 0, torch.qint8),
+            "schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [5.0, 8.0], 1 / number).state_dict(),
+            "others": {"set": {number}, "size": torch.Size([number]), "version": torch.__version__},
+            "\ud83d\ude00": values(),
+        }
+
+    def load(reader, **others):
+        dcp.load(state := state_of(1) | others, storage_reader=reader)
+        return repr(state | {"wrapped": state["wrapped"].inner})
+
+    for cls in (Marked, Wrapper):  # So that pickle can find them.
+        cls.__qualname__ = cls.__name__
+        monkeypatch.setitem(globals(), cls.__name__, cls)
+    for writer in (dcp.FileSystemWriter(tmp_path), manager.dcp_writer(1)):
+        dcp.save(state_of(2), storage_writer=writer, planner=Noting())
+    with torch.serialization.safe_globals([Marked, Wrapper]):
+        assert load(manager.dcp_reader()) == load(dcp.FileSystemReader(tmp_path))
+        dcp.load({"marked": (own := Wrapper(torch.zeros(3, 3)))}, storage_reader=manager.dcp_reader())
+    assert own.inner.equal(manager.restore()["marked"])
+    assert manager.dcp_reader().read_metadata().planner_data == {"seed": b"1", "mean": 1}
+
+
 def test_a_tensor_that_cannot_be_saved_or_filled_is_named(torch, dcp, manager, fs, url, failure_of):
     odd = {"odd": torch.eye(2).to_sparse()}
     failure = failure_of(dcp.save, odd, storage_writer=manager.dcp_writer(1))

@@ -198,11 +198,9 @@ def _optimizer_guide(optimizer: Any, content: Any, stored: dict[Any, Any]) -> An
 
 
 def _if_alike(parameter: Any, stored: Any) -> Any:
-    is_alike = is_array(stored) and (f"torch.{stored.dtype}", stored.shape) == (
-        str(parameter.dtype),
-        parameter.shape,
-    )
-    return parameter.detach() if is_alike and stored.shape else None  # A scalar may be the count of steps.
+    """A scalar may be the count of steps, which belongs on the CPU."""
+    is_alike = is_array(stored) and stored.shape and stored.shape == parameter.shape
+    return parameter.detach() if is_alike and f"torch.{stored.dtype}" == str(parameter.dtype) else None
 
 
 def _check_groups(optimizer: Any, stored: Any) -> None:

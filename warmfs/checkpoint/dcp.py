@@ -2,11 +2,15 @@
 
 Each rank writes its own shards, and the coordinator commits them all with one manifest. On a load, each rank
 fetches the blocks that its plan touches, all at once.
+
+DCP pickles every value that is not a tensor. A tensor whose elements are not plain memory, and a planner's
+own data, are stored that way too. Only `Reader` unpickles those, and with `weights_only`.
 """
 
 import dataclasses
 import io
 import math
+import pickle
 import time
 from collections import Counter
 from typing import Any, NamedTuple
@@ -18,16 +22,19 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from warmfs.checkpoint.arrays import Body, FlatBody, Unsupported
 from warmfs.checkpoint.arrays.torch import dtype_name, parse_dtype, window
-from warmfs.checkpoint.errors import Malformed, brief, expect, parsing
+from warmfs.checkpoint.errors import MAX_DIMENSIONS, Malformed, brief, dimensions, expect, field, parsing
 from warmfs.checkpoint.fetch import read_tensors
 from warmfs.checkpoint.logs import log_restore
 from warmfs.checkpoint.manifest import Shard
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
 from warmfs.checkpoint.state import Encoder
-from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef
+from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, Typed
+from warmfs.errors import logger
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.loop import signal_safe
+
+_PICKLED = "dcp.pickled_tensor"
 
 
 class _Written(NamedTuple):
@@ -78,7 +85,7 @@ class Writer(dcp.StorageWriter):  # type: ignore[misc]
         sizes = {tensor.name: tensor.size for tensor, _ in encoder.tensors}
         results: list[Any] = []
         for item, node in zip(plan.items, nodes, strict=True):
-            size = sizes[node.get("array") or node["bytes"]]
+            size = len(node["hex"]) // 2 if "hex" in node else sizes[node.get("array") or node["bytes"]]
             results.append(WriteResult(item.index, size, _Written(node, [] if results else shards)))
         return _done(results)
 
@@ -108,7 +115,7 @@ class Reader(dcp.StorageReader):  # type: ignore[misc]
         with parsing(run.url, f"Step {step.number}"):
             self._stored = expect(step.manifest.state, dict, "the state")
             described = {key: _metadata_of(key, stored) for key, stored in self._stored.items()}
-        self._metadata = dcp.Metadata(described, step.manifest.dcp.get("planner_data"))
+        self._metadata = dcp.Metadata(described, _planner_data_in(step.manifest.dcp))
 
     def reset(self, checkpoint_id: Any = None) -> None:
         if checkpoint_id is not None:
@@ -135,18 +142,32 @@ class Reader(dcp.StorageReader):  # type: ignore[misc]
         tensors, blobs, started = [], [], time.monotonic()
         for item in plan.items:
             stored = self._stored[item.storage_index.fqn]
-            if isinstance(stored, BytesRef):
+            offsets = tuple(item.storage_index.offset or ())
+            if isinstance(stored, Typed):
+                stored = next(
+                    each["data"] for each in stored.content["chunks"] if (*each["offsets"],) == offsets
+                )
+            if isinstance(stored, bytes):
+                blobs.append((item, memoryview(stored)))
+            elif isinstance(stored, BytesRef):
                 blobs.append((item, memory := allocate(stored.tensor.size)))
                 bodies.setdefault(stored.tensor.name, []).append(FlatBody(memory))
-                continue
-            chunk = stored.chunks[tuple(item.storage_index.offset or ())]
-            tensors.append((item, target := planner.resolve_tensor(item).detach()))
-            bodies.setdefault(chunk.tensor.name, []).append(_window(item, target, chunk))
+            else:
+                chunk, target = stored.chunks[offsets], planner.resolve_tensor(item).detach()
+                staged = (
+                    None if _is_memory(target) else torch.empty(target.shape, dtype=parse_dtype(chunk.dtype))
+                )
+                tensors.append((item, target, staged))
+                body = _window(item, _as_tensor(target) if staged is None else staged, chunk)
+                bodies.setdefault(chunk.tensor.name, []).append(body)
         read_tensors(self._run, self._step, bodies)
-        for item, target in tensors:
-            planner.commit_tensor(item, target)
+        for item, target, staged in tensors:
+            planner.commit_tensor(item, target if staged is None else target.copy_(staged))
         for item, memory in blobs:
-            planner.load_bytes(item, io.BytesIO(memory))
+            if isinstance(self._stored[item.storage_index.fqn], Typed):
+                _load_pickled(item, memory, planner)
+            else:
+                planner.load_bytes(item, io.BytesIO(memory))
         log_restore(self._run, self._step, bodies, started)
         return _done(None)
 
@@ -167,7 +188,34 @@ def _value_of(item: Any, planner: Any) -> Any:
         return value.getvalue()
     if value.size() != (planned := item.tensor_data.chunk.sizes):
         raise ValueError(f"The planner gave {value.size()} for {planned} of {item.index.fqn!r}")
-    return value.detach()
+    value = value.detach()
+    return _as_tensor(value) if _is_memory(value) and value.dim() < MAX_DIMENSIONS else _pickled(value.cpu())
+
+
+def _is_memory(tensor: Any) -> bool:
+    """False for a quantized tensor, and for a subclass that wraps others, as torchao's do."""
+    return not tensor.is_quantized and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _as_tensor(tensor: Any) -> Any:
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+def _pickled(value: Any) -> bytes:
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _unpickled(data: bytes | memoryview) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _load_pickled(item: Any, data: memoryview, planner: Any) -> None:
+    part = _unpickled(data)
+    for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+        part = part if length == part.size(axis) else part.narrow(axis, start, length)
+    (target := planner.resolve_tensor(item).detach()).copy_(part)
+    planner.commit_tensor(item, target)
 
 
 def _name_of(item: Any) -> str:
@@ -194,21 +242,49 @@ def _node_of(key: Any, stored: Any, written: dict[Any, _Written]) -> dict[str, A
     chunks, count = [], 0
     for chunk in stored.chunks:
         if found := written.get(MetadataIndex(key, chunk.offsets)):
-            chunks.append(found.node | {"offsets": list(chunk.offsets)})
+            chunks.append((found.node, list(chunk.offsets), list(chunk.sizes)))
             count += chunk.sizes.numel()
     if count != stored.size.numel():
         raise ValueError(f"The ranks in this save wrote only part of {key!r}, so nothing was kept")
     dtype = dtype_name(stored.properties.dtype)
-    return {"chunks": chunks, "dtype": dtype, "shape": list(stored.size)}
+    form = {"dtype": dtype, "shape": list(stored.size)}
+    if all("array" in node for node, _, _ in chunks):
+        return {"chunks": [node | {"offsets": offsets} for node, offsets, _ in chunks], **form}
+    if any("array" in node for node, _, _ in chunks):
+        raise TypeError(f"The ranks hold {key!r} in tensors of different kinds, so nothing was kept")
+    nodes = [{"dict": list(zip(("data", "offsets", "sizes"), each, strict=True))} for each in chunks]
+    return {"object": _PICKLED, "content": {"dict": [("chunks", nodes), *form.items()]}}
 
 
 def _trees(metadata: Any, written: dict[Any, _Written]) -> dict[str, Any]:
-    pairs = [[key, _node_of(key, stored, written)] for key, stored in metadata.state_dict_metadata.items()]
-    encoder = Encoder()
-    extras = encoder.encode({"planner_data": metadata.planner_data})
-    if encoder.tensors:
-        raise TypeError("Cannot save the planner's data: it holds arrays or bytes")
-    return {"state": {"dict": pairs}, "dcp": extras}
+    described, data = metadata.state_dict_metadata, metadata.planner_data
+    nodes = [_node_of(key, stored, written) for key, stored in described.items()]
+    state = Encoder().encode(dict.fromkeys(described))
+    pairs = ([pair[0], node] for pair, node in zip(state["dict"], nodes, strict=True))
+    extras = {"planner_data": data} if _is_plain(data) else {"pickled_planner_data": _pickled(data).hex()}
+    return {
+        "state": state | {"dict": nodes if "keys" in state else list(pairs)},
+        "dcp": Encoder().encode(extras),
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether parsing its node gives it back."""
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def _planner_data_in(extras: dict[str, Any]) -> Any:
+    if "pickled_planner_data" not in extras:
+        return extras.get("planner_data")
+    try:
+        return _unpickled(bytes.fromhex(extras["pickled_planner_data"]))
+    except (pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError):  # Few loads need it.
+        logger.warning("The planner's data is left out; torch.serialization.add_safe_globals can allow it")
+        return None
 
 
 def _window(item: Any, target: Any, chunk: ArrayRef) -> Body:
@@ -221,8 +297,10 @@ def _window(item: Any, target: Any, chunk: ArrayRef) -> Body:
 
 
 def _metadata_of(key: str, stored: object) -> Any:
-    if isinstance(stored, BytesRef):
+    if isinstance(stored, BytesRef | bytes):
         return dcp.BytesStorageMetadata()
+    if isinstance(stored, Typed) and stored.name == _PICKLED:
+        return _metadata_of_pickled(stored.content)
     if not isinstance(stored, ChunkedRef):
         raise Malformed(f"{brief(key)} is neither chunks nor bytes")
     chunks = []
@@ -232,3 +310,13 @@ def _metadata_of(key: str, stored: object) -> Any:
         chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(chunk.shape)))
     properties = TensorProperties(parse_dtype(stored.dtype))
     return dcp.TensorStorageMetadata(properties, torch.Size(stored.shape), chunks)
+
+
+def _metadata_of_pickled(content: object) -> Any:
+    chunks = []
+    for each in field(content, "chunks", list):
+        field(each, "data", BytesRef)
+        offsets, sizes = (torch.Size(dimensions(each, name)) for name in ("offsets", "sizes"))
+        chunks.append(dcp.ChunkStorageMetadata(offsets, sizes))
+    properties = TensorProperties(parse_dtype(field(content, "dtype", str)))
+    return dcp.TensorStorageMetadata(properties, torch.Size(dimensions(content, "shape")), chunks)

@@ -31,6 +31,7 @@ import numpy as np
 from warmfs.checkpoint.manifest import Tensor
 from warmfs.checkpoint.tree import ArrayRef
 from warmfs.runtime.buffers import allocate
+from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.parallel import Workers
 
 if TYPE_CHECKING:
@@ -213,7 +214,7 @@ class StridedBody(Body):
 
     def read(self, offset: int, target: memoryview) -> None:
         before, after = offset % self._element_size, -(offset + len(target)) % self._element_size
-        if before or after:
+        if before or after or not self._is_aligned(target):
             whole = allocate(before + len(target) + after)
             self.read(offset - before, whole)
             target[:] = whole[before : before + len(target)]
@@ -222,11 +223,17 @@ class StridedBody(Body):
             self._copy(theirs, own)
 
     def write(self, offset: int, data: memoryview) -> None:
+        if not self._is_aligned(data):
+            data = shared_view(bytearray(data))
         for own, theirs in self._pairs(offset, data):
             self._copy(own, theirs)
 
     def wants(self, offset: int, size: int) -> bool:
         return any(self._overlap.boxes(offset, size))
+
+    def _is_aligned(self, memory: memoryview) -> bool:
+        """PyTorch crashes on an element of 16 bytes at any other address. New memory is always aligned."""
+        return self._element_size != 16 or not memory or not np.frombuffer(memory, np.uint8).ctypes.data % 16
 
     def _wrap(self, memory: memoryview, shape: Index) -> Any:
         """An array whose elements are that memory."""
