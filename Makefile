@@ -69,8 +69,9 @@ soak: engine $(DEV)/integration.installed $(SERVERS)
 kills: engine $(DEV)/test.installed .venv/minio/bin/minio
 	$(DEV)/bin/python -m tools.kills $(ARGS)
 
-# MinIO is installed only for a run that includes its section.
-bench: engine $(BENCH)/installed $(if $(filter minio,$(ARGS))$(if $(URL)$(filter --only --rows,$(ARGS)),,all),.venv/minio/bin/minio)
+# MinIO and s5cmd are installed only for a run that includes their sections.
+for_section = $(if $(filter $(1),$(ARGS))$(if $(URL)$(filter --only --rows,$(ARGS)),,all),.venv/$(2)/bin/$(2))
+bench: engine $(BENCH)/installed $(call for_section,minio,minio) $(call for_section,command,s5cmd)
 	$(BENCH)/bin/python -m tools.bench $${URL:+--url="$$URL"} $(ARGS)
 
 engine:
@@ -90,8 +91,8 @@ $(BENCH)/installed $(PEERS)/installed $(DOCS)/installed: .venv/%/installed: requ
 	$(@D)/bin/python -m pip install -q --no-compile -r $<
 	touch $@
 
-.venv/minio/bin/minio: | $(DEV)/integration.installed
-	$(DEV)/bin/python -m tools.install_minio
+.venv/minio/bin/minio .venv/s5cmd/bin/s5cmd: | $(DEV)/integration.installed
+	$(DEV)/bin/python -m tools.install_program $(@F)
 
 .venv/azurite/installed:
 	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-package-lock --loglevel error azurite@3.37.0

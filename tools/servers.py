@@ -14,8 +14,7 @@ from pathlib import Path
 
 from tools.isolation import ACCOUNT, ACCOUNT_KEY, KEY, SECRET
 
-_INSTALLED = Path(__file__).resolve().parent.parent / ".venv"
-MINIO_PREFIX = _INSTALLED / "minio"
+INSTALLED = Path(__file__).resolve().parent.parent / ".venv"
 _START_SECONDS = 60
 
 # For each request, moto would list its own folder to find the service, and log a line that nobody reads.
@@ -38,7 +37,7 @@ def moto() -> Iterator[str]:
 
 @contextlib.contextmanager
 def minio() -> Iterator[str]:
-    program = _find("minio", MINIO_PREFIX / "bin")
+    program = find("minio")
     settings = {
         "MINIO_ROOT_USER": KEY,
         "MINIO_ROOT_PASSWORD": SECRET,
@@ -67,7 +66,7 @@ def gcs_emulator() -> Iterator[str]:
 def azurite(certificate: Path | None = None) -> Iterator[str]:
     """With a file that holds a certificate and its key, it speaks TLS and takes bearer tokens too."""
     port = free_port()
-    command = [_find("azurite-blob", _INSTALLED / "azurite/node_modules/.bin"), "--blobHost", "127.0.0.1"]
+    command = [find("azurite-blob", INSTALLED / "azurite/node_modules/.bin"), "--blobHost", "127.0.0.1"]
     command += ["--blobPort", str(port), "--inMemoryPersistence", "--disableTelemetry", "--silent"]
     command += ["--skipApiVersionCheck"]
     command += (
@@ -80,7 +79,7 @@ def azurite(certificate: Path | None = None) -> Iterator[str]:
 @contextlib.contextmanager
 def nginx(root: Path, certificate: Path, locations: str = "") -> Iterator[tuple[str, str]]:
     """Yields an HTTP and an HTTPS endpoint that serve the files under `root`."""
-    program = _find("nginx", _INSTALLED / "nginx/usr/sbin", Path("/usr/sbin"))
+    program = find("nginx", INSTALLED / "nginx/usr/sbin", Path("/usr/sbin"))
     plain, secure = free_port(), free_port()
     with tempfile.TemporaryDirectory(prefix="warmfs-nginx-") as folder:
         scratch = "".join(
@@ -111,10 +110,11 @@ def make_certificates(folder: Path) -> tuple[Path, Path]:
     return folder / "authority.pem", folder / "own.pem"
 
 
-def _find(program: str, *folders: Path) -> str:
+def find(program: str, *folders: Path) -> str:
+    folders += (INSTALLED / program / "bin",)
     if found := shutil.which(program, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]])):
         return found
-    raise FileNotFoundError(f"{program} is not installed; `make integration` installs it")
+    raise FileNotFoundError(f"{program} is not installed; `make integration` or `make bench` installs it")
 
 
 def free_port() -> int:

@@ -11,7 +11,19 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import warmfs
-from tools.bench import checkpoints, comparison, costs, datasets, eviction, gpu, models, rows, scale, sweep
+from tools.bench import (
+    checkpoints,
+    command,
+    comparison,
+    costs,
+    datasets,
+    eviction,
+    gpu,
+    models,
+    rows,
+    scale,
+    sweep,
+)
 from tools.bench.clients import CLIENTS
 from tools.bench.disk import DiskBench
 from tools.bench.runs import CEILING, Runner
@@ -19,7 +31,17 @@ from tools.bench.stages import Stages
 from tools.isolation import NOWHERE, isolate
 
 SECTIONS = ["peers", "slow_link", "costs", "minio", "memory"]
-SECTIONS += ["sharing", "disk", "disk_scale", "eviction", "datasets", "scale", "checkpoints", "models"]
+SECTIONS += [
+    "sharing",
+    "disk",
+    "disk_scale",
+    "eviction",
+    "datasets",
+    "scale",
+    "checkpoints",
+    "models",
+    "command",
+]
 ON_REQUEST = ["gpu", "sweep", "settings", "model_settings"]
 PACKAGES = ["warmfs", "fsspec", "s3fs", "gcsfs", "obstore", "s3torchconnector", "pyarrow", "torch"]
 ROWS = rows.PEERS | rows.OTHERS
@@ -78,6 +100,9 @@ class Bench:
     def checkpoints(self) -> Iterable[str]:
         return checkpoints.run(self._runner.repeats, self._arguments.rows, self._arguments.skip)
 
+    def command(self) -> Iterable[str]:
+        return command.run(self._runner.repeats, self._arguments.rows, self._arguments.skip)
+
     def gpu(self) -> Iterable[str]:
         return gpu.run()
 
@@ -130,6 +155,7 @@ def parse_arguments() -> argparse.Namespace:
         *checkpoints.PEERS,
         models.STREAMER,
         models.PLAIN,
+        "s5cmd",
     }:
         parser.error(f"--skip knows no {', '.join(sorted(unknown))}")
     if arguments.url is not None:
