@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 COUNT = 2
-_copy, _empty, _device = torch.Tensor.copy_, torch.empty, torch.Tensor.device
+plain_copy, _to, _empty, _device = torch.Tensor.copy_, torch.Tensor.to, torch.empty, torch.Tensor.device
 
 
 def index_of(tensor):
@@ -86,6 +86,7 @@ class FakeCuda:
             "is_cuda": property(lambda tensor: index_of(tensor) is not None),
             "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
             "device": property(_device_of),
+            "to": _stay,
             "copy_": lambda *tensors, **named: self._copy(*tensors, **named),
         }.items():
             patch.setattr(torch.Tensor, name, value)
@@ -143,7 +144,7 @@ class FakeCuda:
 
     def _copy(self, target, source, non_blocking=False):
         if not (target.is_cuda or source.is_cuda):
-            return _copy(target, source)
+            return plain_copy(target, source)
         stream = self._current.streams[index_of(target if target.is_cuda else source)]
         if target.is_cuda != source.is_cuda:
             host = source if target.is_cuda else target
@@ -151,7 +152,7 @@ class FakeCuda:
             is_pinned = any(start <= host.data_ptr() < start + size for start, size in places)
             self.copies.append(("up" if target.is_cuda else "down", host.nbytes, is_pinned))
         pair = self._unowned(target), self._unowned(source)
-        stream.work.append(lambda: _copy(*pair))
+        stream.work.append(lambda: plain_copy(*pair))
         if not non_blocking:
             stream.synchronize()
         return target
@@ -167,3 +168,10 @@ class FakeCuda:
 
 def _device_of(tensor):
     return _device.__get__(tensor) if index_of(tensor) is None else torch.device("cuda", index_of(tensor))
+
+
+def _stay(tensor, *arguments, **named):
+    """An optimizer moves its state to where it should already be."""
+    if tensor.is_cuda:
+        assert (arguments, named) == ((), {"dtype": tensor.dtype, "device": tensor.device})
+    return tensor if tensor.is_cuda else _to(tensor, *arguments, **named)

@@ -147,6 +147,35 @@ def test_a_restore_follows_the_current_stream(torch, gpus, manager):
     assert gpus.get(weights).equal(saved)
 
 
+def test_a_new_optimizers_state_goes_straight_to_its_parameters(torch, gpus, manager):
+    trained = torch.optim.Adam([weights := torch.nn.Parameter(torch.randn(3000))])
+    moments = {"exp_avg": torch.randn(3000), "exp_avg_sq": torch.rand(3000)}
+    trained.state[weights] = {"step": torch.tensor(1.0), **moments}
+    manager.save(1, trained)
+    manager.restore(into=(new := torch.optim.Adam([torch.nn.Parameter(gpus.put(torch.zeros(3000)))])))
+    (state,) = new.state.values()
+    assert [each.device.type for each in state.values()] == ["cpu", "cuda", "cuda"]
+    assert_same(gpus.get(state), trained.state[weights])
+
+
+@only_fake
+def test_other_devices_get_plain_copies(torch, gpus, manager, monkeypatch):
+    """The fake then stands for a device that is neither the CPU nor CUDA's."""
+    from integration.checkpoint import fake_cuda
+
+    saved = torch.randn(50, 70)
+    weights, into = gpus.put(saved).T, gpus.put(torch.zeros(70, 50))
+    monkeypatch.setattr(torch.Tensor, "is_cuda", False)
+    monkeypatch.setattr(torch.Tensor, "copy_", fake_cuda.plain_copy)
+    monkeypatch.setattr(
+        torch.cuda, "synchronize", lambda device: torch.cuda.current_stream(device).synchronize()
+    )
+    manager.save(1, weights, wait=False)
+    manager.restore(into=into)
+    assert into.equal(saved.T)
+    assert (gpus.fake.buffers, gpus.fake.registered) == ([], {})
+
+
 def test_damage_leaves_into_untouched(torch, gpus, manager, tmp_path, monkeypatch):
     monkeypatch.setattr(restore, "_MAX_STAGED_BYTES", 0)
     manager.save(1, {"a": torch.randn(5000), "b": torch.randn(5000)})

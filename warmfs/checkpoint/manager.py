@@ -137,7 +137,8 @@ class CheckpointManager:
         - JAX arrays and random keys, with any sharding. Each distinct shard is stored once.
 
         Tied arrays are stored once and come back tied. Other views of the same memory come back separate.
-        A blocking save needs memory for the upload parts in flight and eight more.
+        A blocking save needs memory for the upload parts in flight and eight more, and for a few slabs of
+        64 MiB from JAX's accelerators.
 
         **On a CUDA GPU**, tensors are copied through pinned memory on a stream of warmfs's own. Like a
         kernel, the copies come after the work on your current stream, so have that wait for any other stream

@@ -9,10 +9,13 @@ from warmfs.checkpoint import arrays
 from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported, cuda
 from warmfs.checkpoint.errors import Incompatible, brief
 from warmfs.checkpoint.tree import ArrayRef
+from warmfs.runtime import forks
 from warmfs.runtime.buffers import ANY_BYTES, advise_huge_pages
 from warmfs.runtime.interpreter import shared_view
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_plain_copies = forks.Lock()  # Not every other device may be used by several threads at once.
 
 
 def describe(tensor: Any) -> ArrayInfo:
@@ -133,9 +136,11 @@ def _strided_body(tensor: Any, dtype: Any, shape: Index, corner: Index | None = 
     """Whichever thread uses the body, it comes after the work that this thread has given the device."""
     if tensor.is_cuda:
         return _GpuBody(tensor, dtype, shape, corner)
-    if not tensor.is_cpu:
-        torch.accelerator.synchronize(tensor.device)
-    return _StridedBody(tensor, dtype, shape, corner)
+    if tensor.is_cpu:
+        return _StridedBody(tensor, dtype, shape, corner)
+    with _plain_copies:
+        torch.get_device_module(tensor.device).synchronize(*([] if tensor.is_mps else [tensor.device]))
+    return _PlainBody(tensor, dtype, shape, corner)
 
 
 class _StridedBody(StridedBody):
@@ -149,6 +154,12 @@ class _StridedBody(StridedBody):
     def _copy(self, target: Any, source: Any) -> None:
         with torch.inference_mode():  # Or a tensor that was made in that mode could not be written.
             target.copy_(source)
+
+
+class _PlainBody(_StridedBody):
+    def _copy(self, target: Any, source: Any) -> None:
+        with _plain_copies:
+            super()._copy(target, source)
 
 
 class _GpuBody(_StridedBody):
