@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterator
 
 import requests
 
+from tools.bench.data import MIB, SIZES
+from tools.bench.disk_workloads import HIT_WAYS, OBJECT, READS
 from tools.bench.memory import touch_memory
 from tools.bench.tables import row, table
 
-MIB = 2**20
-OBJECT_BYTES = 512 * MIB
+OBJECT_BYTES = SIZES[OBJECT]
 PEERS = ("simplecache", "filecache", "blockcache")
-WORK = {"whole": "`read()`", "stream": "`read(1 MiB)`"}
 COUNTS = (10_000, 100_000)
-MOST_FETCHED, LEAST_WARM_SPEED, MOST_COLD_TIME, MOST_GROWTH = 1.1, 0.5, 2, 1.25
+MOST_FETCHED, LEAST_WARM_SPEED, MOST_COLD_TIME = 1.1, 0.8, 2
+MOST_GROWTH = 2  # With ten times the files. The longest of many calls is noisy.
 
 Run = dict[str, float]
 
@@ -34,11 +35,12 @@ class DiskBench:
 
     def sharing(self) -> None:
         table("8 processes, one cold object", "Client", "Fetched", "Seconds", "Wrong or failed")
-        for workload, label in WORK.items():
+        for workload in ("read()", "read(1 MiB)"):
+            label = f"`{workload}`"
 
             def cold(client: str, workload: str = workload) -> Run:
                 with _cache_folder() as cache:
-                    return self._run(workload, client, cache, processes=8)
+                    return self._run(f"read:{workload}", client, cache, processes=8)
 
             for client, run in self._medians(cold, [*PEERS, "warmfs"], repeats=min(self._repeats, 3)).items():
                 fetched = run["sent"] / OBJECT_BYTES
@@ -47,72 +49,84 @@ class DiskBench:
                     label if client == PEERS[0] else "",
                     client,
                     f"{fetched:.2f}x",
-                    f"{run['seconds']:.2f}",
+                    f"{run.get(workload, 0):.2f}",
                     failed,
                 )
             if fetched > MOST_FETCHED:
                 self._misses.append(f"8 processes fetched more than {MOST_FETCHED}x by {label}")
 
     def cold_and_warm(self) -> None:
-        table("One process", "Client", "Cold s", "Warm s", "Warm speed", "Warm requests", "Warm MiB fetched")
-        labels = {
-            "local": "a local file",
-            **{peer: peer for peer in PEERS},
-            "warmfs-off": "warmfs, no `cache_dir`",
-            "warmfs": "warmfs",
-        }
-        for workload, label in WORK.items():
+        """Warm, warmfs waives freshness, as the peers do."""
 
-            def twice(client: str, workload: str = workload) -> Run:
-                with _cache_folder() as cache:
-                    cold = self._run(workload, client, cache)
-                    os.sync()
-                    return self._run(workload, client, cache) | {"cold": cold["seconds"]}
-
-            runs = self._medians(twice, list(labels))
-            local, off, ours = runs["local"], runs["warmfs-off"], runs["warmfs"]
-            for client, run in runs.items():
-                warm = [
-                    f"{run['seconds']:.3f}",
-                    f"{local['seconds'] / run['seconds']:.2f}x",
-                    f"{run['requests']:.0f}",
-                    f"{run['sent'] / MIB:.0f}",
-                ]
-                cold = "" if run is local else f"{run['cold']:.2f}"
-                row(label if run is local else "", labels[client], cold, *([""] * 4 if run is off else warm))
-            # A local stream that drops its bytes is a bare memory copy: shown, but not a target.
-            if workload == "whole" and local["seconds"] < LEAST_WARM_SPEED * ours["seconds"]:
-                self._misses.append(f"Warm, {label} has less than {LEAST_WARM_SPEED}x a local file's speed")
-            if ours["cold"] > MOST_COLD_TIME * off["cold"]:
-                self._misses.append(
-                    f"Cold, {label} takes more than {MOST_COLD_TIME}x as long as with no tier"
+        def twice(client: str) -> Run:
+            with _cache_folder() as cache:
+                cold = self._run("read:read(1 MiB)", client, cache)
+                if client == "warmfs-off":
+                    return cold | {"cold": cold["read(1 MiB)"]}
+                os.sync()
+                warm = self._run(
+                    f"read:{','.join(READS)}", client.replace("warmfs", "warmfs-trusting"), cache
                 )
+                return warm | {"cold": cold["read(1 MiB)"]}
+
+        labels = {"local": "a local file", "warmfs-off": "warmfs, no `cache_dir`"}
+        runs = self._medians(twice, ["local", *PEERS, "warmfs-off", "warmfs"])
+        local, off, ours = runs["local"], runs["warmfs-off"], runs["warmfs"]
+        table("One process", "Cold s", *(f"Warm `{way}`" for way in READS), "Warm CPU s", "Warm requests")
+        for client, run in runs.items():
+            warm = [""] * (len(READS) + 2)
+            if run is not off:
+                warm = [f"{run[way] * 1e3:.0f} ms, {local[way] / run[way]:.2f}x" for way in READS]
+                warm += [f"{run['cpu']:.2f}", f"{run['requests']:.0f}"]
+            row(labels.get(client, client), "" if run is local else f"{run['cold']:.2f}", *warm)
+        for way in READS:
+            if local[way] < LEAST_WARM_SPEED * ours[way]:
+                self._misses.append(f"Warm, {way} has less than {LEAST_WARM_SPEED}x a local file's speed")
+        if ours["cold"] > MOST_COLD_TIME * off["cold"]:
+            self._misses.append(f"A cold stream takes more than {MOST_COLD_TIME}x as long as with no tier")
 
     def many_objects(self) -> None:
-        """The peers share a folder: they name their files alike, and simplecache reads no index."""
-        clients = {peer: peer for peer in PEERS} | {"warmfs-trusting": "warmfs"}
-        with contextlib.ExitStack() as cleanup:
-            caches = {}
-            for count in COUNTS:
-                theirs, ours = (cleanup.enter_context(_cache_folder()) for _ in range(2))
-                self._run(f"fill:{count}", "filecache", theirs)
-                self._run(f"fill:{count}", "warmfs", ours)
-                caches |= {(client, count): theirs if client in PEERS else ours for client in clients}
+        self._hits()
+        self._growth()
+
+    def _hits(self) -> None:
+        """Each is an object's first read in its process. The peers name their files alike, and share them."""
+        with _cache_folder() as theirs, _cache_folder() as ours:
+            self._run("fill:", "filecache", theirs)
+            self._run("fill:", "warmfs", ours)
             os.sync()
-            runs = self._medians(lambda key: self._run(f"hit:{key[1]}", key[0], caches[key]), list(caches))
-        titles = [f"{kind}, {count:,}" for kind in ("Start-up ms", "Hit µs") for count in COUNTS]
-        table("Cached objects", *titles, "Requests")
-        for client, label in clients.items():
-            few, many = (runs[client, count] for count in COUNTS)
-            starts, hits = (
-                [f"{run[field] * scale:.0f}" for run in (few, many)]
-                for field, scale in [("start", 1e3), ("hit", 1e6)]
+            caches = {"simplecache": theirs, "filecache": theirs, "warmfs-trusting": ours}
+            runs = self._medians(lambda client: self._run("hit:", client, caches[client]), list(caches))
+        table("A hit of 4 kB, µs", *(f"`{way}`" for way in HIT_WAYS), "Requests")
+        for client, run in runs.items():
+            times = (f"{run[way] * 1e6:.0f}" for way in HIT_WAYS)
+            row(client.removesuffix("-trusting"), *times, f"{run['requests']:.0f}")
+        for way in HIT_WAYS:
+            if runs["warmfs-trusting"][way] > min(run[way] for run in runs.values()):
+                self._misses.append(f"A hit by {way} is slower than in one of fsspec's caches")
+
+    def _growth(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            caches = {count: cleanup.enter_context(_cache_folder()) for count in COUNTS}
+            for count, cache in caches.items():
+                self._run(f"crowd:{count}", "warmfs", cache)
+            os.sync()
+            runs = self._medians(lambda count: self._run("evict:", "warmfs", caches[count]), list(caches))
+        few, many = runs.values()
+        table("A full folder", *(f"{count:,} files" for count in COUNTS), "Ratio")
+        for field, label, scale in [
+            ("start", "Opening and the first miss, ms", 1e3),
+            ("mean", "A miss that evicts, ms", 1e3),
+            ("longest", "The longest of those, ms", 1e3),
+            ("memory", "Peak memory, MiB", 1 / MIB),
+        ]:
+            row(
+                label,
+                *(f"{run[field] * scale:.1f}" for run in (few, many)),
+                f"{many[field] / few[field]:.2f}x",
             )
-            row(label, *starts, *hits, f"{many['requests']:.0f}")
-        if any(many[field] > MOST_GROWTH * few[field] for field in ("start", "hit")):
-            self._misses.append(
-                f"Start-up or a hit costs over {MOST_GROWTH}x as much with ten times the objects"
-            )
+            if many[field] > MOST_GROWTH * few[field]:
+                self._misses.append(f"{label}: over {MOST_GROWTH}x as much with ten times the files")
 
     def _medians(self, run: Callable, keys: list, repeats: int = 0) -> dict:
         rounds = [[run(key) for key in keys] for _ in range(repeats or self._repeats)]
@@ -147,7 +161,7 @@ class DiskBench:
             for stage in ("ready", "done"):
                 for process in running:
                     process.stdout.readline()
-                if stage == "ready":
+                if stage == "ready" and workload.startswith("read:"):
                     touch_memory((processes + 2) * OBJECT_BYTES)
                 report = requests.get(f"{self._endpoint}/report").json()
                 for process in running:
@@ -157,7 +171,7 @@ class DiskBench:
         failed = sum(not result.pop("is_right", False) for result in results)
         if failed and not may_fail:
             sys.exit(f"{workload} on {client} failed, or read the wrong bytes")
-        fields = {field for result in results for field in result} | {"seconds"}
+        fields = {field for result in results for field in result}
         slowest = {field: max(result.get(field, 0) for result in results) for field in fields}
         return slowest | {"failed": failed, "sent": report["sent"], "requests": report["requests"]}
 

@@ -3,21 +3,30 @@
 It prints a line when it is ready and starts at the next that it is sent, so that several can start together.
 """
 
+import itertools
 import json
+import logging
+import os
 import random
 import shutil
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import fsspec
-import s3fs  # noqa: F401
 
 import warmfs.stores.s3.store  # noqa: F401
 from tools.bench.data import MIB
+from tools.bench.memory import peak_memory
 from tools.bench.sites import crc
+from warmfs.cache.disk import DiskTier, Limits
+from warmfs.clock import SYSTEM_CLOCK
 
-HITS = 1000
+OBJECT = "object"
+READS = {"read(64 KiB)": 64 * 1024, "read(1 MiB)": MIB, "read()": -1}
+HIT_WAYS = ("cat_file", "open().read()")
+HITS, EVICTIONS = 1000, 1000
 
 
 def connect(client: str, endpoint: str, cache: str) -> fsspec.AbstractFileSystem:
@@ -38,35 +47,37 @@ def checksum_of(file, step: int) -> int:
     return checksum
 
 
-def read_object(workload: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
-    """A stream drops what it reads, so its bytes are verified in a second pass, which is not timed."""
+def read_object(ways: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    """A stream drops what it reads, so its bytes are verified in a last pass, which is not timed."""
     fs = None if client == "local" else connect(client, endpoint, cache)
     if fs:
-        getattr(fs, "fs", fs).info("bench/tiny")  # Loads credentials, and connects.
+        getattr(fs, "fs", fs).info(f"bench/{OBJECT}")  # Loads credentials, and connects.
 
     def open_object():
-        return fs.open("bench/object", "rb") if fs else open(folder / "object", "rb")
+        return fs.open(f"bench/{OBJECT}", "rb") if fs else open(folder / OBJECT, "rb")
 
     pause()
-    started, cpu = time.perf_counter(), time.process_time()
-    with open_object() as file:
-        if workload == "whole":
-            data = file.read()
-        else:
-            while file.read(MIB):
+    result, data, cpu = {}, None, time.process_time()
+    for way in ways.split(","):
+        started, size = time.perf_counter(), READS[way]
+        with open_object() as file:
+            if size < 0:
+                data = file.read()
+            while file.read(size):
                 pass
-    result = {"seconds": time.perf_counter() - started, "cpu": time.process_time() - cpu}
+        result[way] = time.perf_counter() - started
+    result["cpu"] = time.process_time() - cpu
     pause()
-    with open(folder / "object", "rb") as stored:
+    with open(folder / OBJECT, "rb") as stored:
         expected = checksum_of(stored, MIB)
-    if workload == "whole":
+    if ways == "read()":
         return result | {"is_right": crc(data) == expected}
     with open_object() as file:
-        return result | {"is_right": checksum_of(file, MIB) == expected}
+        return result | {"is_right": checksum_of(file, MIB) == expected == (crc(data) if data else expected)}
 
 
-def fill(count: int, client: str, endpoint: str, folder: Path, cache: str) -> dict:
-    """filecache asks about one object at a time, which over the link would take an hour."""
+def fill(_: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    """filecache asks about one object at a time, which over the link would take minutes."""
 
     class Nearby(fsspec.AbstractFileSystem):
         def info(self, path: str, **options: object) -> dict:
@@ -77,7 +88,7 @@ def fill(count: int, client: str, endpoint: str, folder: Path, cache: str) -> di
                 shutil.copyfile(folder / "small", target)
 
     pause()
-    names = [f"bench/small-{index}" for index in range(count)]
+    names = small_names()
     if client == "warmfs":
         connect(client, endpoint, cache).prefetch(names)
     else:
@@ -86,17 +97,61 @@ def fill(count: int, client: str, endpoint: str, folder: Path, cache: str) -> di
     return {"is_right": True}  # The hits check the bytes.
 
 
-def hit_small_objects(count: int, client: str, endpoint: str, folder: Path, cache: str) -> dict:
-    names = [f"bench/small-{index}" for index in random.Random(0).sample(range(count), HITS + 1)]
-    pause()
-    started = time.perf_counter()
+def small_names() -> list[str]:
+    return [f"bench/small-{index}" for index in range(len(HIT_WAYS) * HITS + 1)]
+
+
+def hit_small_objects(_: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    first, *names = small_names()
+    random.Random(0).shuffle(names)
     fs = connect(client, endpoint, cache)
-    found = [read(fs, names[0])]
-    ready = time.perf_counter()
-    found += [read(fs, name) for name in names[1:]]
-    result = {"start": ready - started, "hit": (time.perf_counter() - ready) / HITS}
+    found, result = [read(fs, first)], {}
+    pause()
+    for index, (way, hit) in enumerate(
+        zip(HIT_WAYS, (fs.cat_file, lambda name: read(fs, name)), strict=True)
+    ):
+        started = time.perf_counter()
+        found += map(hit, names[index * HITS :][:HITS])
+        result[way] = (time.perf_counter() - started) / HITS
     pause()
     return result | {"is_right": set(found) == {(folder / "small").read_bytes()}}
+
+
+def crowd(count: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    """Fills a folder to its limit. Nobody reads these files, so one byte each will do."""
+    pause()
+    tier, generator, now = DiskTier(cache, Limits(), SYSTEM_CLOCK), random.Random(0), time.time()
+    for shard in "0123456789abcdef":
+        tier.folder.make_directory(shard)
+    for _ in range(int(count)):
+        descriptor = os.open(
+            tier.folder.path(f"{generator.randbytes(16).hex()}.block"), os.O_CREAT | os.O_WRONLY
+        )
+        os.ftruncate(descriptor, 1)
+        os.utime(descriptor, (now - 3600 * generator.random(), now))
+        os.close(descriptor)
+    logging.getLogger("warmfs").setLevel(logging.ERROR)  # It would warn of the missing ledger.
+    tier.save_record("the first write", b"makes a ledger")
+    tier.prune()
+    DiskTier(cache, Limits(tier.size()), SYSTEM_CLOCK).prune()
+    pause()
+    return {"is_right": True}
+
+
+def evict(_: str, client: str, endpoint: str, folder: Path, cache: str) -> dict:
+    """From a store in memory, so that the time is the cache's."""
+    files = {f"/{uuid.uuid4().hex}": bytes(4000) for _ in range(EVICTIONS + 1)}
+    fsspec.filesystem("warm+memory").pipe(files)
+    pause()
+    times = [time.perf_counter()]
+    fs = fsspec.filesystem("warm+memory", cache_dir=cache, cache_bytes=0)
+    for name in files:
+        fs.cat_file(name)
+        times.append(time.perf_counter())
+    start, *calls = (after - before for before, after in itertools.pairwise(times))
+    result = {"start": start, "mean": sum(calls) / len(calls), "longest": max(calls), "memory": peak_memory()}
+    pause()
+    return result | {"is_right": fs.stats().disk_evictions > EVICTIONS / 2}
 
 
 def read(fs: fsspec.AbstractFileSystem, name: str) -> bytes:
@@ -111,14 +166,9 @@ def pause() -> None:
 
 
 def main(workload: str, client: str, endpoint: str, folder: str, cache: str) -> None:
-    kind, _, count = workload.partition(":")
-    if kind == "fill":
-        result = fill(int(count), client, endpoint, Path(folder), cache)
-    elif kind == "hit":
-        result = hit_small_objects(int(count), client, endpoint, Path(folder), cache)
-    else:
-        result = read_object(workload, client, endpoint, Path(folder), cache)
-    print(json.dumps(result))
+    kind, _, detail = workload.partition(":")
+    work = {"read": read_object, "fill": fill, "hit": hit_small_objects, "crowd": crowd, "evict": evict}[kind]
+    print(json.dumps(work(detail, client, endpoint, Path(folder), cache)))
 
 
 if __name__ == "__main__":

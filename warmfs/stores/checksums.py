@@ -134,6 +134,7 @@ class Tally(Protocol):
 
     checksum: Checksum  # The one that the store has stated.
     offered: "CrcTally | None"  # For a hash, a CRC of all that it was given, in order or not.
+    witness: Callable[[int, memoryview], None] | None  # It is shown what `add` is given.
 
     def lacking(self, start: int, end: int) -> list[Span]:
         """The parts of that range that have not been added yet."""
@@ -158,6 +159,7 @@ class CrcTally:
     """Pieces may come in any order, since their CRCs can be joined."""
 
     offered: "CrcTally | None" = None
+    witness: Callable[[int, memoryview], None] | None = None
 
     def __init__(self, checksum: Checksum) -> None:
         self.algorithm = checksum.algorithm
@@ -198,6 +200,8 @@ class CrcTally:
             runs[first:stop] = [(start, end, value)]
 
     async def add(self, offset: int, data: memoryview, *, may_wait: bool = False) -> None:
+        if self.witness:
+            self.witness(offset, data)
         while gaps := self.lacking(offset, offset + len(data)):
             start, end = gaps[0]
             end = min(end, start - start % self._part_size + self._part_size)
@@ -226,6 +230,8 @@ class CrcTally:
 class _HashTally:
     """A hash takes its bytes in order. A CRC is kept beside it, so that later checks can be quick."""
 
+    witness: Callable[[int, memoryview], None] | None = None
+
     def __init__(self, checksum: Checksum) -> None:
         self.checksum = checksum
         self._offered = CrcTally(Checksum("crc32c", bytes(DIGEST_BYTES["crc32c"])))
@@ -239,6 +245,8 @@ class _HashTally:
         return [(max(start, self._position), end)] if end > self._position else []
 
     async def add(self, offset: int, data: memoryview, *, may_wait: bool = False) -> None:
+        if self.witness:
+            self.witness(offset, data)
         while True:
             with self._lock:
                 position, state, value, moved = self._position, self._hash.copy(), self._crc, self._moved

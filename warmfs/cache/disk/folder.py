@@ -44,9 +44,9 @@ _QUIET_SECONDS = 3600
 # Linux backs a larger write with contiguous memory, which a virtual machine must often ask its host for.
 _WRITE_BYTES = 256 * 1024
 _READ_BYTES = 8 * PAGE_BYTES  # So many are checked while the processor's cache still has them.
-_SUM_BYTES = 8
+SUM_BYTES = 8
 _FOOTER = struct.Struct("<16sQQ")
-_FOOTER_BYTES = _FOOTER.size + _SUM_BYTES
+_FOOTER_BYTES = _FOOTER.size + SUM_BYTES
 
 
 class Damaged(OSError):
@@ -156,6 +156,7 @@ class Trailer(NamedTuple):
     descriptor: int
     sums_at: int
     path: str
+    seal: bytes = b""  # The object's, if the pages must match that too.
 
     @classmethod
     def read(cls, descriptor: int, size: int, path: str) -> "Trailer":
@@ -194,20 +195,29 @@ class Trailer(NamedTuple):
 
     def _check(self, offset: int, view: memoryview, *, is_complete: bool) -> None:
         sums = page_sums(self.identity, self.start + offset, view)
-        stored = os.pread(self.descriptor, len(sums), self.sums_at + offset // PAGE_BYTES * _SUM_BYTES)
-        if not is_complete or sums != stored:
+        stored = os.pread(self.descriptor, len(sums), self.sums_at + offset // PAGE_BYTES * SUM_BYTES)
+        if not is_complete or sums != stored or not fits_seal(self.seal, self.start + offset, sums):
             raise Damaged(self.path)
 
 
 def trailer_bytes(length: int) -> int:
-    return -(-length // PAGE_BYTES) * _SUM_BYTES + _FOOTER_BYTES
+    return -(-length // PAGE_BYTES) * SUM_BYTES + _FOOTER_BYTES
 
 
 def page_sums(identity: bytes, start: int, data: memoryview) -> bytes:
     """Each is seeded with the page's place, so it matches no other page of any version of any object."""
-    seed = int.from_bytes(identity[:8], "little")
+    seed = page_seed(identity, 0)
     offsets = range(0, len(data), PAGE_BYTES)
     return b"".join([xxh3_64_digest(data[at : at + PAGE_BYTES], seed ^ (start + at)) for at in offsets])
+
+
+def page_seed(identity: bytes, start: int) -> int:
+    return int.from_bytes(identity[:8], "little") ^ start
+
+
+def fits_seal(seal: bytes, start: int, sums: bytes) -> bool:
+    """Whether these are the checksums of the pages from `start` on, or else there is no seal."""
+    return not seal or seal.startswith(sums, start // PAGE_BYTES * SUM_BYTES)
 
 
 def footer(name: str, identity: bytes, start: int, length: int) -> bytes:

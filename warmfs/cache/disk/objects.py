@@ -22,6 +22,7 @@ from warmfs.cache.disk.folder import (
     Trailer,
     digest_of,
     extension_of,
+    fits_seal,
     footer,
     open_file,
     page_sums,
@@ -37,6 +38,8 @@ LARGE_BLOCK_BYTES = 4 * BLOCK_BYTES
 _BLOCK_SIZES = (BLOCK_BYTES, LARGE_BLOCK_BYTES, PAGE_BYTES)  # Every process reads them all.
 _MIN_BLOCKS = 32
 _MIN_LARGE_BLOCKS = 128
+
+_Request = tuple[list[tuple[str, str | None]], bytes, int, int, tuple[int, float, int]]
 
 
 class DiskName:
@@ -89,6 +92,8 @@ class DiskName:
 class DiskObject(DiskName):
     """One version of an object. `size` is negative if only the last, short block can tell it."""
 
+    seal = b""  # Once it is given one, it reads no other bytes.
+
     def __init__(
         self, tier: DiskTier, block_size: int, key: Hashable, version: str, size: int, base_name: str
     ) -> None:
@@ -117,9 +122,31 @@ class DiskObject(DiskName):
     def read_pages(self, start: int, end: int) -> bytes | None:
         """Quicker than `read`, since no buffer is cleared first; but only for whole pages of one block."""
         size = self._block_sizes[0]
-        if self._is_in_copy or start % PAGE_BYTES or end % PAGE_BYTES or end > start - start % size + size:
+        is_whole = not start % PAGE_BYTES and (end == self.size or not end % PAGE_BYTES)
+        if self._is_in_copy or not is_whole or end > start - start % size + size:
             return None
-        return self.tier.read_pages(self.block_name(start, size), self.identity, start, end)
+        return self.tier.read_pages(self.block_name(start, size), self.identity, start, end, self.seal)
+
+    def request(self, start: int, end: int) -> _Request:
+        """The arguments with which the engine reads these pages, which lie in one MiB."""
+        path, sizes = self.tier.folder.path, (LARGE_BLOCK_BYTES, BLOCK_BYTES)
+        files: list[tuple[str, str | None]] = [(path(self.block_name(start, size)), None) for size in sizes]
+        if self._is_in_copy:
+            files.insert(0, (path(self.sums_name), path(self._copy_name)))
+        return files, self.identity, start, end - start, self.tier.terms()
+
+    def accept(self, start: int, hit: tuple[bytes, bytes] | None) -> bytes | None:
+        """The bytes in the engine's answer."""
+        return hit[0] if hit and fits_seal(self.seal, start, hit[1]) else None
+
+    def breaks_seal(self, start: int, pages: memoryview) -> bool:
+        return bool(self.seal) and not fits_seal(self.seal, start, page_sums(self.identity, start, pages))
+
+    def load_seal(self) -> bytes:
+        return self.tier.load_record(("seal", self.identity.hex()), renew=False) or b""
+
+    def save_seal(self, seal: bytes | None) -> None:
+        self.tier.save_record(("seal", self.identity.hex()), seal)
 
     def has(self, start: int, end: int) -> bool:
         """Whether the trailers say that these bytes are there. Their checksums are not checked."""
@@ -153,6 +180,7 @@ class DiskObject(DiskName):
         return BlockWriter(self.tier, self.block_name(start, size), self.identity, span, is_wanted=is_wanted)
 
     def remove(self) -> None:
+        self.save_seal(None)
         self._remove_blocks(0, self.size)
         if self.has_local_copy():
             self.tier.remove(self.sums_name)
@@ -227,7 +255,7 @@ class DiskObject(DiskName):
             return count
 
         def read(trailer: Trailer) -> int:
-            return trailer.read_into(trailer.descriptor, start, view)
+            return trailer._replace(seal=self.seal).read_into(trailer.descriptor, start, view)
 
         for size in self._block_sizes:
             count = self.tier.read(self.block_name(start, size), self.identity, read, renew=renew)
@@ -245,7 +273,7 @@ class DiskObject(DiskName):
             except FileNotFoundError:
                 return None
             try:
-                count = trailer.read_into(descriptor, start, view)
+                count = trailer._replace(seal=self.seal).read_into(descriptor, start, view)
                 with contextlib.suppress(OSError):
                     self.tier.touch(descriptor, os.fstat(descriptor), renew=renew)
                 return count

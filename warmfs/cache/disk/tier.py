@@ -26,6 +26,7 @@ from warmfs.cache.disk.folder import (
     digest_of,
     exists,
     extension_of,
+    fits_seal,
     footer,
     open_file,
     page_sums,
@@ -139,13 +140,13 @@ class DiskTier:
                     os.close(descriptor)
         return None
 
-    def read_pages(self, name: str, identity: bytes, start: int, end: int) -> bytes | None:
+    def read_pages(self, name: str, identity: bytes, start: int, end: int, seal: bytes = b"") -> bytes | None:
         """A quicker `read` of whole pages of a block. It may miss what `read` finds, or finds damaged."""
         if not engine.IS_USED:
-            return self.read(name, identity, lambda trailer: trailer.pages(start, end))
+            return self.read(name, identity, lambda trailer: trailer._replace(seal=seal).pages(start, end))
         files = ((self.folder.path(name), None),)
         hit = engine.native.read_pages(files, identity, start, end - start, self.terms())
-        return hit[0] if hit else None
+        return hit[0] if hit and (not seal or fits_seal(seal, start, hit[1])) else None
 
     def terms(self) -> tuple[int, float, int]:
         """For the engine: whose files it may serve, how old they may be, and the time of their use."""

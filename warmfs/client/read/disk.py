@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from warmfs.cache.disk import BlockWriter, Claimant, DiskName
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import is_small, verify_whole
+from warmfs.client.read.verification import Verification, conflict, is_small, verify_whole
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.options import KIB
 from warmfs.runtime.buffers import OnLanded, Target, allocate, scatter, split_direct
@@ -156,6 +156,9 @@ class DiskDownload(Download):
             self._download.close()  # It holds a request slot.
         if len(data) == self._version.size:  # It is small to others, if not to a reader with smaller blocks.
             await verify_whole(self._version, self._download.checksum, data)
+        if self._disk.breaks_seal(block, data):
+            Verification.of(self._version).fail(self._version)
+            raise conflict(self._version)
         if not is_small(self._version):
             self._version.has_downloaded = True
         await self._on_disk(self._write, block, data)

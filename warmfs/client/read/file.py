@@ -1,7 +1,8 @@
 """Files open for reading. Each yields bytes of the version that it opened, or raises `ObjectChangedError`.
 
-`Reader` serves a read by the cheapest of three ways: a copy from a popular block, any other cache hit, or
-`read_ranges`. `StreamReader` is for objects that must be read in order. Both can be pickled.
+`Reader` serves a read by the cheapest of four ways: a copy from a popular block, a slice of the chunk that it
+has last taken from disk, any other cache hit, or `read_ranges`. `StreamReader` is for objects that must be
+read in order. Both can be pickled.
 """
 
 import contextlib
@@ -9,8 +10,9 @@ import errno
 import io
 import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from warmfs.cache.disk import BLOCK_BYTES, DiskStream
 from warmfs.cache.pool import Block
 from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
 from warmfs.client.read.readahead import ReadAhead
@@ -30,6 +32,10 @@ if TYPE_CHECKING:
     from warmfs.client.client import Client
 
 _LINE_BUFFER_BYTES = 16 * KIB
+# A file streams from disk once it has read so much in sequence. A larger read has several threads of its own.
+_STREAK_BYTES, _MAX_STREAMED_BYTES = 64 * KIB, 16 * MIB
+_BYTES_AFTER_MISS = 32 * MIB  # Read-ahead is left in charge for so long.
+_NO_CHUNK = 0, 0, b""
 
 
 class _FsspecFile:
@@ -68,9 +74,17 @@ class _FsspecFile:
 
 
 class Reader(_FsspecFile, io.BufferedIOBase):
-    __slots__ = ("_block_size", "_cached", "_is_ready", "_position", "_stats", "_unobserved")  # For speed.
+    # For speed.
+    __slots__ = ("_block_size", "_cached", "_chunk", "_is_ready", "_position", "_stats", "_unobserved")
 
     _source: ObjectVersion
+    _stream: DiskStream | None = None
+    _missed = range(0)  # What follows the stream's last miss.
+    _lines, _lines_start = b"", 0
+    _lines_failures = 0  # The version's failed checks when the line buffer was filled.
+    _is_unread = True
+    _read_to = 0  # How far it has read from the start, with no gap.
+    _streak = range(0)  # The reads in sequence, up to the last that was observed.
 
     def __init__(self, client: "Client", source: ObjectVersion, fs: Any, position: int | None = None) -> None:
         """An unpickled one is given its `position`, and checks its version at the first read."""
@@ -79,21 +93,18 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self.path = source.entry.name
         self.size = source.size
         self._source = source
-        self._ahead = ReadAhead(source)
         self._block_size = source.block_size
         self._position = position or 0
         if IS_FREE_THREADED:
             self._position_lock = forks.Lock()
         self._is_ready = position is None  # Open, and known to be allowed the cached blocks of its version.
-        self._lines_start = 0
-        self._lines = b""
-        self._lines_failures = 0  # The version's failed checks when the line buffer was filled.
-        self._is_unread = True
-        self._read_to = 0  # How far it has read from the start, with no gap.
-        self._checker = FileChecker(source)
         self._stats = source.session.stats
         self._cached: Mapping[int, Block] = {}  # The blocks that `read` may copy from with no other work.
         self._unobserved = 0  # Bytes of such hits since the last read that did not.
+        self._chunk = 0, len(source.content), source.content  # Its start and end, and bytes that are sound.
+        if not source.content:
+            self._ahead = ReadAhead(source)
+            self._checker = FileChecker(source)
 
     def readable(self) -> bool:
         self._check_open()
@@ -137,6 +148,12 @@ class Reader(_FsspecFile, io.BufferedIOBase):
                     self._stats.counts.bytes_served += size
                     block.is_touched = True
                     return found
+        first, last, chunk = self._chunk
+        if type(size) is int and first <= start < start + size <= last and self._position == start:
+            self._position = start + size
+            self._unobserved += size
+            self._stats.counts.bytes_served += size
+            return chunk[start - first : start - first + size]
         start, end = self._advance(size)
         if start == end:
             return b""
@@ -161,6 +178,9 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         try:
             if self.cache is not None:
                 view[: end - start] = self._read(start, end)
+            elif pieces := self._from_chunks(start, end):
+                for piece in pieces:
+                    view[: len(piece)], view = piece, view[len(piece) :]
             else:
                 run(self.read_span(slice(start, end), view[: end - start]))
         except BaseException:
@@ -177,7 +197,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         while position < limit:
             if not self._lines_hold(position, position + 1):
                 self._lines = self._read(position, min(position + _LINE_BUFFER_BYTES, self.size))
-                self._lines_start, self._lines_failures = position, self._checker.failures()
+                self._lines_start, self._lines_failures = position, self._failures()
             offset, stop = position - self._lines_start, limit - self._lines_start
             line_end = self._lines.find(b"\n", offset, stop) + 1
             pieces.append(self._lines[offset : line_end or stop])
@@ -189,8 +209,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     def close(self) -> None:
         self._is_ready = False
-        self._lines, self._cached = b"", {}
-        if hasattr(self, "_checker"):  # Ctrl-C may have interrupted `__init__`.
+        self._lines, self._cached, self._chunk, self._stream = b"", {}, _NO_CHUNK, None
+        if hasattr(self, "_checker"):  # Not if it has the content, or Ctrl-C has interrupted `__init__`.
             self._ahead.stop()
             if self._position >= self.size and self._read_to + self._unobserved >= self.size:
                 self._checker.note_read_through()
@@ -227,11 +247,20 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     def _lines_hold(self, start: int, end: int) -> bool:
         is_inside = self._lines_start <= start and end <= self._lines_start + len(self._lines)
-        return is_inside and self._lines_failures == self._checker.failures()
+        return is_inside and self._lines_failures == self._failures()
+
+    def _failures(self) -> int:
+        return 0 if self._source.content else self._checker.failures()
 
     def _read(self, start: int, end: int) -> bytes:
         if self.cache is not None:
             return bytes(self.cache._fetch(start, end))
+        if content := self._source.content:
+            self._stats.counts.bytes_served += end - start
+            return content[start:end]
+        if self._source.disk and (pieces := self._from_chunks(start, end)):
+            whole = cast(bytes, pieces[0].obj)
+            return whole if len(whole) == len(pieces[0]) == end - start else b"".join(pieces)
         self._observe(start, end)
         is_checked = self._checker.is_due(end - start)
         is_hit_allowed = not (is_checked and self._may_retry(start, end))
@@ -243,11 +272,56 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._note_read(start, end)
         return data
 
+    def _from_chunks(self, start: int, end: int) -> list[memoryview] | None:
+        """A read in sequence of what is on disk alone, and needs no check but the disk's own."""
+        pieces, position = list[memoryview](), start
+        while position < end:
+            first, last, chunk = self._chunk
+            if not first <= position < last:
+                if not (pieces or self._may_stream(start, end)) or not (found := self._next_chunk(position)):
+                    return None
+                first, last, chunk = self._chunk = found
+            pieces.append(memoryview(chunk)[position - first : min(end, last) - first])
+            position = last
+        self._unobserved += end - start
+        self._source.note_served(end, end - start)
+        return pieces
+
+    def _streak_start(self, start: int) -> int:
+        """Where the sequence began that a read from there continues, perhaps after a small hop."""
+        gap = start - self._streak.stop - self._unobserved
+        return self._streak.start if -_STREAK_BYTES <= gap <= _STREAK_BYTES else start
+
+    def _may_stream(self, start: int, end: int) -> bool:
+        since = self._streak_start(start)
+        is_in_sequence = (since < start or not start) and end - since >= _STREAK_BYTES
+        return is_in_sequence and end - start <= _MAX_STREAMED_BYTES and start not in self._missed
+
+    def _next_chunk(self, position: int) -> tuple[int, int, bytes] | None:
+        source, start = self._source, position - position % BLOCK_BYTES
+        if not source.disk or source.size <= BLOCK_BYTES:
+            return None
+        if source.pool.find(source.key, position // self._block_size) or self._checker.is_due(0):
+            return None
+        self._stream = stream = self._stream or DiskStream(source.disk)
+        if not (chunk := stream.read_block(start)):
+            self._chunk, self._missed = _NO_CHUNK, range(start, start + _BYTES_AFTER_MISS)
+            return None
+        self._is_unread, source.has_bypassed_ram = False, True
+        self._stats.counts.ram_misses += 1
+        self._stats.counts.disk_hits += 1
+        return start, start + len(chunk), chunk
+
     async def read_span(self, span: slice, into: memoryview | None = None) -> bytes:
         """Return those bytes, or put them `into` a buffer. The position stays where it is."""
         start, end, _ = span.indices(self.size)
         if end <= start:
             return b""
+        if self._source.content:
+            data = self._read(start, end)
+            if into is not None:
+                into[:] = data
+            return data
         self._observe(start, end)
         data = await self._fetch(start, end, into)
         self._note_read(start, end)
@@ -282,6 +356,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             self._cached = self._checker.checked_blocks()
 
     def _observe(self, start: int, end: int) -> None:
+        if self._source.disk:
+            self._streak = range(self._streak_start(start), end)
         unobserved, self._unobserved = self._unobserved, 0
         if start <= self._read_to + unobserved:
             self._read_to = end

@@ -14,16 +14,17 @@ from warmfs.cache.pool import Block, FileKey
 from warmfs.client.read.disk import FirstBlockClaim
 from warmfs.client.read.ranges import USUAL, Policy, Source, fetch_ahead, read_bytes, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import Coverage, Verification, can_verify
+from warmfs.client.read.verification import Coverage, Verification, can_verify, is_small
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, merge
 from warmfs.client.session import Session
 from warmfs.errors import os_error
-from warmfs.options import MIB
+from warmfs.options import KIB, MIB
 from warmfs.runtime.loop import Event, Work
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
 from warmfs.stores.checksums import Span
 
 _WHOLE = slice(None, None)
+_HELD_BYTES = 256 * KIB  # An open file keeps all of such an object, if it is on disk.
 
 
 class Lookup:
@@ -100,6 +101,8 @@ async def look_up_to_keep(session: Session, name: str) -> Lookup:
 
 async def open_version(session: Session, name: str) -> Source:
     """For a file that is being opened. If none of it is cached, its start is fetched."""
+    if session.disk and (small := _open_from_disk(session, name)):
+        return small
     size = session.pool.block_size
     if 2 * size == MIB and not session.options.cache_block_size:
         size = MIB  # Readers often begin with a MiB, which should take no second round trip.
@@ -116,6 +119,22 @@ async def open_version(session: Session, name: str) -> Source:
             finally:
                 version.pool.abandon(claims)
         return lookup.source
+
+
+def _open_from_disk(session: Session, name: str) -> ObjectVersion | None:
+    """A small object with its content, if that is on disk alone and `metadata_ttl` spares the lookup."""
+    entry = session.tree.trusted_stat(name)
+    if entry is None or entry.is_streamed or not 0 < entry.size <= _HELD_BYTES:
+        return None
+    version = ObjectVersion(session, entry)
+    if not (version.disk and is_small(version)) or session.pool.newest(version.key.name):
+        return None
+    if not (content := version.disk.read_pages(0, entry.size)):
+        return None
+    version.content, counts = content, session.stats.counts
+    counts.ram_misses += 1
+    counts.disk_hits += 1
+    return version
 
 
 async def _look_up(

@@ -182,6 +182,7 @@ class _Read:
         self._policy = policy
         self._checker = checker
         self._disk = version.disk if policy.uses_disk else None
+        version.has_bypassed_disk |= not policy.uses_disk
         self._unit = version.block_size if policy.uses_ram else self._disk.block_size if self._disk else MIB
         self._wanted: dict[int, list[int]] = {}  # By unit: the places of the ranges that touch it.
         self.size, self._start, self._end = 0, 2**63, 0
@@ -363,7 +364,8 @@ class _Read:
             """Publish the blocks that have landed. Returns the position at which to be called again."""
             while pending and pending[0][0].end <= position:
                 _, block, memory = pending.popleft()
-                block.file.is_unchecked = not is_small(version)
+                if not (self._disk and self._disk.seal):
+                    block.file.is_unchecked = not is_small(version)
                 if memory:  # Unless Ctrl-C has emptied the pool.
                     self._pool.publish(block, memory)
                 if self._targets:

@@ -7,6 +7,7 @@ a `Checker` adds each read to a tally, and asks for a verdict once all bytes are
 There are two tallies. The version's joins what separate calls and files have read. A reader also has its own,
 since it may have been given a damaged copy of bytes of which another reader was given a sound one.
 Hits on a whole, checked copy in RAM enter neither. Later reads are compared with the CRCs of that copy.
+A verdict also leaves a seal in the disk cache, which then checks each page by itself, with no tally at all.
 """
 
 import copy
@@ -15,6 +16,7 @@ import json
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 
+from warmfs.cache.disk import MAX_SEALED_BYTES, SealMaker
 from warmfs.cache.pool import Block, CachedFile, FileKey
 from warmfs.client.read.coverage import BlockSums, Coverage, feed, feed_from_cache, feed_from_store
 from warmfs.client.read.versions import ObjectVersion
@@ -97,6 +99,7 @@ class Verification:
         self.checksum: Checksum | None = None
         self.seen = Coverage()  # Since the last verdict.
         self.sums: BlockSums | None = None
+        self.seal = b""
         self.failures = 0
         self.has_failed = False  # Its last verdict was a mismatch.
         self._is_saved = self._was_prefetched = False
@@ -111,7 +114,8 @@ class Verification:
 
     @property
     def footprint(self) -> int:
-        return _RECORD_BYTES + self.seen.footprint + (self.sums.footprint if self.sums else 0)
+        sums = len(self.seal) + (self.sums.footprint if self.sums else 0)
+        return _RECORD_BYTES + self.seen.footprint + sums
 
     def keep_sums(self, version: ObjectVersion, file: CachedFile, reader: object) -> None:
         """Call before a part of a checked copy is handed over, since the rest may come from elsewhere."""
@@ -153,7 +157,7 @@ class Verification:
                 # The hash has taken a later copy than was handed over.
                 await _judge(version, sound, offered.digest())
             if seen.has_conflict:
-                raise _conflict(version)
+                raise conflict(version)
         except DamagedDownload:
             self.fail(version)
             raise
@@ -162,10 +166,29 @@ class Verification:
         if in_ram or seen is self.seen or self.seen.covers(version.size):
             self.seen = Coverage()
         self.note_sound(version, in_ram=in_ram)
+        disk, maker = None if version.has_bypassed_disk else version.disk, seen.tally.witness
+        if is_sound and disk and isinstance(maker, SealMaker) and (seal := maker.finish()):
+            disk.save_seal(seal)
+
+    def give_seal(self, version: ObjectVersion) -> bool:
+        """Whether there is a seal, to which that version's reads through the disk are now held."""
+        if not version.disk or self.has_failed or self.seen.count:  # A tally that has begun must end.
+            return False
+        if not self.seal and (seal := version.disk.load_seal()):
+            self.seal = seal
+            Verification.of(version)  # It has grown.
+        version.disk.seal = self.seal
+        if self.seal and (file := version.pool.file(version.key)) and file.is_unchecked:
+            blocks, size = file.ready.copy(), version.block_size
+            copies = ((index * size, block.data) for index, block in blocks.items())
+            is_sound = all(data and not version.disk.breaks_seal(start, data) for start, data in copies)
+            file.is_unchecked = not (is_sound and not file.pending and file.ready == blocks)
+        return bool(self.seal)
 
     def fail(self, version: ObjectVersion) -> None:
         """Nothing tells which blocks are damaged, so they all go."""
         self.seen, self.failures, self.has_failed = Coverage(), self.failures + 1, True
+        self.seal = b""
         version.session.forget_everywhere(version.key)
         if version.disk:
             version.disk.remove()
@@ -234,6 +257,7 @@ class Checker:
         self._verification: Verification | None = None
         self._offered: dict[int, tuple[int, Sequence[Target]]] = {}  # Requests that have landed, by start.
         self._damage: OSError | None = None
+        self._is_sealed = bool(version.disk) and not self._is_over and self.verification.give_seal(version)
 
     @property
     def verification(self) -> Verification:
@@ -242,6 +266,11 @@ class Checker:
 
     def is_due(self, size: int) -> bool:
         """Reads need checks unless RAM has all of the version, checked, and that is all this reader saw."""
+        if self._is_sealed:
+            file = self._version.pool.file(self._version.key)
+            if not (self._version.has_bypassed_disk or (file and file.is_unchecked)):
+                return False
+            self._is_sealed = False
         if not (self._is_over or (self._reads_all and self.is_active)):
             file, own = _whole_in_ram(self._version), self._own
             has_others = self._version.has_bypassed_ram or bool(
@@ -270,7 +299,9 @@ class Checker:
             self.verification.note_sound(self._version, in_ram=True)
             self.stop()
         elif own := self._own:
-            own.start_tally(checksum)
+            tally, disk = own.start_tally(checksum), self._version.disk
+            if disk and not (tally.witness or disk.seal) and disk.size <= MAX_SEALED_BYTES:
+                tally.witness = SealMaker(disk.identity, disk.size)
         return checksum
 
     def algorithm_for(self, start: int, end: int) -> str | None:
@@ -346,7 +377,7 @@ class Checker:
             self.verification.fail(self._version)
             if self._own and not self._own.count:  # Its tally may have been offered these bytes.
                 self._own = Coverage()
-            raise _conflict(self._version)
+            raise conflict(self._version)
         return verdict
 
     def _may_defer(self, count: int) -> bool:
@@ -525,7 +556,7 @@ def _record_key(version: ObjectVersion) -> tuple[object, ...]:
     return "checksum", *version.key
 
 
-def _conflict(version: ObjectVersion) -> DamagedDownload:
+def conflict(version: ObjectVersion) -> DamagedDownload:
     cause = "The bytes that arrived differ from another download of the same version. Check any proxy"
     return DamagedDownload(errno.EIO, cause, version.url)
 

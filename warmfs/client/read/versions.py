@@ -41,6 +41,8 @@ class RangeRequest:
 class ObjectVersion:
     has_downloaded = False  # To disk.
     has_bypassed_ram = False  # Since its reads were last checked.
+    has_bypassed_disk = False
+    content = b""  # All of a small object, if opening it found that on disk.
 
     def __init__(self, session: Session, entry: Entry) -> None:
         self.session = session

@@ -119,7 +119,7 @@ def _share_out(session: Session, files: list[Entry]) -> dict[str, int]:
         blocks, rest = divmod(size, block_size)
         is_large = size > min(block_size, session.pool.block_size)
         has_checksum = is_large and isinstance(session.store, SupportsChecksums)
-        metadata = (1 + has_checksum) * tier.cost(_STAT_BYTES)
+        metadata = (1 + has_checksum) * tier.cost(_STAT_BYTES) + has_checksum * tier.cost(size // 8192)
         return blocks * tier.cost(block_size) + (tier.cost(rest) if rest else 0) + metadata
 
     left = session.pool.max_bytes
