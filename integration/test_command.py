@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import urllib.request
 import uuid
 
 import pytest
@@ -15,6 +17,7 @@ from tools.fault_proxy import FaultProxy, Response
 from tools.isolation import ACCOUNT_KEY, NOWHERE, SECRET
 from warmfs import engine
 from warmfs.cli import doctor
+from warmfs.client.transfer import compare
 
 cli = conftest.cli
 
@@ -74,6 +77,92 @@ def test_an_object_is_told_from_the_folder_of_its_name_and_rm_keeps_buckets(cli,
     cli("rm", "-r", f"s3://{key}/*")
     assert moto.client.list_objects_v2(Bucket=key)["KeyCount"] == 0
     moto.client.delete_bucket(Bucket=key)
+
+
+@pytest.mark.parametrize("server", CLOUDS)
+def test_sync_up_within_across_and_down(cli, request, server, moto, key, monkeypatch):
+    bucket = request.getfixturevalue(server)
+    url, other = f"{bucket.protocol}://{bucket.name}/{key}", f"s3://{moto.name}/{key}-other"
+    here, there = flags(bucket.options()), flags(moto.options())
+    routes = [
+        ["from", f"{url}/1", *here],
+        [f"{url}/1", f"{url}/2", *here],
+        [f"{url}/2", other, *flags(bucket.options(), "source."), *flags(moto.options(), "target.")],
+        [other, "to", *there],
+    ]
+
+    def counts():
+        return [len(cli("sync", "--delete", *route).lines) for route in routes]
+
+    fill("from", TREE | {"gone/soon": b"", "odd +%20é": b"1"})
+    assert counts() == [5] * 4
+    with monkeypatch.context() as patch:
+        patch.setattr(compare, "has_same_content", lambda *given: pytest.fail("compared"))
+        assert counts() == [0] * 4
+    shutil.rmtree("from/gone")
+    shutil.rmtree(os.path.expanduser("~/.cache/warmfs-sync"))
+    fill("from", {"d/a.txt": b"A"})
+    assert counts() == [2] * 4
+    assert contents("to") == contents("from")
+    assert cli("du", "--json", url, *here).json[-1] == {"url": url, "size": 14, "files": 8}
+    cli("rm", "-r", url, *here)
+    assert bucket.keys(f"{key}/") == []
+
+
+def test_sync_takes_one_request_a_file_and_aborts_what_a_kill_has_left(cli, moto, proxy, key):
+    url = f"s3://{moto.name}/{key}"
+    fill("from", TREE)
+    cli("sync", "from", url)
+    assert sorted(proxy.methods()) == ["GET", "HEAD", "PUT", "PUT", "PUT"]
+    fill("from", {"large": bytes(5 * 2**20 + 1)})
+    for name in ("large", "theirs"):
+        moto.client.create_multipart_upload(Bucket=moto.name, Key=f"{key}/{name}")
+    cli("sync", "from", url, "-o", "target.part_size=5MiB")
+    assert len(moto.pending_uploads(key)) == 1
+    moto.abort_uploads(key)
+
+
+def test_one_bucket_by_two_endpoints_still_overlaps(cli, moto, proxy, key):
+    for name in ("a", "sub/b"):
+        moto.put(f"{key}/{name}", b"1")
+    url, options = f"s3://{moto.name}/{key}", flags(moto.options(), "source.")
+    assert "overlap" in cli.fails(1, "sync", f"{url}/sub", url, "--delete", *options)
+    assert len(moto.keys(key)) == 2
+
+
+@pytest.mark.parametrize("server", [each for each in CLOUDS if "folders" not in str(each)])
+def test_mb_and_stat(cli, request, server, key):
+    bucket = request.getfixturevalue(server)
+    url, options = f"{bucket.protocol}://{key}", flags(bucket.options())
+    assert cli("mb", url, *options, *["-o", "project=test"] * (server == "gcs")).lines == [
+        f"make_bucket: {key}"
+    ]
+    assert "exists" in cli.fails(1, "mb", url, *options)
+    bucket.put(key, b"1", metadata={"owner": "me"})
+    (record,) = cli("stat", "--json", f"{bucket.protocol}://{bucket.name}/{key}", *options).json
+    assert (record["size"], record["metadata"]) == (1, {"owner": "me"})
+
+
+def test_the_aws_flags_sign_and_verbose(cli, moto, proxy, key):
+    moto.put(key, b"1")
+    url, direct = f"s3://{moto.name}/{key}", ["--endpoint-url", moto.endpoint, "--region", "eu-west-1"]
+    (signed,) = cli("presign", url, "--expires-in", "2m", *direct).lines
+    assert re.match(f"{moto.endpoint}/.*eu-west-1.*X-Amz-Expires=120", signed)
+    with urllib.request.urlopen(signed) as reply:
+        assert reply.read() == b"1"
+    proxy.spoil(moto.error(503), times=1)
+    status, data, errors = cli.run(
+        "-v", "cat", url, "-o", f"token={HUSH}", "-o", "key=k", "-o", f"secret={HUSH}"
+    )
+    assert (status, data, len(errors)) == (0, b"1", 3)
+    assert re.search(f"GET .*{key}.* 503 .*trying again.* 206 ", "".join(errors))
+    web = proxy.url.replace("://", f"://me:{HUSH}@")
+    errors += cli.run("cat", f"{web}/{moto.name}/{key}?code={HUSH}", "--verbose").errors
+    assert len(errors) > 3
+    assert HUSH not in "".join(errors)
+    cli.run("ls", url, "--no-sign-request")
+    assert "authorization" not in proxy.requests[-1].headers
+    cli("cat", url)  # Silent again.
 
 
 def test_a_refusal_is_one_safe_line(cli, moto, proxy, key):

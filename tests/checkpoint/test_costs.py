@@ -24,7 +24,7 @@ class PagedStore(memory.MemoryStore, SupportsListingAfter):
         later = [each for each in keyed if each[0] > (token or "")]
         return Page([entry for _, entry in later[:PAGE]], later[PAGE - 1][0] if later[PAGE:] else None)
 
-    def list_after(self, prefix, after, *, recursive, token):
+    def list_after(self, prefix, after, *, recursive, token, directories=False):
         return self.list_page(prefix, recursive=recursive, token=token or after)
 
 

@@ -37,9 +37,9 @@ checkpoints  distilgpt2 with its Adam state. It needs Linux and 12 GB of memory.
 gpu          On request: a save stalls a CUDA GPU no longer than any peer's, and a load needs at most 2 GiB of
              host memory.
 models       A cold load of a safetensors model at 1.2 times the speed of Run:ai Model Streamer.
-command      `cp -r` and `sync` at the speed of s5cmd, with the start of each process, and in memory that grows
-             by at most a quarter at ten times the files. `--rows` chooses among small, large and memory, or
-             tuning, which times all the settings that were tried for s5cmd.
+command      `cp -r` and `sync` at the speed of s5cmd, with the start of each process, and in memory that
+             grows by at most a quarter at ten times the files. `--rows` chooses among small, large and
+             memory, or tuning, which times all the settings that were tried for s5cmd.
 settings     On request: all the settings that were tried for the peers. `model_settings` has the streamer's.
 sweep        On request: warmfs's block sizes and concurrency.
 """

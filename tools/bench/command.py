@@ -64,15 +64,17 @@ def run(repeats: int, rows: Sequence[str] | None = None, skipped: Sequence[str] 
     rows, misses = rows or ROWS[:-1], []
     if unknown := set(rows) - set(ROWS):
         sys.exit(f"No row {min(unknown)!r} here; choose from {', '.join(ROWS)}")
-    with tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder:
-        with origin.running(room=GIB + 64 * MIB) as endpoint:
-            bench = CommandBench(endpoint, Path(folder))
-            for kind in (each for each in TUNINGS if each in rows):
-                misses += bench.compare(kind, repeats, has_peer="s5cmd" not in skipped)
-            for kind in TUNINGS if "tuning" in rows else ():
-                bench.tune(kind)
-            if "memory" in rows:
-                misses += bench.memory()
+    with (
+        tempfile.TemporaryDirectory(prefix="warmfs-bench-") as folder,
+        origin.running(room=GIB + 64 * MIB) as endpoint,
+    ):
+        bench = CommandBench(endpoint, Path(folder))
+        for kind in (each for each in TUNINGS if each in rows):
+            misses += bench.compare(kind, repeats, has_peer="s5cmd" not in skipped)
+        for kind in TUNINGS if "tuning" in rows else ():
+            bench.tune(kind)
+        if "memory" in rows:
+            misses += bench.memory()
     return misses
 
 

@@ -52,21 +52,23 @@ class Location(NamedTuple):
         typed_start, own_start = _starts(self.typed.rstrip("/"), self.name)
         return typed_start + name[len(own_start) :] if name.startswith(own_start) else full_url
 
-    def filters(self, rules: Rules) -> Filters:
-        """Patterns start below this directory. People also begin one with `./`, or with its whole name."""
+    def filters(self, rules: Rules, top: str | None = None) -> Filters:
+        """Patterns start below `top`, or this. People also begin one with `./`, or with the whole name."""
+        top = self.name if top is None else top
+        starts = prefix_of(self.client.url(top)), prefix_of(self.url_of(top)) if "://" in self.typed else ""
 
         def relative(pattern: str) -> str:
-            whole = prefix_of(self.name if self.name.startswith("/") else self.url)
-            pattern = pattern.removeprefix(whole).removeprefix(prefix_of(self.client.url(self.name)))
+            pattern = pattern.removeprefix(starts[0]).removeprefix(starts[1])
             return pattern.removeprefix("./").removeprefix("/") + "*" * pattern.endswith("/")
 
         return Filters([(includes, relative(pattern)) for includes, pattern in rules])
 
     def admitting(self, rules: Rules, selection: Selection) -> Callable[[Entry], bool]:
         """A test for the selection's entries, which others pass. A named file goes by its last name."""
-        filters, named = self.filters(rules), selection.named
+        named = selection.named
         top = selection.top if named is None else named.name if named.is_directory else parent_of(named.name)
-        prefix, own = prefix_of(top), {entry.name for entry in selection.entries}
+        filters, prefix = self.filters(rules, top), prefix_of(top)
+        own = {entry.name for entry in selection.entries}
 
         def admits(entry: Entry) -> bool:
             if own.isdisjoint([entry.name, *ancestors_of(entry.name)]):

@@ -289,8 +289,10 @@ class SupportsListingAfter(Capability):
     """For stores that list in order of name. Without it, one directory is listed a page at a time."""
 
     @abstractmethod
-    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
-        """As `list_page`, from the name `after` on, if one is given. It may leave out directories."""
+    async def list_after(
+        self, prefix: str, after: str, *, recursive: bool, token: str | None, directories: bool = False
+    ) -> Page:
+        """As `list_page`, from the name `after` on, if any. It may leave out `directories` not asked for."""
 
 
 class SupportsChecksums(Capability):

@@ -46,7 +46,7 @@ class Paged(Store):
 
 
 class Ordered(Paged, SupportsListingAfter):
-    async def list_after(self, prefix, after, *, recursive, token):
+    async def list_after(self, prefix, after, *, recursive, token, directories=False):
         return await self._page(self.names, int(token or self.start(after)), Entry)
 
     def start(self, after):

@@ -135,7 +135,13 @@ class _Ranges:
     async def _page(self, after: str, token: str | None) -> Page:
         store = self._store
         assert isinstance(store, SupportsListingAfter)
-        page = await store.list_after(self._prefix, after, recursive=self._recursive, token=token)
+        page = await store.list_after(
+            self._prefix,
+            after,
+            recursive=self._recursive,
+            token=token,
+            directories=bool(self._take_directories),
+        )
         check_within_prefix(store, self._prefix, page)
         self._cuts -= bool(after) and not (token or page.entries)  # A guess past the end costs little.
         return page

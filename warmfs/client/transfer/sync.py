@@ -166,7 +166,7 @@ class Sync:
 
         def note_gap(error: OSError) -> None:
             """As a step that fails, it holds back the commit files above it."""
-            self._wanted.add(gap := Entry(f"{error.filename}/"))
+            self._wanted.add(gap := Entry(f"{error.filename}/*"))
             self._refuse(gap, error)
 
         session, prefix = self._from, prefix_of(self.source)

@@ -95,9 +95,11 @@ class GcsStore(BucketStore, SupportsListingAfter):
                 to_entry(name, await describe(self._client, *self.split_version(name)))
             )
 
-    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
+    async def list_after(
+        self, prefix: str, after: str, *, recursive: bool, token: str | None, directories: bool = False
+    ) -> Page:
         page = await self._list_objects(*split_name(prefix), recursive, token, None, split_name(after)[1])
-        return Page(page.entries) if page.next_token == _FOLDERS else page
+        return Page(page.entries) if page.next_token == _FOLDERS and not directories else page
 
     async def check_writable(self, name: str) -> None:
         await super().check_writable(name)

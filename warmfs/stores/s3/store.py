@@ -139,7 +139,9 @@ class S3Store(BucketStore, SupportsListingAfter):
                 return await fetch_checksum(self, self._client, name, entry)
         return await super().checksum(name, entry)
 
-    async def list_after(self, prefix: str, after: str, *, recursive: bool, token: str | None) -> Page:
+    async def list_after(
+        self, prefix: str, after: str, *, recursive: bool, token: str | None, directories: bool = False
+    ) -> Page:
         return await self._list_objects(*split_name(prefix), recursive, token, None, split_name(after)[1])
 
     async def put(self, spec: WriteSpec, data: memoryview) -> None:
