@@ -12,6 +12,7 @@ nav:
   - Guides:
       - guides/datasets.md
       - guides/checkpoints.md
+      - guides/frameworks.md
       - guides/serving.md
       - guides/offline.md
       - guides/monitoring.md
@@ -34,6 +35,7 @@ nav:
       - api/filesystem.md
       - api/stores.md
       - api/checkpoint.md
+      - api/frameworks.md
       - api/gfile.md
       - api/paths.md
       - api/cache.md

@@ -120,3 +120,13 @@ def test_the_recipe_starts_afresh_and_then_resumes(recipe, warm_folder, model_cl
     recipe("PyTorch Lightning", model=second, epochs=5)
     assert (first.epochs_run, second.epochs_run) == ([0, 1], [2, 3, 4])
     assert len([key for key in warm_folder.names() if key.endswith(".ckpt")]) == 3
+
+
+def test_the_callback_of_the_guide_resumes(recipe, warm_folder, model_class):
+    from warmfs.checkpoint.lightning import WarmCheckpointIO
+
+    first, second = model_class(0.2), model_class(0.2)
+    recipe("Train with Lightning", model=first, epochs=2)
+    names = recipe("Train with Lightning", model=second, epochs=4)
+    assert (first.epochs_run, second.epochs_run, names["best_model"].hparams.rate) == ([0, 1], [2, 3], 0.2)
+    assert WarmCheckpointIO().latest(warm_folder.url) == f"{warm_folder.url}/lightning-run/last.ckpt"

@@ -117,18 +117,15 @@ print(isinstance(params[0], jax.Array), params[0].tolist())
     assert result.stdout == "True [0, 1, 2]\n", result.stderr
 
 
-def test_saving_on_preemption(example):
+def test_saving_on_preemption(example, bucket):
     def train_one_step(state):
         if state["step"] == 2:
             signal.raise_signal(signal.SIGTERM)
         state["step"] += 1
 
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        names = example("Save on preemption", state={"step": 0}, train_one_step=train_one_step)
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-    assert names["checkpoints"].restore(3) == {"step": 3}
+    with pytest.raises(SystemExit, match="143"):
+        example("Save on preemption", state={"step": 0}, train_one_step=train_one_step)
+    assert CheckpointManager(f"{bucket.url}/spot-run").restore(3) == {"step": 3}
 
 
 @pytest.mark.full
