@@ -29,11 +29,13 @@ nav:
       - options.md
       - command-line.md
       - checkpoint-format.md
+      - snapshot-format.md
       - disk-format.md
   - API:
       - api/warmfs.md
       - api/filesystem.md
       - api/stores.md
+      - api/data.md
       - api/checkpoint.md
       - api/frameworks.md
       - api/gfile.md
