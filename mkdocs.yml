@@ -13,6 +13,7 @@ nav:
       - guides/datasets.md
       - guides/checkpoints.md
       - guides/frameworks.md
+      - guides/models.md
       - guides/serving.md
       - guides/offline.md
       - guides/monitoring.md

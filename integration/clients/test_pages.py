@@ -93,7 +93,7 @@ def test_saving_pytorch_state(example, model):
     model(torch.ones(4)).sum().backward()
     optimizer.step()
     state = example("Save PyTorch state", model=model, optimizer=optimizer)["state"]
-    assert state["model"]["weight"].equal(model.weight)
+    assert state["model"]["weight"].equal(model.weight.bfloat16())
     assert state["optimizer"]["state"][0]["step"] == 1
 
 
