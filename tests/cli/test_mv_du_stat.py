@@ -30,7 +30,7 @@ def test_mv_puts_files_where_cp_would(cli, url, way):
         (["d", "new"], "use -r"),
         (["d/a.txt", "d"], "are the same"),
         (["d/a.txt", "missing", "new"], "No such file"),
-        (["d/[ab].txt", "new"], "No such file"),
+        (["d/[ab].txt", "new"], "only a pattern with *"),
         (["-r", "d", "d/sub"], "into itself"),
         (["-r", "~", "new"], "home directory"),
     ],
