@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from tests.cache.disk.folders import blocks_in, files_in
-from tests.helpers import KIB
+from tests.helpers import KIB, in_threads
 from tools.disk_usage import usage
 from warmfs.cache.disk import Maintenance, eviction, folder, maintenance, space
 
@@ -33,7 +33,7 @@ def crowd(connect, cache_dir, clock):
             tier.folder.make_directory(shard)
         for used_at, path in enumerate(paths):
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY))
-            os.truncate(path, 1)
+            os.truncate(path, 4 * KIB)
             os.utime(path, (used_at, 0))
         tier._ledger.balance()
         tier._ledger.count()
@@ -118,6 +118,13 @@ def test_memory_does_not_grow_with_the_folder(crowd, connect, cache_dir, clock, 
     kept = [index for index, path in enumerate(paths) if os.path.exists(path)]
     assert len(kept) == CROWD // 2
     assert kept[0] > CROWD // 3
+
+
+def test_pruners_that_trim_together_delete_the_excess_once(crowd, connect, cache_dir):
+    crowd()
+    tiers = [connect(cache_dir_bytes=LIMIT // 2).client._session.disk for _ in range(3)]
+    in_threads(3, lambda index: tiers[index].prune())
+    assert 0.8 * LIMIT / 2 < usage(cache_dir) <= LIMIT / 2
 
 
 def test_a_loop_that_does_not_fit_still_hits(connect, store, root):

@@ -36,6 +36,7 @@ from warmfs.runtime import forks
 from warmfs.runtime.interpreter import RLock
 
 _LEFT_FREE_BYTES = 256 * 2**20  # For the user's other files, or a twentieth of a smaller disk.
+_EVICTIONS_PER_LOOK = 32
 _MAX_DRIFT = 0.08  # Between the ledger and a sample, before the files are counted.
 # A file's cost covers its directory's growth while it stays, so directories are measured before many can go.
 _MEASURES_PER_LIMIT, _MIN_BYTES_PER_MEASURE = 64, 256 * 1024
@@ -233,6 +234,10 @@ class Space:
                     self.budget.history.remember(trailer, victim.status.st_atime_ns)
                 if (excess := excess - self._folder.cost(victim.status.st_size)) <= 0:
                     return
+                if not self.evictions % _EVICTIONS_PER_LOOK:  # Others may be trimming the same excess.
+                    balance = self._ledger.balance()
+                    if balance.is_counted and balance.total <= most:
+                        return
                 continue
             with contextlib.suppress(OSError):  # As a use, so that the next search does not begin with it.
                 os.utime(victim.path, ns=(time.time_ns(), victim.status.st_mtime_ns))
@@ -278,7 +283,7 @@ class Budget:
 
     def bloated(self) -> list[str]:
         """The directories that a higher limit has left too large for this one."""
-        growth = {directory: size - self._folder.unit for directory, size in self._sizes.items()}
+        growth = {directory: max(size - self._folder.unit, 0) for directory, size in self._sizes.items()}
         is_too_much = sum(growth.values()) > self.limit * _MAX_GROWTH_SHARE
         return [each for each, grown in growth.items() if is_too_much and grown and each != LOCKS]
 
@@ -286,7 +291,8 @@ class Budget:
         try:
             status = os.lstat(f"{self._folder.root}/{directory}")
         except OSError:
-            return self._folder.unit  # Anyone may make it at any time.
+            # Anyone may make it at any time. The margin has room for one that most folders never get.
+            return 0 if directory == HELD else self._folder.unit
         return max(status.st_size, status.st_blocks * 512, self._folder.unit)
 
 
