@@ -261,7 +261,10 @@ class Sync:
         if is_recorded := self._record.is_equal(path, source, target):
             return True
         if self._destination.is_local:  # A record that differs outranks a time that was put back.
-            return True if is_recorded is None and compare.has_stamp(source, target) else None
+            if is_recorded is False or not compare.has_stamp(source, target):
+                return None
+            self._record.note(path, source, target)
+            return True
         are_objects = not (self._destination.has_folders or self._from.store.limits.has_folders)
         return True if are_objects and compare.has_same_etag(source, target) else None
 
@@ -368,19 +371,20 @@ class Sync:
         async def copy_one(step: Step, branch: Progress) -> None:
             source, ticket, written = step.source, _ticket(step.source), list[str]()
             # Its shards may have been found equal, and a later version would name others.
-            pinned = source.version if is_commit_file(source) and not source.is_streamed else None
+            is_pinned = is_commit_file(source) and self.rule is not Rule.ALL and not source.is_streamed
+            pinned = source.version if is_pinned else order.pinned_version(source)
             branch.start(source.known_size)
             try:
                 if not self._slots.try_acquire(ticket):
                     await self._slots.acquire(ticket)
-                copied = await copier.copy_one(
-                    step, pinned or order.pinned_version(source), branch, written.append
-                )
+                copied = await copier.copy_one(step, pinned, branch, written.append)
                 await self._remember(step, copied, written)
             except FileExistsError:
                 if self.rule is not Rule.MISSING:
                     raise
                 return
+            except ValueError as error:  # As for a name that the target cannot spell.
+                raise os_error(errno.EINVAL, self._from.store.url(source.name), str(error)) from error
             finally:
                 self._slots.release(ticket)
             if source.size > self._to.first_part_size:
