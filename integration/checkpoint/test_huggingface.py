@@ -55,7 +55,9 @@ def test_two_ranks_resume_with_their_own_random_states(jobs, fate, first):
 def test_the_callback_names_the_folder_to_resume_from_and_insists(jobs):
     jobs.run("huggingface", fate=(2, "SIGTERM"), way="callback")
     assert "has step 2. Resume with" in jobs.run("huggingface", status=1, way="forgetful").log
-    assert next(iter(jobs.run("huggingface", way="callback", max_steps=4).notes[0])) == 3
+    assert "huggingface.train(trainer, url)" in jobs.run("huggingface", status=1, way="late").log
+    for step, way in enumerate(["callback", "True", "both"], 3):
+        assert next(iter(jobs.run("huggingface", way=way, max_steps=step).notes[0])) == step
 
 
 def test_a_failure_of_the_last_save_is_raised(jobs):

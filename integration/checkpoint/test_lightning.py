@@ -1,6 +1,7 @@
 """A real Lightning `Trainer` is killed, and resumes on a fresh machine. An epoch has four batches."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,8 @@ from tools import fault_proxy as faults
 pytestmark = pytest.mark.full
 
 TOP_TWO = {"monitor": "score", "save_top_k": 2}  # The scores of the epochs are 3, 1, 2, 0 and 5.
+PLATEAU = {"validates": True, "plateau": {"interval": "epoch"}}
+BY_STEPS = {"validates": True, "plateau": {"interval": "step", "frequency": 2}}
 REFUSAL = faults.error(403, "AccessDenied")
 
 
@@ -27,12 +30,16 @@ RESUMES = {
     "a stateful loader": ((8, "SIGKILL"), 7, every(3, loader={"is_stateful": True})),
     "a stateful loader at its end": ((7, "SIGKILL"), 5, {"loader": {"is_stateful": True}}),
     "at the last batch": ((7, "SIGKILL"), 5, every(4)),
-    "before a validation": ((8, "SIGKILL"), 7, every(2, validates=True, val_check_interval=2)),
-    "before the epoch's validation": ((7, "SIGKILL"), 5, every(4, validates=True)),
+    "before a validation": ((8, "SIGKILL"), 7, every(2, val_check_interval=2) | BY_STEPS),
+    "before the epoch's validation": ((7, "SIGKILL"), 5, every(4) | PLATEAU),
     "mid-epoch with max_steps": ((8, "SIGKILL"), 7, every(3, max_steps=11)),
     "with max_steps": ((7, "SIGKILL"), 5, {"max_steps": 11}),
     "preempted": ((6, "SIGTERM"), 7, {}),
-    "preempted before validation": ((4, "SIGTERM"), 6, {"validates": True}),
+    "preempted before validation": ((4, "SIGTERM"), 5, PLATEAU),
+    "a plateau after the epoch": ((10, "SIGKILL"), 9, PLATEAU | {"epochs": 4}),
+    "a plateau after a validation": ((10, "SIGKILL"), 9, PLATEAU | {"val_check_interval": 2}),
+    "a plateau after the last batch": ((10, "SIGKILL"), 9, every(4, plateau={"monitor": "steps"})),
+    "a plateau in the resumed epoch": ((8, "SIGKILL"), 7, every(3) | PLATEAU),
     "preempted in an accumulation": ((3, "SIGTERM"), 7, every(1, accumulate_grad_batches=2)),
     "preempted with its workers": ((5, "group"), 6, {"loader": {"num_workers": 1}, "epochs": 2}),
     "two ranks": ((7, "SIGKILL"), 5, {"count": 2}),
@@ -60,6 +67,10 @@ def test_every_model_checkpoint_keeps_its_own_across_machines(jobs):
     jobs.run("lightning", fate=(10, "SIGKILL"), savers=savers, epochs=5)
     notes = jobs.run("lightning", savers=savers, epochs=5, loads_best=True).notes[0]
     assert (next(iter(notes)), notes["best"]) == (9, ["/best.ckpt", 0.04, True])
+    assert "kind=<class 'torch.optim.adam.Adam'>" in notes["refusal"]
+    saved = jobs.manager("/best.ckpt").restore()
+    assert saved["hyper_parameters"] == {"rate": 0.04, "folder": Path("a")}
+    assert not any(isinstance(each, bytes) for each in saved.values())
     steps = {name: jobs.manager(f"/{name}").steps() for name in jobs.names() if name != "periodic"}
     assert steps == {"best.ckpt": [16], "best-v1.ckpt": [8], "last.ckpt": [16]}
     assert "step=20.ckpt" in jobs.names("/periodic")
@@ -124,6 +135,29 @@ def test_the_plug_in_alone_on_a_local_disk(jobs, tmp_path):
     notes = jobs.run("lightning", fit={"ckpt_path": "last"}, loads_best=True, **how).notes[0]
     assert (next(iter(notes)), notes["best"]) == (5, ["/epoch=2-step=12.ckpt", 0.04, True])
     assert [path.name for path in tmp_path.glob("epoch*")] == ["epoch=2-step=12.ckpt"]
+
+
+def test_the_plug_in_alone_never_starts_anew_over_a_run(jobs):
+    how = {"alone": True, "savers": [{"dirpath": jobs.url, "save_last": True}], "epochs": 1}
+    how |= {"options": {"endpoint_url": jobs.proxy.url}}  # Which the local final.ckpt must not get.
+    jobs.run("lightning", **how)
+    assert "Training has begun anew" in jobs.run("lightning", status=1, fit={"ckpt_path": "last"}, **how).log
+    assert jobs.names() == ["epoch=0-step=4.ckpt", "last.ckpt"]
+    assert "callbacks=[WarmCallback(url)]" in jobs.run("plug_in_with_url", status=1).log
+
+
+def test_options_reach_every_request(jobs):
+    how = {"savers": [TOP_TWO | {"filename": "best"}], "options": {"endpoint_url": jobs.proxy.url}}
+    how |= {"variables": {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}}
+    jobs.run("lightning", fate=(6, "SIGKILL"), **how)
+    notes = jobs.run("lightning", loads_best=True, **how).notes[0]
+    assert (next(iter(notes)), notes["best"]) == (5, ["/best-v1.ckpt", 0.04, True])
+
+
+def test_a_run_of_weights_alone_does_not_restart_in_silence(jobs):
+    how = {"savers": [{"save_weights_only": True}], "epochs": 1}
+    jobs.run("lightning", **how)
+    assert "they hold only weights" in jobs.run("lightning", **how).log
 
 
 def test_a_sharded_strategy_is_refused(jobs):

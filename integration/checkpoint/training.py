@@ -112,19 +112,23 @@ class Rank:
         fit=(),
         alone=False,
         loads_best=False,
+        plateau=None,
+        options=(),
         **how,
     ):
         """An epoch has four batches."""
         pl, me = sys.modules[package], self
         pl.seed_everything(self.rank, verbose=False)
         savers = [pl.callbacks.ModelCheckpoint(**each) for each in savers]
-        how |= {"plugins": [WarmCheckpointIO()]} if alone else {}
+        how |= {"plugins": [WarmCheckpointIO(**dict(options))]} if alone else {}
         # The strategies that spawn give each rank a copy.
-        callbacks = savers if alone or not self.url else [*savers, copy.deepcopy(WarmCallback(self.url))]
+        callbacks = list(savers)
+        if self.url and not alone:
+            callbacks.append(copy.deepcopy(WarmCallback(self.url, **dict(options))))
         validates = how.pop("validates", False)
 
         class Model(pl.LightningModule):
-            def __init__(self, rate=0.05, kind=None):
+            def __init__(self, rate=0.05, kind=None, folder=None):
                 super().__init__()
                 self.save_hyperparameters()
                 layers = torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
@@ -134,14 +138,18 @@ class Rank:
                 me.meet_fate(self.global_step + 1, named.wait_for_all)
                 loss = self.net(batch + random.random() + np.random.rand()).square().mean()
                 me.note(self.current_epoch * 4 + index + 1, loss.item())
+                self.log("steps", float(self.global_step))
                 self.log("score", [3.0, 1.0, 2.0, 0.0, 5.0][self.current_epoch])
                 return loss
 
             def validation_step(self, batch):
-                self.net(batch)
+                self.log("check", 1000.0 * self.global_step + self.net(batch).mean())
 
             def configure_optimizers(self):
                 optimizer = self.hparams.kind(self.parameters(), self.hparams.rate)
+                if plateau:  # The metric only gets worse, so each of its steps but the first counts.
+                    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+                    return [optimizer], [{"scheduler": scheduler, "monitor": "check", **plateau}]
                 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
                 return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -152,15 +160,23 @@ class Rank:
         strategy = pl.strategies.ModelParallelStrategy() if how.pop("is_sharded", False) else "ddp"
         how |= {"strategy": strategy, "devices": self.count} if self.count > 1 else {}
         trainer = pl.Trainer(max_epochs=epochs, callbacks=callbacks, logger=False, **QUIET, **how)
-        model, checks = Model(0.04, torch.optim.Adam), DataLoader(data[:2]) if validates else None
+        model, checks = Model(0.04, torch.optim.Adam, Path("a")), DataLoader(data[:2]) if validates else None
         trainer.fit(model, kind(data, 2, shuffle=True, **loader), checks, **dict(fit))
         if self.url and loads_best:
             best = trainer.checkpoint_callback.best_model_path
             trainer.validate(model, DataLoader(data[:2]), ckpt_path="best", verbose=False)
-            loaded = Model.load_from_checkpoint(open_checkpoint(best, weights_only=False), weights_only=False)
+            try:
+                open_checkpoint(best, **dict(options))
+            except ValueError as error:
+                self.note("refusal", str(error))
+            file = open_checkpoint(best, without=["kind"], **dict(options))
+            loaded = Model.load_from_checkpoint(file, kind=torch.optim.Adam, weights_only=False)
             is_same = loaded.net[0].weight.equal(model.net[0].weight) and loaded.hparams == model.hparams
             self.note("best", [best.removeprefix(self.url), loaded.hparams.rate, is_same])
         trainer.save_checkpoint("final.ckpt")
+
+    def plug_in_with_url(self):
+        WarmCheckpointIO(self.url)
 
     def fabric(self):
         fabric, model = (
@@ -205,13 +221,17 @@ class Rank:
         defaults |= {"logging_steps": 1, "save_steps": 3, "use_cpu": True, "disable_tqdm": True}
         defaults |= {"report_to": [], "restore_callback_states_from_checkpoint": True}
         args = TrainingArguments(output_dir.format(rank=self.rank), **defaults | how)
-        callbacks = [Watch(), *([huggingface.WarmCallback(self.url)] if way != "train" else [])]
+        callbacks = [Watch(), *([huggingface.WarmCallback(self.url)] if way not in ("train", "late") else [])]
         trainer = Trainer(model, args, None, data, data[:2], callbacks=callbacks, compute_metrics=score)
         torch.manual_seed(self.rank)
-        if way == "train" and self.url:
+        if way == "late":
+            trainer.add_callback(huggingface.WarmCallback(self.url))
+        if way in ("train", "both") and self.url:
             huggingface.train(trainer, self.url)
         else:
-            trainer.train(resume_from_checkpoint=args.resume_from_checkpoint if way == "callback" else None)
+            trainer.train(
+                resume_from_checkpoint={"callback": args.resume_from_checkpoint, "True": True}.get(way)
+            )
         self.note("weights", model.lm_head.weight.sum().item())
 
 

@@ -117,14 +117,19 @@ def blocks_of(start: int, tensor: Tensor, block_size: int, bodies: Sequence[Body
 
 
 def fetch(
-    client: Client, files: Sequence[File], *, may_use_disk: bool = True, on_progress: OnProgress | None = None
+    client: Client,
+    files: Sequence[File],
+    *,
+    may_use_disk: bool = True,
+    on_progress: OnProgress | None = None,
+    max_gap: int = MAX_GAP,
 ) -> None:
     def load(batch: tuple[File, list[Block]]) -> None:
         file, blocks = batch
-        for block in _read_blocks(client, file, blocks, use_disk=use_disk, may_go_direct=True):
+        for block in _read_blocks(client, file, blocks, max_gap, use_disk=use_disk, may_go_direct=True):
             # The fault may be the network's or the disk's, and not the store's. Arrays that overlap can
             # also spoil each other's checksums, so the second try is read apart from them.
-            if _read_blocks(client, file, [block], use_disk=False, may_go_direct=False):
+            if _read_blocks(client, file, [block], max_gap, use_disk=False, may_go_direct=False):
                 raise BadBlock(file, block, "its bytes do not match their checksum")
         if on_progress:
             on_progress(_span(blocks))
@@ -165,7 +170,7 @@ async def _learn_version(client: Client, file: File) -> None:
 
 
 def _read_blocks(
-    client: Client, file: File, blocks: list[Block], *, use_disk: bool, may_go_direct: bool
+    client: Client, file: File, blocks: list[Block], max_gap: int, *, use_disk: bool, may_go_direct: bool
 ) -> list[Block]:
     """Returns those whose bytes are wrong."""
     opening = client.open_direct(
@@ -173,7 +178,7 @@ def _read_blocks(
         _ranges(blocks),
         use_disk=use_disk,
         verify=False,  # Each block has a checksum of its own.
-        max_gap=MAX_GAP,
+        max_gap=max_gap,
         request_bytes=_BATCH_BYTES,
     )
     try:

@@ -23,11 +23,11 @@ from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.manager import CheckpointManager
 from warmfs.checkpoint.preemption import Sigterm, is_main_thread
 from warmfs.checkpoint.ranks import current_ranks
+from warmfs.checkpoint.safetensors.weights import DOCUMENTS
 from warmfs.errors import logger
 
 _STATE = "trainer_state.json"
 _PARTS = {"optimizer.pt": "optimizer", "scheduler.pt": "scheduler", "scaler.pt": "scaler"}
-_CONFIGS = ("config.json", "generation_config.json")
 _ARGUMENTS = "training_args.bin"  # A pickle that may hold a token, and that no resume reads.
 _MARK = ".warmfs"  # In a local folder that the run has too, and that may therefore be deleted.
 _IS_BEST = "is_best"  # Of the steps that have 1, retention keeps the newest.
@@ -37,8 +37,9 @@ _SCHEME = re.compile(r"[a-z][a-z0-9+.:-]+:|warm::.*", re.IGNORECASE)
 def train(trainer: Any, url: Any, **options: Any) -> Any:
     """Do `trainer.train()`, resuming from the latest step at `url` and saving there.
 
-    This adds a `WarmCallback` with these `options` for the length of the call.
+    This adds a `WarmCallback` with these `options` for the length of the call, in place of any other.
     """
+    trainer.pop_callback(WarmCallback)
     callback = WarmCallback(url, **options)
     trainer.add_callback(callback)
     try:
@@ -79,14 +80,14 @@ class WarmCallback(TrainerCallback):  # type: ignore[misc]
         self._sigterm: Sigterm | None = None
         self._is_preempted = False
         self._exits_at_save = False
+        self._has_fetched = False  # It has not, if it was added to a `Trainer` that was made already.
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
         _refuse_url(args.output_dir)
         _refuse_shards(args, model)
         ranks = current_ranks()
-        step, mark = ranks.gather(None if ranks.rank else (self._manager.latest_step(), secrets.token_hex()))[
-            0
-        ]
+        found = None if ranks.rank else (self._manager.latest_step(), secrets.token_hex())
+        step, mark = ranks.gather(found)[0]
         if step is None:
             return
         folder = _folder(args, step)
@@ -95,7 +96,7 @@ class WarmCallback(TrainerCallback):  # type: ignore[misc]
             if is_turn and not ((folder / _MARK).exists() and (folder / _MARK).read_text() == mark):
                 self._fetch(args, step, mark)
             ranks.any(False)
-        args.resume_from_checkpoint = str(folder)
+        args.resume_from_checkpoint, self._has_fetched = str(folder), True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
         self.close()
@@ -106,10 +107,12 @@ class WarmCallback(TrainerCallback):  # type: ignore[misc]
         ranks = current_ranks()
         latest = ranks.gather(None if ranks.rank else self._manager.latest_step())[0]
         if latest is not None and latest > state.global_step:
+            advice = "warmfs.checkpoint.huggingface.train(trainer, url)"
+            if self._has_fetched:
+                advice = "trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)"
             raise ValueError(
                 f"Training starts at step {state.global_step}, but {self._manager!r} has step {latest}. "
-                "Resume with trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint), or "
-                "give a new run a folder of its own"
+                f"Resume with {advice}, or give a new run a folder of its own"
             )
         options: dict[str, Any] = {"keep_last": max(args.save_total_limit or 0, 0) or None, **self._options}
         if options["keep_last"] or options.get("keep_every"):
@@ -142,7 +145,7 @@ class WarmCallback(TrainerCallback):  # type: ignore[misc]
             if ranks.rank == 0:
                 tree = _read_folder(folder, {name: data for each in gathered for name, data in each.items()})
                 files = tree["files"]
-                configs = {name: files[name].decode() for name in _CONFIGS if name in files}
+                configs = {name: files[name].decode() for name in DOCUMENTS if name in files}
                 if is_last:
                     with contextlib.suppress(Exception):  # It has been logged, and this save makes up for it.
                         self._manager.wait()

@@ -10,18 +10,21 @@ import importlib.util
 import io
 import itertools
 import os
-import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from warmfs import api
+from warmfs.checkpoint import codecs
 from warmfs.checkpoint.named import NamedCheckpoints, wait_for_all
 from warmfs.checkpoint.preemption import Sigterm, is_main_thread
 from warmfs.checkpoint.ranks import current_ranks
-from warmfs.checkpoint.replay import Replay, is_validation_next
+from warmfs.checkpoint.replay import Replay
+from warmfs.checkpoint.state import Encoder
+from warmfs.checkpoint.tree import children_of, is_namedtuple
+from warmfs.errors import logger
 from warmfs.urls import LOCAL_SCHEMES, plain_scheme, split_scheme, to_url
 
 # The two have the same classes, and each checks for its own. With neither, the first gives the error.
@@ -36,13 +39,8 @@ _MODEL_CHECKPOINTS = tuple(each.callbacks.ModelCheckpoint for each in _PACKAGES)
 _SHARDED = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy"}
 _RESUMABLE = "lightning_resumable_ns"  # In the metadata of a whole training state: when it was saved.
 _REPLAY = "warmfs_replay"
-_PICKLED = "warmfs_pickled"
-_HYPERPARAMETERS = (
-    "hyper_parameters",
-    "hparams_type",
-    "datamodule_hyper_parameters",
-    "datamodule_hparams_type",
-)
+_LEFT_OUT = "warmfs_left_out"  # The `repr` of each hyperparameter that is not stored.
+_MAX_REPR_CHARACTERS = 100_000
 _PREEMPTED = "preempted.ckpt"
 
 
@@ -54,19 +52,29 @@ class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
     one step each keep a copy. A checkpoint is removed only after the save before that has been committed. A
     failure is raised by a later save, or at the end of `fit`.
 
-    Nothing is pickled except hyperparameters that are not plain data, such as a class. As in an ordinary
-    file, loading those takes `weights_only=False` or PyTorch's safe globals. A resume does without them.
+    Nothing is pickled. A hyperparameter that would not come back as itself, such as a class, a function, a
+    module or a dataclass that `register_type` was not given, is kept only as its `repr`. A resume does not
+    need it, but `open_checkpoint` does. What hooks add may be any state that `CheckpointManager.save` takes.
 
     `WarmCallback` installs this plug-in. On its own, the plug-in saves wherever `ModelCheckpoint` says, and
-    resumes only as Lightning does, without the random state.
+    resumes only from a `ckpt_path`, without the random state. If training has begun anew in a folder that
+    holds a run, the first save raises `FileExistsError`.
 
     Args:
         single_writer: As for `CheckpointManager`.
-        **options: The options of `warmfs.filesystem`.
+        **options: The options of `warmfs.filesystem`, for all but local paths. `ModelCheckpoint` does not see
+            them when it looks into its folder, unless you give them to `WarmCallback` instead.
     """
 
-    def __init__(self, *, single_writer: bool = False, **options: Any) -> None:
+    def __init__(self, *url: Any, single_writer: bool = False, **options: Any) -> None:
+        if url:
+            raise TypeError(
+                "WarmCheckpointIO takes no URL, since Lightning lets no plug-in choose a folder or resume. "
+                "Use Trainer(callbacks=[WarmCallback(url)]), which installs the plug-in and does both"
+            )
         self._named = NamedCheckpoints(options, single_writer)
+        self._may_be_restart = True  # Until it has saved, or has loaded a run.
+        self._has_warned = False
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if not self._takes(path):
@@ -77,19 +85,29 @@ class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
         is_trainers = "pytorch-lightning_version" in checkpoint
         metadata = {_RESUMABLE: str(time.time_ns())} if "optimizer_states" in checkpoint else {}
         step, state = (checkpoint["global_step"], _packed(checkpoint)) if is_trainers else (0, checkpoint)
+        if is_trainers and self._may_be_restart:
+            self._refuse_restart(checkpoint, path)
+        if _LEFT_OUT in state and not self._has_warned:
+            self._has_warned = True
+            message = "Nothing is pickled, so only the repr of the hyperparameters %s is saved"
+            logger.warning(f"{message}; a resume does not need them", list(state[_LEFT_OUT]))
         self._named.save(path, step, state, metadata)
         if not is_trainers and torch.distributed.is_available() and torch.distributed.is_initialized():
             self._named.close()  # Fabric's other ranks may load it at once.
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
         wait_for_all()
-        if split_scheme(path)[0] not in ("", *api.schemes()):
-            return super().load_checkpoint(path, map_location or "cpu", weights_only)
-        if self._named.is_file(path):
+        if split_scheme(to_url(path)[0])[0] not in ("", *api.schemes()):
+            checkpoint = super().load_checkpoint(path, map_location or "cpu", weights_only)
+        elif self._named.is_file(path):
             client, place, _ = self._named.locate(path)
             with client.open(place.name) as file:
-                return torch.load(file, map_location or "cpu", weights_only=weights_only)
-        return _unpacked(self._named.restore(path, device=map_location), weights_only)
+                checkpoint = torch.load(file, map_location or "cpu", weights_only=weights_only)
+        else:
+            checkpoint = self._named.restore(path, device=map_location)
+        if "optimizer_states" in checkpoint and checkpoint.get("global_step"):
+            self._may_be_restart = False
+        return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
         if self._takes(path):
@@ -111,7 +129,20 @@ class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
             times = {path: self._named.manager(path).metadata().get(_RESUMABLE) for path in paths}
             if whole := [(int(saved_at), path) for path, saved_at in times.items() if saved_at]:
                 return max(whole)[1]
+        if steps and not files:
+            logger.warning("No checkpoint in %r can be resumed, since they hold only weights", str(folder))
         return files[-1] if files else None
+
+    def _refuse_restart(self, checkpoint: dict[str, Any], path: Any) -> None:
+        """Only for a `ModelCheckpoint`, whose state names its folder."""
+        states = (each for each in checkpoint.get("callbacks", {}).values() if isinstance(each, dict))
+        for folder in {str(each["dirpath"]).rstrip("/") for each in states if each.get("dirpath")}:
+            if str(path).startswith(f"{folder}/") and (latest := self.latest(folder)):
+                raise FileExistsError(
+                    f"Training has begun anew, but {latest!r} is there. Resume with WarmCallback({folder!r}) "
+                    "or with fit(ckpt_path=plugin.latest(folder)), or give a new run a folder of its own"
+                )
+        self._may_be_restart = False
 
     def _takes(self, path: Any) -> bool:
         return True
@@ -120,9 +151,22 @@ class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
 class _RunIO(WarmCheckpointIO):
     """What the user saves outside the run is an ordinary file, as it was without the callback."""
 
-    def __init__(self, folder: str, single_writer: bool) -> None:
-        super().__init__(single_writer=single_writer)
-        self.folder = folder
+    def __init__(self, url: Any, single_writer: bool, options: dict[str, Any]) -> None:
+        super().__init__()
+        url, options = to_url(url, options)
+        self._named = NamedCheckpoints(options, single_writer, url)
+        self._may_be_restart = False  # The callback has looked, or was told not to.
+        self.folder, self.options = self.spell(url), options
+
+    def spell(self, place: Any) -> str:
+        """One spelling of a place, which fsspec leads to warmfs or to the local disk."""
+        _, found, url = self._named.locate(place)
+        if url.startswith("warm::"):
+            return url.rstrip("/")
+        scheme, rest = split_scheme(url)
+        if scheme in ("", *LOCAL_SCHEMES):
+            return os.path.realpath(found.name)
+        return f"warm{plain_scheme(scheme)}://{rest}".rstrip("/")
 
     def take_over(self) -> str | None:
         """Clear what a killed job has left, and return what to resume from."""
@@ -132,7 +176,7 @@ class _RunIO(WarmCheckpointIO):
 
     def _takes(self, path: Any) -> bool:
         with contextlib.suppress(ValueError):  # A scheme that warmfs lacks.
-            return f"{_for_lightning(path)}/".startswith(f"{self.folder}/")
+            return f"{self.spell(path)}/".startswith(f"{self.folder}/")
         return False
 
 
@@ -143,53 +187,61 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
     name of that path, and `save_last="link"` becomes a copy. `trainer.save_checkpoint` to any other place
     writes an ordinary file. FSDP, DeepSpeed, XLA and model-parallel strategies are refused.
 
-    A resume also restores each rank's random state and its place in the epoch. For that, a loader without a
-    `state_dict` loads the epoch's earlier batches again and drops them, unless it has no length.
+    A resume also restores each rank's random state, its latest metrics and its place in the epoch. For that,
+    a loader without a `state_dict` loads the epoch's earlier batches again and drops them, unless it has no
+    length. A validation that was due is run, and a `ReduceLROnPlateau` misses no step. As always in
+    Lightning, a training metric that is averaged over the resumed epoch covers only its later batches.
 
     Args:
-        url: The run's folder, as a URL, a local path or a `UPath`. `ModelCheckpoint` opens it by its URL
-            alone, so options must come from the environment or from fsspec's configuration.
+        url: The run's folder, as a URL, a local path or a `UPath`.
         resume: If `fit` has no `ckpt_path`, resume from the checkpoint with the highest step.
         save_on_preemption: After SIGTERM, save `preempted.ckpt` at the end of the step and exit with status
             143, as `CheckpointManager.save_on_preemption` does. This replaces Lightning's own handler, and
-            works only on the main thread. If a validation is due, it saves, goes on to the end of the next
-            step, and saves again.
+            works only on the main thread. With `ddp_spawn`, the signal must reach the ranks, since their
+            parent does not pass it on.
         single_writer: As for `CheckpointManager`.
+        **options: The options of `warmfs.filesystem`. With any, a `ModelCheckpoint` has its `dirpath` only
+            after the `setup` hooks, and `open_checkpoint` needs the options too.
     """
 
     def __init__(
-        self, url: Any, *, resume: bool = True, save_on_preemption: bool = True, single_writer: bool = False
+        self,
+        url: Any,
+        *,
+        resume: bool = True,
+        save_on_preemption: bool = True,
+        single_writer: bool = False,
+        **options: Any,
     ) -> None:
-        if options := to_url(url)[1]:
-            raise ValueError(
-                f"Lightning would open this UPath without its options ({', '.join(options)}); set them in "
-                "the environment or in fsspec's configuration"
-            )
-        self._io = _RunIO(_for_lightning(url), single_writer)
+        self._io = _RunIO(url, single_writer, options)
+        self._held_back: list[tuple[Any, str]] = []  # Each `ModelCheckpoint` that awaits its folder.
         self._resumes, self._saves_on_preemption = resume, save_on_preemption
         self._replay = Replay()
         self._sigterm: Sigterm | None = None
         self._failure: Exception | None = None  # To load the latest, which a `ckpt_path` makes harmless.
         self._last_step = 0
-        self._has_waited = False  # For a validation, after SIGTERM.
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         if sharded := _SHARDED & {each.__name__ for each in type(trainer.strategy).__mro__}:
             advice = "save through CheckpointManager.dcp_writer, or give ModelCheckpoint a warms3:// URL"
             raise NotImplementedError(f"{min(sharded)} bypasses checkpoint plug-ins; {advice}")
+        own = trainer.strategy.checkpoint_io
+        if isinstance(own, WarmCheckpointIO) and own._named.options not in ({}, self._io.options):
+            raise ValueError("WarmCallback replaces the plug-in, so give the plug-in's options to it instead")
         trainer.strategy.checkpoint_io = self._io
         for each in trainer.callbacks:
             if isinstance(each, _MODEL_CHECKPOINTS):
                 self._redirect(each)
         if stage != "fit" or trainer.fast_dev_run:
             return
-        self._replay, self._has_waited = Replay(), False
+        self._replay = Replay()
         if self._resumes and trainer.global_step == 0:
             self._resume(trainer)
         if self._saves_on_preemption and is_main_thread():
             self._sigterm = Sigterm()  # Before the loaders start their workers.
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._give_folders()
         failure, self._failure = self._failure, None
         if failure and not trainer.ckpt_path:
             raise failure
@@ -201,13 +253,17 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
         self._last_step = trainer.global_step
         if trainer.accumulate_grad_batches > 1:  # They would save this step again, with half an accumulation.
             for each in trainer.checkpoint_callbacks:
-                each._last_global_step_saved = trainer.global_step
+                if not getattr(each, "every_n_epochs", 0):
+                    each._last_global_step_saved = trainer.global_step
         if self._sigterm:  # Lightning's handler runs a collective on its own rank, and exits unsaved.
             self._sigterm.listen()
         self._replay.resume(trainer)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._replay.start_epoch(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._replay.end_epoch(trainer)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
         self._replay.start_batch()
@@ -216,34 +272,31 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
         has_stepped, self._last_step = trainer.global_step != self._last_step, trainer.global_step
         if not (has_stepped and self._sigterm and self._sigterm.has_come()):
             return
-        path = f"{self._io.folder}/{_PREEMPTED}"
 
         def save() -> None:
             with contextlib.suppress(Exception):  # It has been logged, and this save makes up for it.
                 self._io.teardown()
-            trainer.save_checkpoint(path, weights_only=False)
+            trainer.save_checkpoint(f"{self._io.folder}/{_PREEMPTED}", weights_only=False)
             self._io.teardown()
 
-        # A resume from here would skip the validation. So do that and one more step, if there is time.
-        if is_validation_next(trainer) and not self._has_waited:
-            self._has_waited = True
-            trainer.save_checkpoint(path, weights_only=False)
-        else:
-            self._sigterm.exit_after(save)
+        self._sigterm.exit_after(save)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_REPLAY] = current_ranks().gather(self._replay.record(trainer))
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._give_folders()
         records = checkpoint.get(_REPLAY, ())
         if trainer.state.fn == "fit" and len(records) == trainer.world_size:
             self._replay = Replay(records[trainer.global_rank])
+            self._replay.prepare(trainer, checkpoint)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         wait_for_all()
         self.teardown(trainer, module, "")
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._give_folders()
         sigterm, self._sigterm = self._sigterm, None
         if sigterm:
             sigterm.close()
@@ -266,62 +319,65 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
         if saver.dirpath is None:
             saver.dirpath = self._io.folder
         elif self._io._takes(saver.dirpath):
-            saver.dirpath = _for_lightning(saver.dirpath)
+            saver.dirpath = self._io.spell(saver.dirpath)
         else:
             saver.dirpath = f"{self._io.folder}/{str(saver.dirpath).rstrip('/').rpartition('/')[2]}"
         if saver.save_last == "link":
             saver.save_last = True
+        if self._io.options:  # Its own `setup` comes next, and would list the folder without them.
+            self._held_back.append((saver, saver.dirpath))
+            saver.dirpath = os.devnull
+
+    def _give_folders(self) -> None:
+        while self._held_back:
+            saver, folder = self._held_back.pop()
+            saver.dirpath, saver._fs = folder, api.filesystem_of(folder, self._io.options)
 
 
-def open_checkpoint(path: Any, *, weights_only: bool = True, **options: Any) -> io.BytesIO:
+def open_checkpoint(path: Any, *, without: Collection[str] = (), **options: Any) -> io.BytesIO:
     """Return a checkpoint as an ordinary `.ckpt` file in memory, for `load_from_checkpoint` or to write out.
 
     Args:
         path: The checkpoint, such as a `best_model_path`.
-        weights_only: As for `torch.load`. Pass false only for a checkpoint that you trust.
+        without: The hyperparameters that you will pass to `load_from_checkpoint` yourself. One that was kept
+            only as its `repr` must be named here, since the model would silently take its default.
         **options: The options of `warmfs.filesystem`.
     """
-    torch.save(
-        WarmCheckpointIO(**options).load_checkpoint(path, weights_only=weights_only), file := io.BytesIO()
-    )
+    checkpoint = WarmCheckpointIO(**options).load_checkpoint(path, weights_only=True)
+    left_out = checkpoint.get(_LEFT_OUT, {})
+    if missing := left_out.keys() - ({without} if isinstance(without, str) else set(without)):
+        shown = ", ".join(f"{name}={left_out[name][:200]}" for name in sorted(missing))
+        raise ValueError(
+            f"Nothing is pickled, so the checkpoint lacks the hyperparameters {shown!r}. Pass them to "
+            f"load_from_checkpoint, and say so with open_checkpoint(path, without={sorted(left_out)})"
+        )
+    torch.save(checkpoint, file := io.BytesIO())
     file.seek(0)
     return file
 
 
 def _packed(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """`load_from_checkpoint` passes hyperparameters to a constructor, so they must keep their classes."""
-    odd = {key: checkpoint[key] for key in _HYPERPARAMETERS if not _is_plain(checkpoint.get(key))}
-    if not odd:
-        return checkpoint
-    torch.save(odd, file := io.BytesIO())
-    packed = {key: value for key, value in checkpoint.items() if key not in odd}
-    for key in (key for key in odd if isinstance(odd[key], Mapping)):
-        packed[key] = dict(item for item in odd[key].items() if _is_plain(item))
-    return packed | {_PICKLED: file.getvalue()}
+    """`load_from_checkpoint` passes hyperparameters to a constructor, so none may come back as another."""
+    packed, left_out = dict(checkpoint), {}
+    for owner in ("", "datamodule_"):
+        if kind := packed.get(key := f"{owner}hparams_type"):  # OmegaConf's. Lightning takes a name too.
+            packed[key] = getattr(kind, "__name__", kind)
+        if given := packed.get(key := f"{owner}hyper_parameters"):
+            packed[key] = {}
+            for name in given:
+                value = None
+                with contextlib.suppress(Exception):  # A config may fail to resolve one.
+                    Encoder().encode(value := given[name])
+                    if _keeps_its_classes(value):
+                        packed[key][name] = value
+                        continue
+                left_out[str(name)] = repr(value)[:_MAX_REPR_CHARACTERS]
+    return packed | ({_LEFT_OUT: left_out} if left_out else {})
 
 
-def _unpacked(checkpoint: Any, weights_only: bool | None) -> Any:
-    if isinstance(checkpoint, dict) and (data := checkpoint.pop(_PICKLED, None)):
-        try:
-            checkpoint |= torch.load(io.BytesIO(data), "cpu", weights_only=weights_only is not False)
-        except pickle.UnpicklingError:
-            if weights_only is not None:
-                raise
-    return checkpoint
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (dict, list, tuple):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return value is None or type(value) in (bool, int, float, str)
-
-
-def _for_lightning(place: Any) -> str:
-    """One spelling of a place, which fsspec leads to warmfs or to the local disk."""
-    _, found, url = api.locate(place)
-    if url.startswith("warm::"):
-        return url.rstrip("/")
-    scheme, rest = split_scheme(url)
-    if scheme in ("", *LOCAL_SCHEMES):
-        return os.path.realpath(found.name)
-    return f"warm{plain_scheme(scheme)}://{rest}".rstrip("/")
+def _keeps_its_classes(value: Any) -> bool:
+    """Of a value that can be saved."""
+    if found := codecs.find(value):
+        return bool(codecs.named(found[0], dict)) and _keeps_its_classes(found[1].split(value))
+    children = (children_of(value) or {}).items()
+    return not is_namedtuple(value) and all(_keeps_its_classes(each) for pair in children for each in pair)

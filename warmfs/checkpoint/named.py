@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from warmfs.api import Location, locate
+from warmfs.api import Location, driver_of, locate
 from warmfs.checkpoint.background import SaveThread
 from warmfs.checkpoint.manager import CheckpointManager
 from warmfs.checkpoint.names import MANIFEST
@@ -25,7 +25,7 @@ from warmfs.client import Entry, Place
 from warmfs.errors import MISSING, logger, os_error
 from warmfs.runtime import forks, loop
 from warmfs.runtime.parallel import Latch
-from warmfs.urls import prefix_of
+from warmfs.urls import prefix_of, to_url
 
 _MAX_SNAPSHOTS = 3  # For the saves of one step: the best, the periodic and the last.
 _SUFFIX = ".ckpt"
@@ -35,17 +35,20 @@ _instances: "weakref.WeakSet[NamedCheckpoints]" = weakref.WeakSet()
 
 
 class NamedCheckpoints:
-    """For one thread. A pickled copy has no work under way."""
+    """For one thread. A pickled copy has no work under way.
 
-    def __init__(self, options: Mapping[str, Any], single_writer: bool) -> None:
-        self._options, self._single_writer = dict(options), single_writer
+    The options are for the kind of store that `home` is in. Without a home, they are for all but local paths.
+    """
+
+    def __init__(self, options: Mapping[str, Any], single_writer: bool, home: str | None = None) -> None:
+        self.options, self._single_writer, self._home = dict(options), single_writer, home
         self._background = SaveThread()
         self.after_fork()
         forks.reset_in_children(self)
         _instances.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NamedCheckpoints, (self._options, self._single_writer)
+        return NamedCheckpoints, (self.options, self._single_writer, self._home)
 
     def after_fork(self) -> None:
         self._last_task: Latch | None = None
@@ -55,7 +58,7 @@ class NamedCheckpoints:
         self._has_failed = False  # Whether the latest save to end has. Only the tasks use it.
 
     def locate(self, path: Any) -> Location:
-        return locate(path, self._options)
+        return locate(path, self._options_for(path))
 
     def save(self, path: Any, step: int, state: Any, metadata: Mapping[str, str]) -> None:
         """Replace what is at the path. An earlier failure is raised once this save has started."""
@@ -104,7 +107,7 @@ class NamedCheckpoints:
         return manager.restore(**how)
 
     def manager(self, path: Any) -> CheckpointManager:
-        return CheckpointManager(path, **self._options)
+        return CheckpointManager(path, **self._options_for(path))
 
     def is_file(self, path: Any) -> bool:
         client, place, _ = self.locate(path)
@@ -134,6 +137,11 @@ class NamedCheckpoints:
         self._background.join()
         self.after_fork()
         self._background.raise_failure()
+
+    def _options_for(self, path: Any) -> dict[str, Any]:
+        driver = driver_of(to_url(path)[0])
+        applies = driver is driver_of(self._home) if self._home else driver is not driver_of("")
+        return self.options if applies else {}
 
     def _start(self, subject: str, work: Callable[[], None]) -> Latch:
         before, done = self._last_task, Latch()

@@ -3,6 +3,9 @@
 Lightning stores no random state. On a resume it starts the loaders before it has told their samplers the
 epoch, and it starts them from their first batch. So this starts them again, with the random state that they
 first had, passes over the batches that are done, and then sets the random state of the checkpoint.
+
+Lightning also drops what was due right after the checkpoint: a validation, and the step of a scheduler that
+follows a metric. This has both done.
 """
 
 import json
@@ -26,13 +29,21 @@ class Replay:
     def record(self, trainer: Any) -> dict[str, Any]:
         if self._resumed:
             return self._resumed
-        with torch.random.fork_rng(devices=[]):
-            # A resume skips that validation. At an epoch's end, its loaders do not even draw their seeds.
-            if trainer.is_last_batch and is_validation_next(trainer):
-                for loader in _loaders(trainer.fit_loop.epoch_loop.val_loop):
-                    if getattr(loader, "generator", True) is None:
-                        torch.empty((), dtype=torch.int64, device="cpu").random_()
-            return {"now": _random_state(_loaders(trainer.fit_loop)), "at_epoch_start": self._at_epoch_start}
+        metrics = trainer.callback_metrics.items()
+        return {
+            "now": _random_state(_loaders(trainer.fit_loop)),
+            "at_epoch_start": self._at_epoch_start,
+            "metrics": {name: each.cpu() for name, each in metrics if isinstance(each, torch.Tensor)},
+            "is_validation_due": _is_validation_next(trainer),
+            "due_schedulers": _schedulers_next(trainer),
+        }
+
+    def prepare(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        """Before Lightning reads its progress. It skips a validation unless the batch before has ended."""
+        if self._resumed and self._resumed["is_validation_due"] and trainer.enable_validation:
+            batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            for counts in (batches["total"], batches["current"]):
+                counts["completed"] = counts["processed"]
 
     def before_loaders(self) -> None:
         """The loaders of the first epoch start as soon as they are made, with no hook in between."""
@@ -42,8 +53,23 @@ class Replay:
             _set_random_state(self._at_epoch_start, [])
 
     def resume(self, trainer: Any) -> None:
-        if not self._resumed:
+        if not (record := self._resumed):
             return
+        trainer.callback_metrics.update(record["metrics"])
+        for index, config in enumerate(trainer.lr_scheduler_configs):
+            if index in record["due_schedulers"] and config.monitor in record["metrics"]:
+                metric = record["metrics"][config.monitor]
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, metric)
+        record["due_schedulers"] = []
+        is_validation_due = record["is_validation_due"] and trainer.enable_validation
+        if not (is_validation_due and trainer.is_last_batch):
+            self._place_loaders(trainer, record)
+        if is_validation_due:
+            _set_random_state(record["now"], _loaders(trainer.fit_loop))
+            _reopen_validation(trainer.fit_loop.epoch_loop.val_loop)
+            self._resumed = None
+
+    def _place_loaders(self, trainer: Any, record: dict[str, Any]) -> None:
         loop, loaders = trainer.fit_loop, _loaders(trainer.fit_loop)
         epochs = loop.epoch_progress
         if loop.restarting and trainer.is_last_batch and epochs.current.processed == epochs.current.ready:
@@ -63,7 +89,7 @@ class Replay:
                 _start_loaders(trainer)
             for _ in range(done):
                 next(loop._data_fetcher.iterator, None)
-        _set_random_state(self._resumed["now"], loaders)
+        _set_random_state(record["now"], loaders)
 
     def start_epoch(self, trainer: Any) -> None:
         loaders = _loaders(trainer.fit_loop)
@@ -77,8 +103,12 @@ class Replay:
     def start_batch(self) -> None:
         self._resumed = None
 
+    def end_epoch(self, trainer: Any) -> None:
+        """In the epoch that it resumed, Lightning would not step the schedulers that follow a metric."""
+        trainer.fit_loop.on_iteration_done()
 
-def is_validation_next(trainer: Any) -> bool:
+
+def _is_validation_next(trainer: Any) -> bool:
     """Whether a training batch is ending, and a validation follows it."""
     batches, interval = trainer.fit_loop.epoch_loop.batch_progress, getattr(trainer, "val_check_batch", None)
     if not (interval and trainer.enable_validation and batches.total.completed < batches.total.processed):
@@ -87,6 +117,33 @@ def is_validation_next(trainer: Any) -> bool:
         return False
     count = (batches.current if every else batches.total).ready
     return bool(trainer.is_last_batch if interval == float("inf") else count % interval == 0)
+
+
+def _schedulers_next(trainer: Any) -> list[int]:
+    """Those that follow a metric and step after this epoch, if a resume from here will start the next one."""
+    epochs, batches = trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_loop.batch_progress.total
+    is_batch_ending = batches.completed < batches.processed and not _is_validation_next(trainer)
+    is_ending = trainer.is_last_batch and (epochs.completed < epochs.processed or is_batch_ending)
+    if not (is_ending and trainer.lightning_module.automatic_optimization):
+        return []
+    return [
+        index
+        for index, each in enumerate(trainer.lr_scheduler_configs)
+        if each.reduce_on_plateau
+        and each.interval == "epoch"
+        and (trainer.current_epoch + 1) % each.frequency == 0
+    ]
+
+
+def _reopen_validation(loop: Any) -> None:
+    """Lightning runs a validation again if it seems to have stopped in its first batch."""
+    progress = loop.batch_progress
+    progress.reset_on_run()
+    progress.total.processed -= 1
+    progress.total.completed -= 1
+    loop.update_restart_stage()
+    progress.total.processed += 1
+    progress.total.completed += 1
 
 
 def _loaders(loop: Any) -> Sequence[Any]:

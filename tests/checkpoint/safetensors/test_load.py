@@ -268,6 +268,15 @@ def test_what_a_share_costs(fs, root, ranges, shape, axis, requests, size):
     assert (len(ranges[1:]), sum(end - start for _, start, end in ranges[1:])) == (requests, size)
 
 
+@pytest.mark.parametrize(("axis", "exact", "requests"), [(0, False, 6), (1, True, 6 * 8)])
+def test_shares_of_small_tensors_cost_only_their_bytes(fs, root, ranges, axis, exact, requests):
+    whole = {f"w{n}": np.frombuffer(random_bytes(64 * KIB), np.uint8).reshape(8, -1) for n in range(6)}
+    fs.pipe(name := f"{root}/m.safetensors", safetensors.numpy.save(whole))
+    found = load(name, split={"*": axis}, rank=1, world_size=4, exact=exact)
+    assert all(np.array_equal(found[key], np.split(whole[key], 4, axis)[1]) for key in whole)
+    assert (len(ranges[1:]), sum(end - start for _, start, end in ranges[1:])) == (requests, 6 * 16 * KIB)
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [

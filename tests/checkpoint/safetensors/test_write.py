@@ -165,6 +165,13 @@ def test_an_export_brings_the_steps_config(url, files, tensors, manager):
     assert {name: data.decode() for name, data in files().items() if name != "model.safetensors"} == texts
 
 
+def test_an_adapter_is_exported_under_the_names_of_peft(url, files, tensors, manager, caplog):
+    manager.save(1, {"model": WEIGHTS, "optimizer": [np.ones(2)]}, metadata={"adapter_config.json": "{}"})
+    manager.export(url)
+    assert list(files()) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert (list(tensors()), caplog.text) == (list(WEIGHTS), "")
+
+
 def test_an_export_joins_the_chunks_of_ranks(url, tensors, monkeypatch):
     monkeypatch.setattr(export, "BATCH_BYTES", 8)
     CheckpointManager(RANKS).export(url, only="model")

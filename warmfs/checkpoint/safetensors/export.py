@@ -24,7 +24,7 @@ from warmfs.checkpoint.manifest import BYTE, Dtype
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.safetensors import weights
 from warmfs.checkpoint.safetensors.header import FLOAT4, WRITABLE, parse_cast
-from warmfs.checkpoint.safetensors.weights import CONFIG, DOCUMENTS, Weight
+from warmfs.checkpoint.safetensors.weights import ADAPTER_CONFIG, CONFIG, DOCUMENTS, Weight
 from warmfs.checkpoint.safetensors.write import ModelWriter, Written
 from warmfs.checkpoint.tree import ArrayRef, ChunkedRef, children_of
 from warmfs.client import Client, Place
@@ -59,7 +59,8 @@ class Export(NamedTuple):
             texts = step.manifest.metadata
             own = {name: texts[name].encode() for name in DOCUMENTS if name in texts}
             documents, only = weights.prepared({**own, **self.given}, cast), self.only
-            if only is None and CONFIG in documents and _MODEL in (children_of(step.manifest.state) or ()):
+            has_config = CONFIG in documents or ADAPTER_CONFIG in documents
+            if only is None and has_config and _MODEL in (children_of(step.manifest.state) or ()):
                 only = _MODEL
             with parsing(run.client.url(step.folder), f"Step {step.number}"):
                 found = [_weight(name, stored, cast) for name, stored in _part_of(step, only).items()]

@@ -23,7 +23,7 @@ from warmfs.checkpoint.state import parse_only, select
 from warmfs.checkpoint.tree import LIBRARIES, ArrayRef
 from warmfs.client import Client, Entry, Place, WholeCheck, is_changed, retry_read
 from warmfs.errors import MISSING, is_refusal, object_changed, os_error
-from warmfs.options import KIB, MIB, one_of, parse_one, parse_text, size_text
+from warmfs.options import KIB, MIB, one_of, parse_flag, parse_one, parse_text, size_text
 from warmfs.runtime import loop
 from warmfs.runtime.parallel import blocking, gather
 from warmfs.urls import prefix_of
@@ -47,6 +47,7 @@ def load_safetensors(
     rank: int | None = None,
     world_size: int | None = None,
     slices: Rule = None,
+    exact: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """Read anyone's safetensors model by parallel ranges, and return its tensors by name.
@@ -56,9 +57,9 @@ def load_safetensors(
     Every type of safetensors can be read. `F4` gives PyTorch's `float4_e2m1fn_x2`, whose last dimension is
     half the file's. In NumPy and JAX it gives the same bytes as `uint8`, as the `F6` types do everywhere.
 
-    Only the bytes of the chosen tensors and slices are asked for, but a gap of up to 256 KiB between two
-    pieces is read through, since another request would cost more. So a slice of rows costs its own bytes, and
-    a slice of columns costs whole rows unless it skips more than that in each.
+    A slice of rows costs exactly its own bytes. A slice of columns is a piece of every row, and a gap of up
+    to 256 KiB between two pieces is read through, since another request would cost more. So is such a gap
+    between the tensors of `only`, if nothing is sliced. Each file also costs its header, or its first 64 KiB.
 
     A header may have 32 MiB and 250,000 tensors of up to 64 dimensions, and describe 1 TiB. An index may have
     64 MiB and 1,000,000 tensors, and its shards 192 MiB of headers. More raises `DamagedCheckpointError`.
@@ -83,6 +84,7 @@ def load_safetensors(
         world_size: The number of shares.
         slices: Like `split`, but each value is the part to fetch, such as `numpy.s_[:, 0:64]`. If both apply,
             that part is split.
+        exact: Read through no gap. A slice of columns then takes a request for each row.
         **options: The options of `warmfs.filesystem`.
     """
     if framework is None:
@@ -92,9 +94,9 @@ def load_safetensors(
     library = parse_one("framework", one_of(*LIBRARIES, *_SPELLINGS), framework)
     library = _SPELLINGS.get(library, library)
     slicer = Slicer(split, rank, world_size, slices)
-    request = _Request(
-        parse_only(only), library, adapter_for(library).parse_device(device), parse_cast(dtype), slicer
-    )
+    gap = 0 if parse_one("exact", parse_flag, exact) else MAX_GAP
+    target = adapter_for(library).parse_device(device)
+    request = _Request(parse_only(only), library, target, parse_cast(dtype), slicer, gap)
     variant = parse_one("variant", parse_text, variant).lstrip(".") if variant else None
     client, place, _ = locate(url, options)
     return loop.run(retry_read(lambda: blocking(lambda: request.load(_Model(client, place, variant)))))
@@ -223,6 +225,7 @@ class _Request(NamedTuple):
     device: Any
     cast: Dtype | None
     slicer: Slicer
+    max_gap: int
 
     def load(self, model: _Model) -> dict[str, Any]:
         client, homes, adapter = model.client, model.homes, adapter_for(self.library)
@@ -237,7 +240,7 @@ class _Request(NamedTuple):
                 arrays[key] = self._allocate(model.shards[name].header.locate(key), files[name], client)
         for file in files.values():
             file.blocks.sort(key=lambda block: block.start)
-        _fetch_checked(model, list(files.values()))
+        _fetch_checked(model, list(files.values()), 0 if self.slicer.has_rules else self.max_gap)
         return {key: adapter.finish(filled, stored) for key, (filled, stored) in arrays.items()}
 
     def _allocate(self, stored: Stored, file: File, client: Client) -> tuple[Any, ArrayRef]:
@@ -254,7 +257,7 @@ class _Request(NamedTuple):
                 raise
             cause = f"There is no memory for the {size_text(wanted.size)} of {brief(tensor.name)}"
             raise os_error(errno.ENOMEM, client.url(file.name), cause) from error
-        spans, skipped = list(box.spans(tensor, MAX_GAP)), 0
+        spans, skipped = list(box.spans(tensor, self.max_gap)), 0
         if wanted.dtype == tensor.dtype and len(spans) == 1 and spans[0][1] - spans[0][0] == wanted.size:
             skipped = spans[0][0]  # These bytes are the array's own, and go straight into it.
         elif spans:
@@ -281,7 +284,7 @@ class _Tap(Body):
         return self._turn
 
 
-def _fetch_checked(model: _Model, files: list[File]) -> None:
+def _fetch_checked(model: _Model, files: list[File], max_gap: int) -> None:
     """A CRC takes blocks in any order. For a hash, those that do not stay in memory wait for their turn."""
     client, checks = model.client, []
     for number, file in enumerate(files):
@@ -307,7 +310,7 @@ def _fetch_checked(model: _Model, files: list[File]) -> None:
         await check.conclude()
 
     try:
-        client.workers.both(lambda: loop.run(begin()), lambda: fetch(client, files))
+        client.workers.both(lambda: loop.run(begin()), lambda: fetch(client, files, max_gap=max_gap))
     except BadBlock as fault:
         raise errors.damaged(client.url(fault.name), f"Cannot read {fault.label}: {fault.cause}") from None
     loop.run(client.each(lambda each: conclude(*each), checks))

@@ -43,6 +43,7 @@ class Slicer:
             example = "split={'*.q_proj.weight': 0}, rank=1, world_size=4"
             raise ValueError(f"split, rank and world_size go together, as in {example}")
         self._split, self._slices = _Lookup("split", split), _Lookup("slices", slices)
+        self.has_rules = bool(split or slices)
         self._rank, self._world_size = (0, 1) if split is None else map(operator.index, (rank, world_size))
         if not 0 <= self._rank < self._world_size:
             raise ValueError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}")

@@ -22,7 +22,8 @@ from warmfs.urls import is_universal_path, prefix_of
 T = TypeVar("T")
 
 CONFIG = "config.json"
-DOCUMENTS = (CONFIG, "generation_config.json")
+ADAPTER_CONFIG = "adapter_config.json"  # PEFT's.
+DOCUMENTS = (CONFIG, "generation_config.json", ADAPTER_CONFIG)
 MAX_DOCUMENT_BYTES = 16 * MIB
 
 _MAX_DEPTH = 64

@@ -17,7 +17,7 @@ from warmfs.checkpoint.run import read_document
 from warmfs.checkpoint.safetensors import folders
 from warmfs.checkpoint.safetensors.folders import EXTENSION
 from warmfs.checkpoint.safetensors.header import MAX_HEADER_BYTES, build_header
-from warmfs.checkpoint.safetensors.weights import CONFIG, MAX_DOCUMENT_BYTES, Weight
+from warmfs.checkpoint.safetensors.weights import ADAPTER_CONFIG, CONFIG, MAX_DOCUMENT_BYTES, Weight
 from warmfs.client import Client, Entry, Place, WriteSpec
 from warmfs.errors import MISSING, is_refusal, logger, os_error
 from warmfs.options import parse_one, parse_size
@@ -65,7 +65,8 @@ class ModelWriter:
         self._client.naming.check_removable(self._prefix + self._stem + EXTENSION)  # It may be read-only.
 
     def write(self, weights: Sequence[Weight], stream: Stream, documents: Mapping[str, bytes]) -> Written:
-        client, prefix, stem = self._client, self._prefix, self._stem
+        is_adapter = self.is_folder and ADAPTER_CONFIG in documents
+        client, prefix, stem = self._client, self._prefix, "adapter_model" if is_adapter else self._stem
         packs = self._pack(weights)
         shards = dict(zip(folders.file_names(stem, len(packs)), packs, strict=True))
         headers = {
@@ -76,7 +77,7 @@ class ModelWriter:
             raise ValueError(
                 "A file's header would be larger than the limit; shorten the metadata, or use shards"
             )
-        single, index, old = stem + EXTENSION, folders.index_name(stem), self._old_files()
+        single, index, old = stem + EXTENSION, folders.index_name(stem), self._old_files(stem)
         indexed = self._files_in(index) if index in old else set()
         changed = {name: data for name, data in documents.items() if self._read(name) != data}
         size = sum(weight.tensor.size for weight in weights)
@@ -114,7 +115,7 @@ class ModelWriter:
                 folders.build_index({each.tensor.name: homes[each.tensor.name] for each in weights}, size),
             )
         self._delete((old | indexed) - shards.keys() - {index, single})
-        if self.is_folder and CONFIG not in documents and self._read(CONFIG) is None:
+        if self.is_folder and not is_adapter and CONFIG not in documents and self._read(CONFIG) is None:
             message = "%r has no config.json, which from_pretrained needs; give a config, or copy one there"
             logger.warning(message, client.url(prefix))
         return Written(len(weights), size, len(shards))
@@ -130,9 +131,9 @@ class ModelWriter:
             size += weight.tensor.size
         return [sorted(pack, key=lambda weight: -weight.tensor.dtype.size) for pack in packs]
 
-    def _old_files(self) -> set[str]:
+    def _old_files(self, stem: str) -> set[str]:
         """The base names of the model that is being replaced."""
-        client, prefix, stem = self._client, self._prefix, self._stem
+        client, prefix = self._client, self._prefix
         folder = prefix.rstrip("/") if self.is_folder else ""
         try:
             if folder and loop.run(client.is_file(folder)) and not loop.run(client.directory(folder)):

@@ -14,7 +14,7 @@ import copy
 import errno
 import json
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from warmfs.cache.disk import MAX_SEALED_BYTES, SealMaker
 from warmfs.cache.pool import Block, CachedFile, FileKey
@@ -77,18 +77,6 @@ async def verify_whole(version: ObjectVersion, stated: Checksum | None, data: by
             except DamagedDownload:
                 Verification.of(version).has_failed = True
                 raise
-
-
-async def verify_parts(version: ObjectVersion, parts: Iterable[tuple[int, memoryview]]) -> None:
-    """For a caller that holds all of the object, as offsets and bytes."""
-    if not can_verify(version):
-        return
-    verification, seen = Verification.of(version), Coverage()
-    if checksum := await verification.ask(version, may_be_offline=True):
-        tally = seen.start_tally(checksum)
-        for offset, data in parts:
-            await tally.add(offset, data)
-        await verification.conclude(version, seen)
 
 
 class Verification:
