@@ -1,15 +1,175 @@
-"""pyarrow opens and closes files for its caller, from C++."""
+"""What pyarrow fetches of a Parquet file, and what becomes of the files that it opens from C++."""
 
 import contextlib
+import functools
+import io
 import uuid
 
+import numpy as np
 import pyarrow
+import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 
 import warmfs
+from tools import fault_proxy
 
 TABLE = pyarrow.table({"a": [1, 2, 3]})
+TWO = ["c3", "c14"]
+TAIL = 64 * 1024
+READERS = {
+    "read_table": lambda fs, path, columns: pyarrow.parquet.read_table(path, columns=columns, filesystem=fs),
+    "ParquetFile": lambda fs, path, columns: pyarrow.parquet.ParquetFile(path, filesystem=fs).read(columns),
+    "unbuffered": lambda fs, path, columns: pyarrow.parquet.ParquetFile(
+        path, filesystem=fs, pre_buffer=False
+    ).read(columns),
+    "dataset": lambda fs, path, columns: pyarrow.dataset.dataset(path, filesystem=fs).to_table(columns),
+}
+read_table = READERS["read_table"]
+
+
+@functools.cache
+def table_file(groups=8, rows=5000, width=20):
+    """The first column rises, and the others are random."""
+    generator, file = np.random.default_rng(0), io.BytesIO()
+    columns = {f"c{index}": generator.random(groups * rows) for index in range(1, width)}
+    table = pyarrow.table({"c0": np.arange(groups * rows), **columns})
+    pyarrow.parquet.write_table(table, file, row_group_size=rows, use_dictionary=False, compression="none")
+    return table, file.getvalue()
+
+
+def needed(data, columns, groups=None):
+    """The bytes of those chunks, and of the footer or the tail that pyarrow reads in its place."""
+    metadata = pyarrow.parquet.read_metadata(io.BytesIO(data))
+    groups = map(metadata.row_group, groups or range(metadata.num_row_groups))
+    chunks = [group.column(int(name[1:])) for group in groups for name in columns]
+    return sum(chunk.total_compressed_size for chunk in chunks) + max(metadata.serialized_size, TAIL)
+
+
+def cold(kind="memory", **options):
+    return warmfs.filesystem(kind, skip_instance_cache=True, clock=warmfs.FakeClock(0), **options)
+
+
+@pytest.fixture
+def folder():
+    yield (name := f"/{uuid.uuid4().hex}")
+    cold().rm(name, recursive=True)
+
+
+@pytest.fixture
+def stored(folder):
+    def store(data, name="a.parquet"):
+        cold().pipe(f"{folder}/{name}", data)
+        return f"{folder}/{name}"
+
+    return store
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "000000_0"])
+@pytest.mark.parametrize("reader", READERS)
+def test_two_columns_cost_their_bytes_and_then_nothing(stored, reader, name):
+    (table, data), fs = table_file(), cold()
+    path = stored(data, name)
+    for _ in range(2):
+        assert READERS[reader](fs, path, TWO) == table.select(TWO)
+        assert fs.stats().bytes_fetched == needed(data, TWO)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chosen"),
+    [
+        ((8, 5000, 20), [19]),
+        ((8, 5000, 20), [0, 1, 2, 9]),
+        ((8, 5000, 20), range(20)),
+        ((1, 100_000, 6), [1, 4]),
+        ((40, 600, 10), [2, 7]),
+        ((4, 600, 300), [5, 250]),
+    ],
+    ids=["one", "neighbours", "all", "one row group", "small chunks", "a large footer"],
+)
+def test_other_shapes_cost_their_bytes(stored, shape, chosen):
+    (table, data), fs, columns = table_file(*shape), cold(), [f"c{index}" for index in chosen]
+    assert read_table(fs, stored(data), columns) == table.select(columns)
+    assert fs.stats().bytes_fetched <= 1.02 * needed(data, columns)
+
+
+@pytest.fixture
+def in_order():
+    """Of pyarrow's threads, any may be the first to read."""
+    count = pyarrow.io_thread_count()
+    pyarrow.set_io_thread_count(1)
+    yield
+    pyarrow.set_io_thread_count(count)
+
+
+@pytest.mark.usefixtures("in_order")
+@pytest.mark.parametrize("groups", [[0], [5], [5, 6, 7], [0, 3, 6]])
+def test_row_groups_that_a_filter_skips_are_not_fetched(stored, groups):
+    (_, data), fs = table_file(), cold()
+    filters = [[("c0", ">=", group * 5000), ("c0", "<", group * 5000 + 5000)] for group in groups]
+    found = pyarrow.parquet.read_table(stored(data), columns=TWO, filters=filters, filesystem=fs)
+    assert len(found) == 5000 * len(groups)
+    assert fs.stats().bytes_fetched <= needed(data, ["c0", *TWO], groups) + 4
+
+
+def test_the_first_row_group_alone_costs_no_other(stored):
+    (_, data), fs = table_file(), cold()
+    assert len(pyarrow.parquet.ParquetFile(stored(data), filesystem=fs).read_row_group(0, TWO)) == 5000
+    assert fs.stats().bytes_fetched == needed(data, TWO, [0])
+
+
+def test_a_folder_costs_the_bytes_of_its_columns_whatever_was_read_before(stored, folder):
+    table, data = table_file(2)
+    for index in range(6):
+        stored(data, f"{index}.parquet")
+    fs, seen = cold(), []
+    for columns in (TWO, ["c5"], ["c7", "c9"]):
+        assert read_table(fs, folder, columns) == pyarrow.concat_tables([table.select(columns)] * 6)
+        assert fs.stats().bytes_fetched == 6 * needed(data, seen := seen + columns)
+
+
+def test_a_disk_cache_fetches_the_pages_of_the_chunks_and_keeps_them(stored, tmp_path):
+    table, data = table_file(2, 100_000, 6)
+    path, columns = stored(data), ["c1", "c4"]
+    for most in (1.1 * needed(data, columns), 0):
+        assert read_table(fs := cold(cache_dir=tmp_path), path, columns) == table.select(columns)
+        assert fs.stats().bytes_fetched <= most
+
+
+def test_a_table_that_was_replaced_is_read_anew(stored):
+    fs = cold()
+    for table, data in (table_file(), table_file(2)):
+        assert read_table(fs, stored(data), TWO) == table.select(TWO)
+
+
+@pytest.fixture
+def proxied(moto):
+    """A table of two row groups on S3, and a cold filesystem that reaches it through a proxy."""
+    path = f"{moto.name}/{uuid.uuid4().hex}.parquet"
+    (writer := cold("s3", endpoint_url=moto.endpoint)).pipe(path, table_file(2)[1])
+    with fault_proxy.FaultProxy(moto.endpoint) as proxy:
+        yield proxy, cold("s3", endpoint_url=proxy.url), path
+    writer.rm(path)
+
+
+def test_each_call_of_pyarrows_is_one_request_and_so_is_each_chunk(proxied):
+    proxy, fs, path = proxied
+    read_table(fs, path, TWO)
+    # `info`, `isfile`, an open that brings the footer, `isfile`, and an open.
+    assert [each.method for each in proxy.requests] == ["HEAD", "HEAD", "GET", "HEAD", "HEAD", *["GET"] * 4]
+    read_table(fs, path, TWO)
+    assert [each.method for each in proxy.requests[9:]] == ["HEAD"] * 5
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_damage_is_found_once_all_columns_are_read_and_is_not_kept(proxied, reader):
+    (proxy, fs, path), (table, _) = proxied, table_file(2)
+    pyarrow.parquet.read_metadata(path, filesystem=fs)
+    proxy.spoil(fault_proxy.flip_a_byte_of_the_reply, method="GET", times=1)
+    assert read_table(fs, path, ["c3"]) != table.select(["c3"])
+    with pytest.raises(OSError, match="bytes that arrived"):
+        READERS[reader](fs, path, None)
+    assert read_table(fs, path, ["c3"]) == table.select(["c3"])
 
 
 def fail_to_start(fs, path):

@@ -62,3 +62,12 @@ def frame():
     # Eighths survive a trip through text, and add up exactly in any order.
     prices = numpy.random.default_rng(0).integers(0, 800, 300) / 8
     return pandas.DataFrame({"id": range(300), "price": prices, "year": [2023, 2024, 2025] * 100})
+
+
+@pytest.fixture
+def wide():
+    """Sixteen columns of a megabyte each."""
+    import numpy
+    import pandas
+
+    return pandas.DataFrame(numpy.random.default_rng(0).random((125_000, 16)), columns=[*"abcdefghijklmnop"])

@@ -42,6 +42,15 @@ def test_a_query_sees_each_copy(database, folder, frame, name):
         assert traffic.requests["GET"] == 1
 
 
+def test_two_columns_cost_their_bytes_and_then_nothing(database, folder, wide):
+    folder.put("a.parquet", stored := wide.to_parquet(row_group_size=32_000, use_dictionary=False))
+    for most in (1.1 * len(stored) / 8, 0):
+        with folder.served() as traffic:
+            found = database.sql(f"SELECT sum(c), sum(k) FROM '{folder.url}/a.parquet'").fetchall()[0]
+        assert found == pytest.approx((wide["c"].sum(), wide["k"].sum()))
+        assert traffic.bytes_fetched <= most
+
+
 def test_partitions_are_written_and_found_by_pattern(database, folder, frame):
     import pandas
 

@@ -53,19 +53,17 @@ def test_a_refusal_is_not_a_missing_file(folder):
 
 
 # pandas hands Parquet at a plain URL to pyarrow's own S3 client.
-def test_parquet_fetches_little_more_than_the_columns_asked_for(warm_folder):
-    import numpy
+def test_parquet_fetches_little_more_than_the_columns_asked_for(warm_folder, wide):
     import pandas
 
     folder = warm_folder
-    wide = pandas.DataFrame(numpy.random.default_rng(0).random((125_000, 16)), columns=[*"abcdefghijklmnop"])
     with folder.served():
         wide.to_parquet(f"{folder.url}/a.parquet", compression=None, use_dictionary=False)
     stored = folder.get("a.parquet")
     assert pandas.read_parquet(io.BytesIO(stored)).equals(wide)
     with folder.served() as cold:
         assert pandas.read_parquet(f"{folder.url}/a.parquet", columns=["h"]).equals(wide[["h"]])
-    assert cold.bytes_fetched < len(stored) / 3
+    assert cold.bytes_fetched < 1.1 * len(stored) / 16
     with folder.served() as warm:
         assert pandas.read_parquet(f"{folder.url}/a.parquet", columns=["h"]).equals(wide[["h"]])
     assert set(warm.requests) == {"HEAD"}

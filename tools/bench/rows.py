@@ -44,7 +44,7 @@ def _while_busy(row: Row) -> Row:
 _S3FS = [Rival("s3fs-tuned"), Rival("s3fs", 4)]
 _CAT, _GET, _READ, _WRITE = (Work(workload, "object") for workload in ("cat", "get_file", "read", "write"))
 _MANY = f"{len(PIECES):,} objects of {PIECE_BYTES // 1024} KiB"
-_PYARROW = [Rival("pyarrow", 1, most_fetched=2)]
+_PYARROW = [Rival("pyarrow", 1.2, most_fetched=1.1)]
 
 _MOVING = {
     "cat": _with_ceiling("`cat_file`, 512 MiB", _CAT, Rival("obstore", 1.2, most_cpu=0.7), *_S3FS),
@@ -67,7 +67,9 @@ ON_ANY_S3 = _MOVING | {
     ),
     "parquet": Row("2 of 20 Parquet columns, 16 row groups", Work("parquet_scan", "table"), _PYARROW),
     "read_table": Row("The same columns by `read_table`", Work("parquet_table", "table"), _PYARROW),
-    "warm": Row("100,000 warm random 4 KiB reads", Work("warm_reads", "half"), [Rival("simplecache", 1.5)]),
+    "pandas": Row("The same columns by `pandas.read_parquet`", Work("parquet_frame", "table"), _PYARROW),
+    "parquet_file": Row("The same columns by `ParquetFile`", Work("parquet_file", "table"), _PYARROW),
+    "warm": Row("100,000 warm random 4 KiB reads", Work("warm_reads", "half"), [Rival("simplecache", 2)]),
 }
 _BUSY = {f"busy_{name}": _while_busy(row) for name, row in _MOVING.items()}
 PEERS = {

@@ -31,6 +31,7 @@ _CONNECTOR_READS = [
     {"part": 8 * MIB, "gigabits": 100},
     {"part": 8 * MIB, "buffer": 256 * MIB},
 ]
+_PYARROW = [{"io_threads": count} for count in (16, 32, 8)]
 _S3FS_WHOLE = [{"part": 8 * MIB, "concurrency": 64}, {"part": 16 * MIB, "concurrency": 32}]
 
 TRIED = {
@@ -42,8 +43,10 @@ TRIED = {
     ("obstore", "pipe_many"): _OBSTORE_SMALL,
     ("s3torchconnector", "read"): _CONNECTOR_READS,
     ("s3torchconnector", "torch_load"): _CONNECTOR_READS,
-    ("pyarrow", "parquet_scan"): [{"io_threads": 32}, {"io_threads": 8}],
-    ("pyarrow", "parquet_table"): [{"io_threads": 32}, {"io_threads": 8}],
+    ("pyarrow", "parquet_scan"): _PYARROW,
+    ("pyarrow", "parquet_table"): _PYARROW,
+    ("pyarrow", "parquet_frame"): _PYARROW,
+    ("pyarrow", "parquet_file"): _PYARROW,
     ("s3fs-tuned", "cat"): _S3FS_WHOLE,
     ("s3fs-tuned", "read"): [_adaptive(8, 32, 256), _adaptive(32, 16, 512), {"block_size": 128 * MIB}],
     ("s3fs-tuned", "write"): [{"block_size": 128 * MIB}, {"block_size": 50 * MIB}],

@@ -139,6 +139,23 @@ class Workloads:
 
         return self.reads_columns(name, pyarrow.parquet.read_table)
 
+    def parquet_file(self, name: str) -> bool:
+        import pyarrow.parquet
+
+        def read(path: str, columns: list[str], filesystem: Any) -> Any:
+            return pyarrow.parquet.ParquetFile(path, filesystem=filesystem, pre_buffer=True).read(columns)
+
+        return self.reads_columns(name, read)
+
+    def parquet_frame(self, name: str) -> bool:
+        import pandas
+
+        expected = pandas.read_parquet(self.folder / name, columns=CHOSEN_COLUMNS)  # Likewise first.
+        filesystem = self.client.arrow_filesystem()
+        with self.timed(int(expected.memory_usage().sum())):
+            frame = pandas.read_parquet(self.client.path(name), columns=CHOSEN_COLUMNS, filesystem=filesystem)
+        return frame.equals(expected)
+
     def reads_columns(self, name: str, read: Callable[..., Any]) -> bool:
         import pyarrow.parquet
 

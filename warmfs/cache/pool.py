@@ -40,6 +40,15 @@ class FileKey(NamedTuple):
     version: str = ""
     size: int = 0
 
+    @property
+    def pieces(self) -> "FileKey":
+        """The key for parts of its blocks that are cached by themselves. They are dropped with it."""
+        return FileKey(name_of_pieces(self.name), self.version, self.size)
+
+
+def name_of_pieces(name: Hashable) -> Hashable:
+    return name, "pieces"
+
 
 class CachedFile:
     """The blocks of one version of one file. The pool's lock guards every change to it and to them."""
@@ -349,13 +358,15 @@ class BlockPool:
     @_atomic
     def drop(self, name: Hashable) -> None:
         """Drop a file's newest version, blocks in flight included."""
-        if key := self._newest.get(name):
-            self._drop_file(self._files[key])
+        for each in (name, name_of_pieces(name)):
+            if key := self._newest.get(each):
+                self._drop_file(self._files[key])
 
     @_atomic
     def drop_version(self, key: FileKey) -> None:
-        if file := self._files.get(key):
-            self._drop_file(file)
+        for each in (key, key.pieces):
+            if file := self._files.get(each):
+                self._drop_file(file)
 
     @_atomic
     def drop_if_expired(self, key: FileKey) -> None:

@@ -21,7 +21,7 @@ from warmfs.client.namespace import directories, glob, inventory, scan
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import OnError, Tree, Walk, check_depth
 from warmfs.client.pinned import PinnedFiles
-from warmfs.client.read import lookup
+from warmfs.client.read import columns, lookup
 from warmfs.client.read.file import Reader, StreamReader
 from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
@@ -335,11 +335,11 @@ class Client:
 
     async def is_file(self, name: str, *, has_slash: bool = False) -> bool:
         try:
-            return not (
-                await self._session.tree.info(name, has_slash=has_slash, or_directory=False)
-            ).is_directory
+            entry = await self._session.tree.info(name, has_slash=has_slash, or_directory=False)
         except MISSING:
             return False
+        columns.note_probe(self._session, entry)
+        return not entry.is_directory
 
     async def directory(self, name: str, *, fresh: bool = False) -> Entry | None:
         """The directory of that name, if there is one."""

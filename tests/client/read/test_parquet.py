@@ -10,7 +10,7 @@ import pytest
 
 from tests.client.read.test_strides import BLOCK
 from tests.helpers import KIB
-from warmfs.client.read.parquet import find_scan, read_thrift
+from warmfs.client.read.parquet import read_layout, read_thrift
 
 GROUPS = 24
 
@@ -41,6 +41,11 @@ def chunks_of(data):
     return found
 
 
+def layout_of(data):
+    start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    return read_layout(data[start:], start)
+
+
 @pytest.fixture
 def opened(make_fs, root):
     def opened(data):
@@ -53,8 +58,13 @@ def opened(make_fs, root):
 
 
 def is_asked_for(file, start, end):
-    blocks = range(start // BLOCK, (end - 1) // BLOCK + 1)
-    return all(file.fs.client._session.pool.find(file._source.key, index) for index in blocks)
+    """In blocks or in pieces, which may be on their way."""
+    pool, key = file._source.pool, file._source.key
+    pieces = pool.file(key.pieces)
+    for index in sorted([*pieces.pending.copy(), *pieces.ready.copy()] if pieces else []):
+        if (low := index >> 40) <= start:
+            start = max(start, low + index % 2**40)
+    return start >= end or all(pool.find(key, at) for at in range(start // BLOCK, (end - 1) // BLOCK + 1))
 
 
 def count_waits(file, data, ranges):
@@ -66,9 +76,16 @@ def count_waits(file, data, ranges):
     return waits
 
 
-def test_the_chunks_are_where_pyarrow_says(opened, parquet):
-    scan = find_scan(opened(parquet)._source)
-    assert {(each.group, each.column): (each.start, each.end) for each in scan._chunks} == chunks_of(parquet)
+def test_the_chunks_are_where_pyarrow_says(parquet):
+    chunks = layout_of(parquet).chunks
+    assert {(each.group, each.column): (each.start, each.end) for each in chunks} == chunks_of(parquet)
+
+
+def test_the_columns_that_could_be_filtered_on_are_those_whose_groups_differ():
+    rising, mixed, file = np.arange(-500, 500), np.arange(1000) % 7 - 3, io.BytesIO()
+    columns = [rising, mixed, rising / 3, mixed / 3, [f"{n:04}" for n in range(1000)], mixed.astype(str)]
+    pyarrow.parquet.write_table(pyarrow.table(columns, [*"abcdef"]), file, row_group_size=100)
+    assert layout_of(file.getvalue()).clustered == {0, 2, 4}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -77,8 +94,52 @@ def test_two_columns_in_a_mixed_order_are_predicted_and_no_others(opened, parque
     ranges[:12] = random.Random(seed).sample(ranges[:12], 12)
     with opened(parquet) as file:
         assert count_waits(file, parquet, ranges) <= 6
-    wanted = {index for start, end in ranges for index in range(start // BLOCK, (end - 1) // BLOCK + 1)}
-    assert file.fs.stats().bytes_fetched <= (len(wanted) + 3) * BLOCK
+    assert file.fs.stats().bytes_fetched <= sum(end - start for start, end in ranges) + 2 * BLOCK
+
+
+def test_columns_that_two_files_were_scanned_for_are_expected_of_the_next(make_fs, root, parquet):
+    fs, waits = make_fs(), []
+    ranges = [span for (_, column), span in chunks_of(parquet).items() if column in (0, 2, 4)]
+    for name in "abc":
+        fs.pipe(f"{root}/{name}.parquet", parquet)
+        with fs.open(f"{root}/{name}.parquet") as file:
+            waits.append(count_waits(file, parquet, ranges))
+    assert waits == [4, 4, 1]
+
+
+def test_a_file_that_is_opened_for_its_chunks_alone_waits_once_for_each_column(make_fs, root, parquet):
+    (fs := make_fs()).pipe(path := f"{root}/a.parquet", parquet)
+    pyarrow.parquet.read_metadata(path, filesystem=fs)
+    ranges = [span for (_, column), span in chunks_of(parquet).items() if column in (1, 4)]
+    with fs.open(path) as file:
+        assert count_waits(file, parquet, ranges) == 2
+
+
+def test_a_chunk_that_is_read_in_small_steps_is_fetched_ahead_to_its_end(opened, parquet):
+    start, end = chunks_of(parquet)[3, 2]
+    with opened(parquet) as file:
+        steps = [(at, min(at + 4 * KIB, end)) for at in range(start, end, 4 * KIB)]
+        assert count_waits(file, parquet, steps) == 1
+    assert file.fs.stats().bytes_fetched <= end - start + 2 * BLOCK
+
+
+def test_a_reader_from_the_start_is_left_to_the_blocks(opened, parquet):
+    with opened(parquet) as file:
+        assert b"".join(iter(lambda: file.read(10_000), b"")) == parquet
+        assert not file._source.pool.file(file._source.key.pieces)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": 512 * KIB}, {"cache_bytes": 0}, {"cache_dir": True}])
+def test_any_read_gives_the_right_bytes(make_fs, root, parquet, options, tmp_path):
+    make_fs().pipe(f"{root}/a.parquet", parquet)
+    fs, generator = make_fs(**{k: tmp_path if v is True else v for k, v in options.items()}), random.Random(0)
+    edges = [*(edge for span in chunks_of(parquet).values() for edge in span), len(parquet) - 8]
+    with fs.open(f"{root}/a.parquet") as file:
+        for _ in range(40):
+            start = file.seek(max(generator.choice(edges) + generator.choice([0, 0, -1, 5000]), 0))
+            buffer = bytearray(generator.choice([1, 8, 5000, 150_000, 700_000]))
+            found = file.read(len(buffer)) if generator.random() < 0.5 else buffer[: file.readinto(buffer)]
+            assert found == parquet[start : start + len(buffer)]
 
 
 def test_one_row_group_is_no_scan(opened, parquet):

@@ -8,6 +8,8 @@ streams       objects that can only be read in order
 verification  comparing what readers were given with the store's checksum
 coverage      what verification remembers of earlier reads
 readahead     predicting a file's next reads, and fetching them in the background
-parquet       the layout of a Parquet file's columns, for read-ahead
+parquet       where a Parquet file's column chunks lie
+scan          which of those chunks a reader will want next
+columns       reading just those chunks, without the rest of their blocks
 file          files open for reading
 """

@@ -1,8 +1,8 @@
 """Files open for reading. Each yields bytes of the version that it opened, or raises `ObjectChangedError`.
 
 `Reader` serves a read by the cheapest of four ways: a copy from a popular block, a slice of the chunk that it
-has last taken from disk, any other cache hit, or `read_ranges`. `StreamReader` is for objects that must be
-read in order. Both can be pickled.
+has last taken from disk, any other cache hit, or `read_ranges`. A Parquet file's chunks go to a
+`ColumnReader` instead. `StreamReader` is for objects that must be read in order. Both can be pickled.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from warmfs.cache.disk import BLOCK_BYTES, DiskStream
 from warmfs.cache.pool import Block
+from warmfs.client.read.columns import ColumnReader, open_columns
 from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
 from warmfs.client.read.readahead import ReadAhead
 from warmfs.client.read.streams import Stream
@@ -79,6 +80,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     _source: ObjectVersion
     _stream: DiskStream | None = None
+    _columns: ColumnReader | None = None
     _missed = range(0)  # What follows the stream's last miss.
     _lines, _lines_start = b"", 0
     _lines_failures = 0  # The version's failed checks when the line buffer was filled.
@@ -104,6 +106,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._chunk = 0, len(source.content), source.content  # Its start and end, and bytes that are sound.
         if not source.content:
             self._ahead = ReadAhead(source)
+            self._find_columns()
             self._checker = FileChecker(source)
 
     def readable(self) -> bool:
@@ -212,6 +215,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._lines, self._cached, self._chunk, self._stream = b"", {}, _NO_CHUNK, None
         if hasattr(self, "_checker"):  # Not if it has the content, or Ctrl-C has interrupted `__init__`.
             self._ahead.stop()
+            if self._columns:
+                self._columns.stop()
             if self._position >= self.size and self._read_to + self._unobserved >= self.size:
                 self._checker.note_read_through()
             self._checker.stop()
@@ -258,6 +263,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         if content := self._source.content:
             self._stats.counts.bytes_served += end - start
             return content[start:end]
+        if self._columns and self._columns.takes(start, end):
+            return run(self._read_columns(self._columns, start, end))
         if self._source.disk and (pieces := self._from_chunks(start, end)):
             whole = cast(bytes, pieces[0].obj)
             return whole if len(whole) == len(pieces[0]) == end - start else b"".join(pieces)
@@ -322,18 +329,41 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             if into is not None:
                 into[:] = data
             return data
+        if self._columns and self._columns.takes(start, end):
+            return await self._read_columns(self._columns, start, end, into)
         self._observe(start, end)
         data = await self._fetch(start, end, into)
         self._note_read(start, end)
         return data
 
-    def _fetch(self, start: int, end: int, into: memoryview | None = None) -> Work[bytes]:
+    def _find_columns(self) -> None:
+        self._columns = open_columns(self._source)
+        self._ahead.has_columns = bool(self._columns)
+
+    async def _read_columns(
+        self, columns: ColumnReader, start: int, end: int, into: memoryview | None = None
+    ) -> bytes:
+        if not await columns.observe(start, end):
+            self._observe(start, end)
+            data = await self._fetch(start, end, into)
+        else:
+            data = await self._fetch(start, end, into, columns)
+        self._is_unread = False
+        if self._is_ready:
+            self._cached = self._checker.checked_blocks()
+        return data
+
+    def _fetch(
+        self, start: int, end: int, into: memoryview | None = None, columns: ColumnReader | None = None
+    ) -> Work[bytes]:
         source, may_retry = self._source, self._may_retry(start, end)
 
         async def attempt() -> bytes:
             if may_retry:
                 self._checker.stop()
                 self._checker, self._lines = FileChecker(source), b""
+            if columns:
+                return await columns.read(start, end, into, self._checker)
             policy = Policy(
                 streak=self._ahead.streak, checker=None if end - start == self.size else self._checker
             )
@@ -350,6 +380,8 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     def _note_read(self, start: int, end: int) -> None:
         self._is_unread = False
+        if end == self.size and start and not self._columns:
+            self._find_columns()
         if end - start > self._block_size:
             self._ahead.after_large_read()
         if self._is_ready:

@@ -10,11 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
-from warmfs.cache.pool import Block, FileKey
+from warmfs.cache.pool import Block, FileKey, name_of_pieces
+from warmfs.client.read import columns
+from warmfs.client.read.coverage import Coverage
 from warmfs.client.read.disk import FirstBlockClaim
 from warmfs.client.read.ranges import USUAL, Policy, Source, fetch_ahead, read_bytes, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import Coverage, Verification, can_verify, is_small
+from warmfs.client.read.verification import Verification, can_verify, is_small
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, merge
 from warmfs.client.session import Session
 from warmfs.errors import os_error
@@ -100,22 +102,30 @@ async def look_up_to_keep(session: Session, name: str) -> Lookup:
 
 
 async def open_version(session: Session, name: str) -> Source:
-    """For a file that is being opened. If none of it is cached, its start is fetched."""
+    """For a file that is being opened. If none of it is cached, its start is fetched, or a table's tail."""
     if session.disk and (small := _open_from_disk(session, name)):
         return small
     size = session.pool.block_size
     if 2 * size == MIB and not session.options.cache_block_size:
         size = MIB  # Readers often begin with a MiB, which should take no second round trip.
-    start = (0, size) if session.has_ram_cache else None
-    with await _look_up(session, name, lambda cached: None if cached else start) as lookup:
-        if lookup.download and isinstance(version := lookup.source, ObjectVersion):
+    first: Span | None = (-columns.TAIL_BYTES, 0) if columns.may_be_table(session, name) else (0, size)
+    if pieces := session.pool.newest(name_of_pieces(session.cache_name(name))):
+        columns.prepare(session, name, pieces)
+    if pieces or not session.has_ram_cache:
+        first = None
+    with await _look_up(session, name, lambda cached: None if cached else first) as lookup:
+        if (download := lookup.download) and isinstance(version := lookup.source, ObjectVersion):
             claims: list[Block] = []
             try:
-                count = -(-min(version.size, size) // version.block_size)
-                found = [version.claim(index, claims) for index in range(count)]
-                # There are two blocks at most, and so one request.
-                for request in merge(each for each in found if isinstance(each, Extent)):
-                    await fetch_ahead(version, request, lookup.download)
+                if download.position:
+                    found = [version.claim_piece(*piece, claims) for piece in columns.tail_pieces(version)]
+                else:
+                    count = -(-min(version.size, size, download.end) // version.block_size)
+                    found = [version.claim(index, claims) for index in range(count)]
+                # There are two blocks at most, or else a short tail, and so one request.
+                extents = (each for each in found if isinstance(each, Extent))
+                for request in merge(extents, max_gap=columns.TAIL_BYTES):
+                    await fetch_ahead(version, request, download)
             finally:
                 version.pool.abandon(claims)
         return lookup.source

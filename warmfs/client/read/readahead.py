@@ -1,17 +1,16 @@
 """Read-ahead: predicting an open file's next reads from its past ones, and fetching them in the background.
 
 `ReadAhead` sees the reads. While they are sequential, it keeps a growing window of blocks in front of them.
-Jumps go to `_JumpReadAhead`, which follows a Parquet file's columns, or else reads that recur at even
-strides. Each hands the blocks that it predicts to a `Prefetcher`.
+Jumps go to `_JumpReadAhead`, which follows reads that recur at even strides. Each hands the blocks that it
+predicts to a `Prefetcher`.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warmfs.cache.pool import Block
-from warmfs.client.read.parquet import ColumnScan, find_scan, is_parquet
 from warmfs.client.read.ranges import fetch_ahead
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, RangeRequest, merge
 from warmfs.errors import logger
@@ -21,6 +20,7 @@ from warmfs.runtime.background import spawn
 from warmfs.runtime.cancellation import Cancelled, Scope, raise_if_cancelled
 from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.loop import Task
+from warmfs.stores.checksums import Span
 
 _SMALL_HOP_BYTES = 64 * KIB  # Archives are read in order, but hop over headers and padding.
 # The window is a multiple of what was read in sequence, which bounds the waste when the sequence ends.
@@ -29,8 +29,8 @@ _CONFIDENT_FACTOR = 8
 _CONFIDENT_BYTES = MIB
 _REQUESTS_PER_WINDOW = 12
 _FIRST_REQUESTS = 2
+_PIECES_REQUEST_BYTES = 4 * MIB
 
-_COLUMNS_FACTOR = 16  # Times what has been read of them, which bounds the waste when a scan ends early.
 _STRIDES_PER_VISIT = 4  # Each visit that keeps to a pattern lets it be fetched so much further ahead.
 _MAX_STRIDES = 16
 _MAX_VISITS = 16  # That are remembered.
@@ -41,6 +41,8 @@ _LEEWAY = 8  # Compressed chunks differ in size, so a large read may be off by t
 
 
 class ReadAhead:
+    has_columns = False  # Then what lies beside a read is seldom wanted.
+
     def __init__(self, version: ObjectVersion) -> None:
         self._version = version
         self._block_size = version.block_size
@@ -65,8 +67,6 @@ class ReadAhead:
             gap = start - self._end
             if -self._hop <= gap <= self._hop or (gap > 0 and start < self._frontier * self._block_size):
                 self.streak = max(self.streak + self._end - self._start - abs(gap), 0)
-                if self._jumps and not self._window:
-                    self._jumps.follow_columns(start, end)
             else:
                 self.streak = 0
                 if self._window:
@@ -76,7 +76,7 @@ class ReadAhead:
             self._start, self._end = start, end
             if not start and end >= _CONFIDENT_BYTES:
                 self.streak = _CONFIDENT_BYTES  # Headers are shorter.
-            elif start < _CONFIDENT_BYTES and end - start >= REQUEST_BYTES and not is_parquet(self._version):
+            elif start < _CONFIDENT_BYTES and end - start >= REQUEST_BYTES and not self.has_columns:
                 # A first tensor or member, behind a header. As much again is fetched beside it.
                 self.streak = max(self.streak, (end - start) // _CONFIDENT_FACTOR)
             if self.streak * _CAUTIOUS_FACTOR >= self._block_size and end >= self._next_check:
@@ -153,8 +153,6 @@ class _JumpReadAhead:
         self._version = version
         self._block_size = version.block_size
         self._prefetcher: Prefetcher | None = None
-        self._may_have_columns = True
-        self._scan: ColumnScan | None = None
         self._visits: deque[_Visit] = deque(maxlen=_MAX_VISITS)
         self._current: _Visit | None = None
         self._unpredicted = 0
@@ -164,30 +162,9 @@ class _JumpReadAhead:
         version = self._version
         if self._current:
             self._current.end, self._current = max(left_at, self._current.end), None
-        if self._scan:
-            self.follow_columns(start, end)
-            return
         last = version.pool.find(version.key, (end - 1) // self._block_size)
-        if last and last.served:  # The reader has been here before.
-            return
-        if self._may_have_columns and is_parquet(version):
-            self._may_have_columns = False
-            if not last and end - start < self._room():
-                self._request(start, end)  # These bytes come while the footer is being parsed.
-            self._scan = find_scan(version)
-        if self._scan:
-            self._scan.note_read(start, end)
-        else:
+        if not (last and last.served):  # Or the reader has been here before.
             self._follow_strides(start, end)
-
-    def follow_columns(self, start: int, end: int) -> None:
-        if scan := self._scan:
-            scan.note_read(start, end)
-            room = int(min(scan.bytes_read * _COLUMNS_FACTOR, self._room()))
-            while chunks := scan.predict(room):
-                if not self._request(chunks[0].start, min(chunks[-1].end, chunks[0].start + room)):
-                    return
-                scan.note_requested(chunks)
 
     def stop(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -302,6 +279,21 @@ class Prefetcher:
             raise
         self._held += claims
         return index
+
+    def request_pieces(self, pieces: Sequence[Span]) -> bool:
+        """Ask for those that are missing. False if there is no room."""
+        if not self._pool.has_room_ahead(sum(end - start for start, end in pieces)):
+            return False
+        claims: list[Block] = []
+        try:
+            found = [self._version.claim_piece(*piece, claims, ahead=True) for piece in pieces]
+            for request in merge((each for each in found if isinstance(each, Extent)), _PIECES_REQUEST_BYTES):
+                self._submit(request)
+        except BaseException:
+            self._pool.abandon(block for block in claims if not block.prioritize)
+            raise
+        self._held += claims
+        return all(found)
 
     def release_while(self, is_passed: Callable[[Block], bool]) -> None:
         """Let blocks be evicted again, in the order in which they were asked for."""

@@ -2,14 +2,17 @@
 
 `ObjectVersion` serves cache hits, claims missing blocks, and tells the pool how each block was used. What is
 missing is described as extents, which `merge` groups into requests.
+
+A piece is a part of a block that is cached by itself, for a reader who is known not to want the rest.
 """
 
+import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmfs.cache.pool import NEVER, Block, FileKey
+from warmfs.cache.pool import NEVER, Block, BlockPool, FileKey
 from warmfs.client.session import Session
 from warmfs.errors import ObjectChangedError, object_changed
 from warmfs.options import KIB, MIB
@@ -21,6 +24,7 @@ REQUEST_BYTES = 8 * MIB
 _DIRECT_BYTES = 128 * KIB
 _MAX_GATHERED_BYTES = 4 * MIB
 _MAX_STOPS = 128
+_PIECE_SHIFT = 40  # A piece's index is its start, followed by so many bits of its length.
 
 
 class Extent(NamedTuple):
@@ -122,10 +126,19 @@ class ObjectVersion:
         )
         return Extent(start, end, block) if len(claims) > count else block
 
+    def claim_piece(
+        self, start: int, end: int, claims: list[Block], *, ahead: bool = False
+    ) -> Extent | Block | None:
+        """As `claim`. The answer is the whole block instead, if that is cached or on its way."""
+        if whole := self.pool.find(self.key, start // self.block_size):
+            return whole
+        index, count = start << _PIECE_SHIFT | end - start, len(claims)
+        block = self.pool.claim(self.key.pieces, index, end - start, claims, ahead=ahead)
+        return Extent(start, end, block) if len(claims) > count else block
+
     def peek(self, start: int, end: int) -> bytes | None:
         """These bytes, if RAM has them all. It does not count as a use of their blocks."""
-        found = self._gather(start, end) if 0 <= start < end else None
-        return found[0] if found else None
+        return peek(self.pool, self.key, start, end)
 
     def is_direct(self, size: int) -> bool:
         """Whether a read of that size takes bytes from disk without keeping them in RAM."""
@@ -176,6 +189,24 @@ class ObjectVersion:
             [data[max(start - b.index * size, 0) : end - b.index * size] for b, data in held.items()]
         )
         return (found, [*held]) if all(block.data is data for block, data in held.items()) else None
+
+
+def peek(pool: BlockPool, key: FileKey, start: int, end: int) -> bytes | None:
+    """These bytes, if blocks and pieces in RAM have them all."""
+    blocks, pieces = pool.ready_blocks(key), pool.file(key.pieces)
+    indexes = sorted(pieces.ready.copy()) if pieces else []
+    held, views = [], []
+    while 0 <= start < end:
+        block, offset = blocks.get(start // pool.block_size), start % pool.block_size
+        if pieces and not block and (at := bisect.bisect_left(indexes, start + 1 << _PIECE_SHIFT)):
+            block, offset = pieces.ready.get(indexes[at - 1]), start - (indexes[at - 1] >> _PIECE_SHIFT)
+        if not block or (data := block.data) is None or offset >= len(data):
+            return None
+        held.append((block, data))
+        views.append(data[offset : offset + end - start])
+        start += len(views[-1])
+    found = b"".join(views)
+    return found if found and all(block.data is data for block, data in held) else None
 
 
 def merge(

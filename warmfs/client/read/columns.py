@@ -1,0 +1,310 @@
+"""Reading a Parquet file's column chunks, and none of the other bytes in their blocks.
+
+A chunk seldom fills the blocks that it touches, so a file is cut into pieces at the edges of its chunks, and
+those are fetched and cached. The disk cache keeps the pages that hold them. A reader that goes through the
+file from its start is left to the blocks.
+"""
+
+import bisect
+import contextlib
+import copy
+import itertools
+import posixpath
+from collections.abc import Hashable
+
+import cachetools
+
+from warmfs.cache.disk import PAGE_BYTES
+from warmfs.cache.pool import Block, BlockPool, FileKey
+from warmfs.client.read.parquet import MAGIC, TRAILER_BYTES, Layout, read_layout
+from warmfs.client.read.ranges import Policy, fetch_ahead, read_ranges
+from warmfs.client.read.readahead import Prefetcher
+from warmfs.client.read.scan import ColumnScan
+from warmfs.client.read.verification import Checker, is_small
+from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, merge, peek
+from warmfs.client.session import Session
+from warmfs.options import KIB, MIB
+from warmfs.runtime import forks
+from warmfs.runtime.background import spawn
+from warmfs.runtime.buffers import BytesBuilder, Target, allocate, ready_for_filling, scatter
+from warmfs.runtime.cancellation import Scope
+from warmfs.runtime.interpreter import RLock
+from warmfs.runtime.parallel import SingleFlight, both
+from warmfs.runtime.signals import handler_depth
+from warmfs.stores.base import Entry
+from warmfs.stores.checksums import Span
+
+TAIL_BYTES = 64 * KIB  # What pyarrow reads first, hoping that it holds the footer.
+_EXTENSIONS = ".parquet", ".parq", ".pq"
+_MAX_FOOTER_BYTES = 4 * MIB  # Parsing one takes about a fifth of a second for each MiB.
+_MAX_REMEMBERED_CHUNKS = 50_000
+_MAX_PROBES = 256
+_REQUESTS_PER_READ = 16  # The reader asks for nothing else meanwhile, so a large read is spread widely.
+_CHUNK_FACTOR = 8  # Times what has been read of a chunk may be fetched ahead in it.
+_WORTH_A_CHECKSUM_BYTES = 2 * MIB
+
+_lock = forks.Lock()  # Guards the layouts.
+_layouts = cachetools.LRUCache[FileKey, Layout](
+    _MAX_REMEMBERED_CHUNKS, lambda layout: min(len(layout.chunks) + 10, _MAX_REMEMBERED_CHUNKS)
+)
+_parsing = SingleFlight()
+_probed_sizes: dict[Hashable, int] = {}  # Only hints, which no lock guards.
+
+
+def note_probe(session: Session, entry: Entry) -> None:
+    """Call when `isfile` finds a file, which pyarrow asks just before it opens one."""
+    if len(_probed_sizes) >= _MAX_PROBES:
+        _probed_sizes.clear()
+    _probed_sizes[session.cache_name(entry.name)] = entry.size
+
+
+def may_be_table(session: Session, name: str) -> bool:
+    """Whether to open it by its tail. The files that Hive and Trino write have no extension."""
+    size = _probed_sizes.pop(session.cache_name(name), None)
+    if size is None:
+        return name.endswith(_EXTENSIONS)
+    return size > session.pool.block_size and posixpath.splitext(name)[1] in ("", *_EXTENSIONS)
+
+
+def tail_pieces(version: ObjectVersion) -> list[Span]:
+    """A small object has none, since it is fetched and checked whole."""
+    return [] if is_small(version) else _cut([max(version.size - TAIL_BYTES, 0), version.size], version)
+
+
+def prepare(session: Session, name: str, pieces: FileKey) -> None:
+    """Parse the footer while a table is being opened again, as pyarrow does to read its chunks."""
+    key = pieces._replace(name=session.cache_name(name))
+    if not _known_layout(key):
+        spawn(_parse(session.pool, key), Scope())
+
+
+def open_columns(version: ObjectVersion) -> "ColumnReader | None":
+    """None unless it is a Parquet file, as far as the cache or else its name can tell."""
+    if is_small(version) or not version.session.has_ram_cache:
+        return None
+    magic = version.peek(version.size - len(MAGIC), version.size)
+    is_table = magic == MAGIC if magic else version.entry.name.endswith(_EXTENSIONS)
+    return ColumnReader(version) if is_table else None
+
+
+class ColumnReader:
+    """Serves one open file's reads of its footer and its chunks."""
+
+    def __init__(self, version: ObjectVersion) -> None:
+        self._version = version
+        self._pool = version.pool
+        self._cuts = [max(version.size - TAIL_BYTES, 0), version.size]  # The footer adds those before them.
+        self._layout: Layout | None = None
+        self._scan: ColumnScan | None = None
+        self._prefetcher: Prefetcher | None = None
+        self._passed_to = 0  # Where the last read that it did not take has ended.
+        self._has_read_gaps = False
+        pieces = self._pool.file(version.key.pieces)
+        self._is_planned = bool(pieces and any(block.served for block in pieces.ready.copy().values()))
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def after_fork(self) -> None:
+        self._lock = RLock()  # Guards the scan and the prefetcher, and is not held during a request.
+
+    def takes(self, start: int, end: int) -> bool:
+        """Not a read in sequence from the start, nor any while RAM holds all the blocks."""
+        version = self._version
+        is_in_ram = len(self._pool.ready_blocks(version.key)) * version.block_size >= version.size
+        is_unknown = self._layout is not None and not self._layout.chunks
+        # Hits since the last read may have taken it further.
+        is_reading_on = self._passed_to and 0 <= start - self._passed_to <= max(version.block_size, MIB)
+        if not start or is_reading_on or is_in_ram or is_unknown or handler_depth():
+            self._passed_to = end if end > len(MAGIC) else 0
+            return False
+        return True
+
+    async def observe(self, start: int, end: int) -> bool:
+        """Call before a read that it `takes`. False if the footer turns out to be of no help."""
+        if end >= self._version.size - TRAILER_BYTES:
+            self._is_planned = False
+        if start < self._cuts[0] and len(self._cuts) == 2:
+            await self._find_footer()
+        if start < self._cuts[0] and not self._layout:
+            await self._find_layout()
+        with self._lock:
+            if self._scan and end < self._version.size - TRAILER_BYTES:
+                self._scan.note_read(start, end)
+        return start >= self._cuts[0]
+
+    async def read(self, start: int, end: int, into: memoryview | None, checker: Checker) -> bytes:
+        builder = BytesBuilder(end - start if into is None else 0)
+        target = Target(start, end, builder.view if into is None else into)
+        await both(lambda: self._fill(target), lambda: self._read_ahead(start, end, checker))
+        if checker.is_due(end - start):
+            await checker.check([target])
+        self._version.note_served(end, end - start)
+        if self._scan and self._scan.has_read_all and not self._has_read_gaps:
+            self._has_read_gaps = True
+            await self._check_gaps(checker)
+        return builder.finish()
+
+    def stop(self) -> None:
+        with self._lock:
+            scan, self._scan = self._scan, None
+            if scan:
+                scan.stop()
+            if self._prefetcher:
+                self._prefetcher.stop()
+
+    async def _find_footer(self) -> None:
+        size = self._version.size
+        trailer = bytes(await self._bytes(size - TRAILER_BYTES, size))
+        if (start := _footer_start(trailer, size)) is None:
+            self._layout = read_layout(b"", 0)
+        elif start < self._cuts[0]:
+            self._cuts = [start, *self._cuts]
+
+    async def _find_layout(self) -> None:
+        version, cuts = self._version, self._cuts
+        if not (layout := _known_layout(version.key)):
+            footer = await self._bytes(cuts[0], version.size)
+            layout = await _parse(self._pool, version.key, bytes(footer))
+        with self._lock:
+            if not self._layout and layout and layout.chunks:
+                self._cuts = [*(cut for cut in layout.cuts if cut < cuts[0]), *cuts]
+                self._scan = ColumnScan(layout, version, is_planned=self._is_planned)
+            self._layout = self._layout or layout or read_layout(b"", 0)
+
+    async def _bytes(self, start: int, end: int) -> memoryview:
+        await self._fill(Target(start, end, view := allocate(end - start)))
+        return view
+
+    async def _fill(self, target: Target) -> None:
+        version, (start, end, place) = self._version, target
+        assert isinstance(place, memoryview)
+        ready_for_filling(place)
+        file = self._pool.file(version.key.pieces)
+        if file and file.is_unchecked and version.disk and version.disk.seal:
+            self._pool.drop(file.key.name)  # They came before the seal, and nothing else would check them.
+        pieces, paged, claims = self._pieces(start, end), self._paged(), list[Block]()
+        request_bytes = min(max((end - start) // _REQUESTS_PER_READ, MIB), REQUEST_BYTES)
+        try:
+            is_kept = end - start < self._pool.sure_bytes / 2  # Or it would evict its own pieces.
+            found = [version.claim_piece(*piece, claims) if is_kept else None for piece in pieces]
+            requests = merge((each for each in found if isinstance(each, Extent)), request_bytes)
+            await version.session.each(lambda request: fetch_ahead(paged, request), requests)
+        finally:
+            self._pool.abandon(claims)
+        lost = []
+        for (low, high), each in zip(pieces, found, strict=True):
+            block = each.block if isinstance(each, Extent) else each
+            if block:
+                await block.wait()
+            if not (block and self._copy(block, low, target)):
+                lost.append((max(low, start), min(high, end)))
+        if lost:
+            buffers = [place[low - start : high - start] for low, high in lost]
+            policy = Policy(keeps_in_ram=False, request_bytes=request_bytes, is_verified=False)
+            await read_ranges(paged, lost, buffers, policy)
+            version.session.stats.counts.bytes_served -= sum(map(len, buffers))  # `read` counts them all.
+        version.has_bypassed_ram = True  # Pieces are no part of the copy that its blocks make.
+        version.has_downloaded |= paged.has_downloaded
+
+    def _copy(self, block: Block, piece_start: int, target: Target) -> bool:
+        """The block is that piece, or the whole one around it."""
+        if (data := block.data) is None:
+            return False
+        is_whole = block.file.key == self._version.key
+        scatter(block.index * self._pool.block_size if is_whole else piece_start, data, [target])
+        if block.data is not data:  # It was evicted during the copy.
+            return False
+        if target.start <= piece_start or not block.served:  # Reading on through it is one use.
+            self._pool.use(block)
+        counts = self._version.session.stats.counts
+        counts.ram_hits += block.served
+        counts.ram_misses += not block.served
+        block.served = True
+        return True
+
+    async def _read_ahead(self, start: int, end: int, checker: Checker) -> None:
+        with self._lock:
+            if not (scan := self._scan):
+                return
+            self._prefetcher = prefetcher = self._prefetcher or Prefetcher(self._paged())
+            prefetcher.release_while(lambda block: block.served or (block.data is None and not block.gate))
+            prefetcher.on_disk.clear()
+            room = int(prefetcher.share())
+
+            def request(low: int, high: int) -> bool:
+                return prefetcher.request_pieces(self._pieces(low, min(high, low + room // 2 + 1)))
+
+            # A reader with a small buffer takes a chunk in many reads.
+            size, chunk = self._version.block_size, scan.chunk_around(end)
+            if chunk and (start <= chunk.start or (start - 1) // size < (end - 1) // size):
+                request(end, min(chunk.end, end + max((end - chunk.start) * _CHUNK_FACTOR, 2 * size)))
+            while (chunks := scan.predict(room)) and request(chunks[0].start, chunks[-1].end):
+                scan.note_requested(chunks)
+        # A later read would have to wait for the checksum, while this one is waiting anyway.
+        is_long = scan.bytes_ahead > _WORTH_A_CHECKSUM_BYTES
+        if is_long and checker.is_due(0) and not checker.verification.is_known:
+            with contextlib.suppress(OSError):  # Whoever needs the answer meets it again.
+                await checker.ask()
+
+    async def _check_gaps(self, checker: Checker) -> None:
+        """After all the chunks, the few bytes between them complete the object's checksum."""
+        assert self._layout is not None
+        version = self._version
+        edges = [0, *itertools.chain.from_iterable(chunk[:2] for chunk in self._layout.chunks), version.size]
+        gaps = [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+
+        async def check(gap: Span) -> None:
+            if checker.is_due(0):
+                await checker.check([Target(*gap, await self._bytes(*gap))])
+
+        if sum(end - start for start, end in gaps) <= max(version.size // 10, _MAX_FOOTER_BYTES):
+            await version.session.each(check, gaps)
+
+    def _pieces(self, start: int, end: int) -> list[Span]:
+        """Those that hold these bytes."""
+        cuts, size = self._cuts, self._version.block_size
+        edges = cuts[bisect.bisect_right(cuts, start) - 1 : bisect.bisect_left(cuts, end) + 1]
+        edges[0], edges[-1] = max(edges[0], start - start % size), min(edges[-1], end + -end % size)
+        return _cut(edges, self._version)
+
+    def _paged(self) -> ObjectVersion:
+        """The version, with a disk cache that fetches single pages."""
+        if not (disk := self._version.disk):
+            return self._version
+        paged = copy.copy(self._version)
+        paged.disk = copy.copy(disk)
+        paged.disk.block_size = PAGE_BYTES
+        return paged
+
+
+def _cut(edges: list[int], version: ObjectVersion) -> list[Span]:
+    """The spans between the edges, cut again so that each lies in one block."""
+    size = version.block_size
+    return list(itertools.pairwise(sorted({*edges, *range(edges[0] + -edges[0] % size, edges[-1], size)})))
+
+
+def _footer_start(trailer: bytes | None, size: int) -> int | None:
+    if not trailer or not trailer.endswith(MAGIC):
+        return None
+    length = int.from_bytes(trailer[-TRAILER_BYTES : -len(MAGIC)], "little")
+    return size - TRAILER_BYTES - length if length <= min(_MAX_FOOTER_BYTES, size - TRAILER_BYTES) else None
+
+
+def _known_layout(key: FileKey) -> Layout | None:
+    with _lock:
+        return _layouts.get(key)
+
+
+async def _parse(pool: BlockPool, key: FileKey, tail: bytes = b"") -> Layout | None:
+    """From the end of the file, or without that from whatever RAM holds."""
+
+    async def parse() -> None:
+        start = _footer_start(tail or peek(pool, key, key.size - TRAILER_BYTES, key.size), key.size)
+        if start is not None and (footer := tail[start - key.size :] or peek(pool, key, start, key.size)):
+            layout = read_layout(footer, start)
+            with _lock:
+                _layouts[key] = layout
+
+    while not _known_layout(key) and not await _parsing.lead(parse, str(key)):
+        pass
+    return _known_layout(key)
