@@ -40,6 +40,9 @@ def install(library: Path) -> None:
         fresh = MODULE.with_name(f"_engine.{os.getpid()}.so")
         shutil.copy(library, fresh)
         fresh.replace(MODULE)
+    # Python would prefer what an editable install has once built.
+    if (shadow := MODULE.with_name(f"_engine{sysconfig.get_config_var('EXT_SUFFIX')}")) != MODULE:
+        shadow.unlink(missing_ok=True)
 
 
 def main() -> int:
