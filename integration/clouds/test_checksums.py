@@ -676,3 +676,40 @@ def test_a_copy_whose_parts_are_read_at_once_is_checked(proxy, connect, direct, 
     with pytest.raises(OSError, match="The bytes that arrived"):
         warmfs.copy(source, target, source_options=options)
     assert not warmfs.filesystem("memory").exists(target)
+
+
+@only("gcs")
+def test_a_signal_handlers_part_of_a_small_object_is_checked(proxy, fs, direct, root, monkeypatch):
+    with fs.open(path := stored(direct, root, SMALL)) as file:
+        file.read(1000)
+        evict_and_damage(fs, proxy, path)
+        monkeypatch.setattr("warmfs.client.read.ranges.handler_depth", lambda: 1)
+        with pytest.raises(OSError, match="The bytes that arrived"):
+            file.read()
+        assert file.read() == SMALL[1000:]
+
+
+def evict_from_disk(folder):
+    blocks = list(folder.rglob("*.block"))
+    assert blocks
+    for block in blocks:
+        block.unlink()
+
+
+@only("gcs", "azurite")
+@pytest.mark.parametrize("history", ["cat", "prefetch"])
+def test_a_block_that_is_fetched_again_is_checked_by_itself(proxy, later, direct, root, tmp_path, history):
+    getattr(later(), history)(path := stored(direct, root, SEVERAL_BLOCKS))
+    evict_from_disk(tmp_path)
+    damage(proxy, times=1)
+    assert later().cat_file(path, 0, 64 * KIB) == SEVERAL_BLOCKS[: 64 * KIB]
+    assert later().cat(path) == SEVERAL_BLOCKS
+
+
+@only("gcs")
+def test_the_block_that_opening_fetches_again_is_checked_by_itself(proxy, later, direct, root, tmp_path):
+    later().prefetch(path := stored(direct, root, SEVERAL_BLOCKS))
+    evict_from_disk(tmp_path)
+    damage(proxy, times=1)
+    with later().open(path) as file:
+        assert file.read(64 * KIB) == SEVERAL_BLOCKS[: 64 * KIB]

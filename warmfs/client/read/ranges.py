@@ -172,6 +172,7 @@ class _Read:
         policy: Policy,
         checker: Checker | None,
     ) -> None:
+        self._in_blocks = policy.uses_ram
         # In a signal handler, a file that was open already would wait for the interrupted call's claims.
         if handler_depth():
             policy = policy._replace(uses_ram=False, keeps_in_ram=False, uses_disk=False)
@@ -183,7 +184,9 @@ class _Read:
         self._checker = checker
         self._disk = version.disk if policy.uses_disk else None
         version.has_bypassed_disk |= not policy.uses_disk
-        self._unit = version.block_size if policy.uses_ram else self._disk.block_size if self._disk else MIB
+        self._unit = (
+            version.block_size if self._in_blocks else self._disk.block_size if self._disk else MIB
+        )
         self._wanted: dict[int, list[int]] = {}  # By unit: the places of the ranges that touch it.
         self.size, self._start, self._end = 0, 2**63, 0
         for number, (start, end) in enumerate(ranges):
@@ -328,7 +331,7 @@ class _Read:
                 awaited.append(found)
             elif found:
                 extents.append(found)
-            elif self._targets and self._policy.uses_ram and is_small(version) and has_cache(version):
+            elif self._targets and self._in_blocks and is_small(version) and has_cache(version):
                 extents.append(Extent(0, version.size))
             elif self._targets or self._disk:
                 for number in self._wanted[index]:

@@ -169,8 +169,10 @@ class Verification:
         if self.seal and (file := version.pool.file(version.key)) and file.is_unchecked:
             blocks, size = file.ready.copy(), version.block_size
             copies = ((index * size, block.data) for index, block in blocks.items())
-            is_sound = all(data and not version.disk.breaks_seal(start, data) for start, data in copies)
-            file.is_unchecked = not (is_sound and not file.pending and file.ready == blocks)
+            if not all(data and not version.disk.breaks_seal(start, data) for start, data in copies):
+                version.pool.drop_version(version.key)
+            elif not file.pending and file.ready == blocks:
+                file.is_unchecked = False
         return bool(self.seal)
 
     def fail(self, version: ObjectVersion) -> None:
