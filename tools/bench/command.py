@@ -47,7 +47,7 @@ class Tuning(NamedTuple):
 
 # The first of each is used, and the row `tuning` times them all.
 TUNINGS = {
-    "small": [Tuning(128), Tuning(64), Tuning(256), Tuning(512)],
+    "small": [Tuning(64), Tuning(128), Tuning(256)],
     "large": [Tuning(256, 32, 16), Tuning(256, 64, 8), Tuning(256, 16, 32), Tuning()],
 }
 LABELS = {"small": f"{FILES:,} files of 16 KiB", "large": "1 GiB"}
