@@ -1,10 +1,9 @@
-"""One run of a data loader in a fresh process: python -m tools.bench.dataset_workloads JOB
+"""One run of a data loader, for a fresh process.
 
 An epoch's time includes listing the files and starting the workers.
 """
 
 import functools
-import json
 import os
 import sys
 import time
@@ -73,24 +72,18 @@ def _collate(is_delivered: bool, threads: int, batch: list) -> list:
     return batch if is_delivered else list(map(crc, batch))
 
 
-def main(job: dict) -> None:
+def measure(job: dict) -> dict[str, float]:
     site, make = Site(*job["site"]), globals()[job["client"]]
     collate = functools.partial(_collate, job["is_delivered"], job["threads"])
     touch_memory(job["touched"])
     site.report()
     started, before, total, count = time.perf_counter(), os.times(), 0, 0
-    loader = torch.utils.data.DataLoader(
-        **make(job, site), batch_size=job["batch"], num_workers=WORKERS, collate_fn=collate
-    )
+    workers = {"num_workers": WORKERS, "multiprocessing_context": "fork", "collate_fn": collate}
+    loader = torch.utils.data.DataLoader(**make(job, site), batch_size=job["batch"], **workers)
     for batch in loader:
         total += sum(map(crc, batch) if job["is_delivered"] else batch)
         count += len(batch)
     seconds, cpu = time.perf_counter() - started, sum(os.times()[:4]) - sum(before[:4])
     if total != int(Path(job["folder"], f"sum-{job['prefix']}").read_text()):
         sys.exit(f"{job['client']} gave the wrong samples")
-    result = {"speed": count / seconds, "cpu": cpu / count, "requests": site.report()["requests"]}
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    return {"speed": count / seconds, "cpu": cpu / count, "requests": site.report()["requests"]}

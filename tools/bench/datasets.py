@@ -1,14 +1,13 @@
 """Epochs over many small files: cold beside s3torchconnector's datasets, and warm beside the local disk."""
 
-import json
+import multiprocessing
 import os
 import random
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tools.bench import origin
@@ -53,6 +52,9 @@ class DatasetBench:
         self._folder = folder
         self._repeats = repeats
         self._cache, self._kept = folder.with_name("cache"), folder.with_name("snapshot")
+        # Importing PyTorch for each run would take longer than many of the runs.
+        self._processes = multiprocessing.get_context("forkserver")
+        self._processes.set_forkserver_preload(["tools.bench.dataset_workloads"])
 
     def cold(self) -> Iterator[str]:
         """Its datasets fetch one file at a time whatever their settings, so threads of ours help it too."""
@@ -101,8 +103,8 @@ class DatasetBench:
         if job["cache"] and not job["kept"]:
             shutil.rmtree(job["cache"], ignore_errors=True)
             job["touched"] += FILES * FILE_BYTES
-        command = [sys.executable, "-m", "tools.bench.dataset_workloads", json.dumps(job)]
-        return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+        with ProcessPoolExecutor(1, self._processes) as process:
+            return process.submit(_measure, job).result()
 
     def _medians(self, jobs: dict[str, dict]) -> dict[str, Run]:
         rounds = [[self.once(job) for job in jobs.values()] for _ in range(self._repeats)]
@@ -110,6 +112,12 @@ class DatasetBench:
             label: {field: statistics.median(run[field] for run in runs) for field in runs[0]}
             for label, runs in zip(jobs, zip(*rounds, strict=True), strict=True)
         }
+
+
+def _measure(job: dict) -> Run:
+    from tools.bench.dataset_workloads import measure
+
+    return measure(job)
 
 
 def _costs(run: Run) -> tuple[str, str]:
