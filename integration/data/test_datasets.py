@@ -3,12 +3,13 @@
 import itertools
 import json
 import pickle
+from unittest import mock
 
 import pytest
 
 import warmfs.data
 from tests.helpers import run_python
-from warmfs.data import Snapshot, TarIndex
+from warmfs.data import Snapshot, TarIndex, samples
 
 pytestmark = pytest.mark.full
 
@@ -40,7 +41,7 @@ def flat(batches):
 
 
 def fetched(snapshot):
-    return snapshot._client.statistics().bytes_fetched
+    return snapshot.stats().bytes_fetched
 
 
 @pytest.fixture
@@ -207,15 +208,36 @@ def test_a_map_dataset_fetches_ahead_only_what_will_be_asked(files):
         assert list(map(number_of, dataset.__getitems__(batch))) == batch
 
 
-def test_a_subclass_is_not_bypassed(files):
+def test_a_subclass_is_not_bypassed_and_its_batches_are_still_fetched_at_once(files, monkeypatch):
     from torch.utils.data import DataLoader
 
     class Labelled(warmfs.data.MapDataset):
         def __getitem__(self, index):
             return super().__getitem__(index).name
 
-    dataset = Labelled(files)
+    dataset, reads = Labelled(files), mock.Mock(wraps=warmfs.data.datasets.read_samples)
+    monkeypatch.setattr(warmfs.data.datasets, "read_samples", reads)
     assert sorted(flat(DataLoader(dataset, 4, sampler=warmfs.data.Sampler(dataset)))) == list(files)
+    assert sorted(flat(DataLoader(dataset, 4, shuffle=True))) == list(files)
+    assert reads.call_count == 6
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_a_wrapper_that_asks_for_one_sample_at_a_time_is_fetched_ahead_for(files, monkeypatch, workers):
+    dataset, fetchers = warmfs.data.MapDataset(files, number_of), mock.Mock(wraps=samples.Fetcher)
+    monkeypatch.setattr(warmfs.data.datasets, "Fetcher", fetchers)
+    monkeypatch.setattr(warmfs.data.datasets, "this_worker", lambda: (0, workers))
+    own = [index for index in warmfs.data.Sampler(dataset) if index.position // 3 % workers == 0]
+    assert [(dataset[index], dataset[index]) for index in own] == list(zip(own, own, strict=True))
+    assert fetchers.call_count == min(workers, 2)  # Its first guess is that a batch is one sample.
+
+
+def test_lightning_can_tell_that_a_sampler_is_split_already(files):
+    from torch.utils.data import DistributedSampler
+
+    sampler = warmfs.data.Sampler(warmfs.data.MapDataset(files), rank=1, world_size=3)
+    assert isinstance(sampler, DistributedSampler)
+    assert (sampler.rank, sampler.num_replicas, len(sampler)) == (1, 3, 8)
 
 
 def test_real_ranks_agree_on_a_snapshot_and_finish_together(files, tmp_path):

@@ -1,7 +1,11 @@
+import os
+import subprocess
+import sys
 import uuid
 
 import pytest
 
+from tests.data.shards import shard
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.full
@@ -34,6 +38,25 @@ theirs = webdataset.WebDataset(list(map(shards.url, shards)), shardshuffle=False
 print(list(theirs) == list(warmfs.data.TarStream(shards, shuffle=False)))
 warmfs.filesystem("s3").rm(root, recursive=True)
 """
+
+SPAWNING = """
+import sys, torch, warmfs, webdataset
+
+warmfs.register()
+if __name__ == "__main__":
+    dataset = webdataset.WebDataset(sys.argv[1], shardshuffle=False)
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
+    print(*(sample["__key__"] for sample in loader))
+"""
+
+
+def test_spawned_workers_register_as_they_import_the_script(minio, tmp_path):
+    minio.put(key := f"{uuid.uuid4().hex}.tar", shard(range(3)))
+    (script := tmp_path / "train.py").write_text(SPAWNING)
+    settings = os.environ | {"AWS_ENDPOINT_URL": minio.endpoint}
+    command = [sys.executable, script, f"s3://{minio.name}/{key}"]
+    result = subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
+    assert result.stdout == "0 1 2\n", result.stderr
 
 
 def test_it_reads_and_writes_our_urls_whenever_it_is_imported(minio):

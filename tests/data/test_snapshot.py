@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import struct
+import tracemalloc
 import uuid
 from unittest import mock
 
@@ -14,6 +15,7 @@ from tests.helpers import in_threads, random_bytes, run_python, start_fork
 from warmfs.client import Entry
 from warmfs.data import Snapshot
 from warmfs.data.table import TableBuilder
+from warmfs.runtime.loop import run
 from warmfs.stores.checksums import Checksum
 from warmfs.stores.memory import MemoryStore
 
@@ -128,6 +130,33 @@ def test_prefetching_and_local_paths(fs, root, url, files, cold, tmp_path, unplu
 def test_prefetch_names_what_has_no_room(url, files, cold):
     snapshot = Snapshot.take(url, **cold(cache_bytes=0))
     assert snapshot.prefetch() == list(files)
+
+
+def test_prefetching_holds_no_object_for_each_file(url, fs, root, cold):
+    fs.pipe(f"{root}/a", b"")
+    builder = TableBuilder(f"{root}/")
+    builder.add(Entry(f"{root}/{number}", 2**30, "1") for number in range(5000))
+    table, client = builder.finish(), Snapshot.take(url, **cold(cache_bytes=0))._client
+    pinned = client.pin(table.entry, len(table), b"key")
+    tracemalloc.start()
+    try:
+        assert len(run(pinned.prefetch(range(5000), None))) == 5000
+        assert tracemalloc.get_traced_memory()[1] < 5000 * 100
+    finally:
+        tracemalloc.stop()
+
+
+def test_names_start_below_a_folder_with_a_question_mark(fs, root, url):
+    fs.pipe(f"{root}/why?/a", b"a")
+    assert list(Snapshot.take(f"{url}/why?")) == ["a"]
+
+
+def test_a_snapshot_is_kept_in_another_kind_of_store_without_its_options(url, files, tmp_path):
+    (tmp_path / "a").write_text("a")
+    with mock.patch.object(warmfs.api, "locate", wraps=warmfs.api.locate) as locate:
+        snapshot = Snapshot.take(tmp_path, keep_at=f"{url}/kept", max_concurrency=3)
+    locate.assert_called_with(f"{url}/kept", None)
+    assert (snapshot.read(0), snapshot.stats().bytes_served) == (b"a", 1)
 
 
 def test_what_workers_have_read_is_known_to_all(url, files, cold, tmp_path, unplug):

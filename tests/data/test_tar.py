@@ -1,13 +1,17 @@
 import io
 import pickle
 import tarfile
+import zlib
 
 import pytest
 
 from tests.data.shards import archive, shard
 from warmfs.data import Snapshot, TarIndex
-from warmfs.data.samples import read_samples
+from warmfs.data.samples import decoded, read_samples
 from warmfs.data.tar import IndexedSamples, walk
+from warmfs.stores.blocking import BytesDownload
+from warmfs.stores.checksums import DamagedDownload
+from warmfs.stores.memory import MemoryStore
 
 LONG = "é" * 120
 MEMBERS = [("BZh.x/", None), ("BZh.x/1.seg.PNG", b"a"), ("README", b"?"), ("BZh.x/1.txt", b"")]
@@ -17,6 +21,11 @@ SAMPLES = [
     {"__key__": LONG, "__url__": "u", "txt": b"b" * 600},
     {"__key__": "2", "__url__": "u", "txt": b"c"},
 ]
+
+
+def samples_at(index, *numbers):
+    source = IndexedSamples(index)
+    return [decoded(source, *each) for each in read_samples(source, numbers)]
 
 
 @pytest.mark.parametrize("compression", ["", "gz", "bz2", "xz"])
@@ -36,8 +45,7 @@ def test_a_damaged_shard_loses_no_sample_in_silence():
         b"",
         b"no tar" * 200,
         flipped,
-        sound[:1540],
-        sound[:2100],
+        *(sound[:size] for size in range(256, 3 * 2048 + 512, 256)),
         sound * 2,
         packed[:-5],
         packed[:99],
@@ -56,10 +64,51 @@ def test_an_index_reads_just_its_samples(fs, root, url, cold, ranges):
     index = TarIndex.load(f"{url}/index", Snapshot.take(f"{url}/*.tar", **cold()))
     assert len(index) == len(pickle.loads(pickle.dumps(built))) == 8
     ranges.clear()
-    (sample,) = read_samples(IndexedSamples(index), [3])
+    (sample,) = samples_at(index, 3)
     assert sample == {"__key__": "3", "__url__": f"{url}/0.tar", "cls": b"3", "jpg": b"3"}
     assert ranges == [(f"{root}/0.tar", 3 * 2048, 4 * 2048)]
-    assert [each | {"__url__": "u"} for each in read_samples(IndexedSamples(index), [5, 6, 7])] == SAMPLES
+    assert [each | {"__url__": "u"} for each in samples_at(index, 5, 6, 7)] == SAMPLES
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+def test_a_link_does_not_leave_a_sample_without_its_field(kind):
+    def with_link(name):
+        link = tarfile.TarInfo(name)
+        link.type, link.linkname = kind, "0.jpg"
+        return list(walk(io.BytesIO(link.tobuf() + shard([1])), "u"))
+
+    assert len(with_link("latest")) == 1
+    with pytest.raises(ValueError, match=r"'1\.png' as a link.*--dereference"):
+        with_link("1.png")
+
+
+def test_an_index_has_the_crc_of_each_range(fs, root, url):
+    fs.pipe(f"{root}/0.tar", data := archive(MEMBERS, pax_headers={"comment": "as git writes"}))
+    source = IndexedSamples(TarIndex.build(Snapshot.take(url)))
+    parts = list(map(source.part, range(3)))
+    assert [part.crc32 for part in parts] == [zlib.crc32(data[part.span]) for part in parts]
+
+
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_a_damaged_sample_is_fetched_again_and_is_not_kept(
+    fs, root, url, cold, tmp_path, monkeypatch, has_disk
+):
+    fs.pipe(f"{root}/0.tar", data := shard(range(3), size=600_000))
+    TarIndex.build(Snapshot.take(url), keep_at=tmp_path / "index")
+    index = TarIndex.load(tmp_path / "index", Snapshot.take(url, **cold(cache_dir=has_disk and tmp_path)))
+    read, damages = MemoryStore.read, [True] * 4
+
+    def spoiled(store, name, start, end, version=None):
+        sound = read(store, name, start, end, version)
+        body = bytearray(data[sound.position : sound.end])
+        body[5000] ^= damages.pop() if damages else 0
+        return BytesDownload(sound.entry, sound.position, memoryview(body))
+
+    monkeypatch.setattr(MemoryStore, "read", spoiled)
+    with pytest.raises(DamagedDownload):
+        samples_at(index, 0)
+    assert samples_at(index, 0)[0]["jpg"] == b"0" * 600_000
+    assert not damages
 
 
 def test_what_cannot_be_indexed_is_refused(fs, root, url):

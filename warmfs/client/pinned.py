@@ -6,18 +6,19 @@ record of the disk cache that belongs to these credentials and this list of file
 """
 
 import contextlib
+import functools
 import math
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmfs.cache.disk import Claimant, digest_of
 from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.read.lookup import Lookup, look_up, to_slice
 from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
-from warmfs.client.read.verification import Verification, can_verify, is_small
+from warmfs.client.read.verification import Verification, can_verify, conflict, is_small
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
 from warmfs.client.transfer.local_paths import local_path
@@ -28,18 +29,32 @@ from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
 from warmfs.runtime.background import clean_up, spawn
 from warmfs.runtime.cancellation import Scope
+from warmfs.runtime.hashing import crc
 from warmfs.runtime.loop import run
 from warmfs.runtime.parallel import SingleFlight
 from warmfs.stores.base import Entry
 from warmfs.stores.checksums import DamagedDownload
-
-Part = tuple[int, slice]  # A file's number in the list, and which of its bytes.
 
 WHOLE, NOTHING = to_slice(None, None), slice(0, 0)
 
 _MAX_GAP_BYTES = 16 * KIB
 _FIRST_BYTES = 4 * MIB
 _CHANGED = "The object was replaced or deleted after the snapshot was taken; take a new snapshot"
+
+
+class Part(NamedTuple):
+    """Some bytes of a file in the list.
+
+    One with a CRC-32 is a small piece whose neighbours nobody will read soon. So it fills no block of RAM,
+    and is checked by itself and not as a part of the whole file.
+    """
+
+    number: int
+    span: slice = WHOLE
+    crc32: int | None = None
+
+    def matches(self, data: bytes) -> bool:
+        return self.crc32 is None or self.crc32 == crc("crc32", memoryview(data))
 
 
 class Grants:
@@ -112,8 +127,9 @@ class PinnedFiles:
         self._prefetched = usual.disk and OfflineMetadata(usual.disk, usual.store, math.inf)
         self._asking = SingleFlight()
 
-    def read_cached(self, number: int, span: slice) -> bytes | None:
+    def read_cached(self, part: Part) -> bytes | None:
         """A hit on a small file, which was checked as it came, and so needs no coroutine."""
+        number, span, _ = part
         if number not in self.grants or (entry := self.entry_of(number)).is_streamed:
             return None
         session = self._session()
@@ -123,35 +139,35 @@ class PinnedFiles:
         if start >= end:
             return b""
         version = ObjectVersion(session, entry)
-        return version.read_cached(start, end) if is_small(version) else None
+        data = version.read_cached(start, end) if is_small(version) else None
+        return data if data and part.matches(data) else None
 
-    async def read_many(
-        self, parts: Sequence[Part], *, is_sparse: bool = False
-    ) -> tuple[list[bytes | OSError], bool]:
-        """Each part's bytes or error, and whether any was no hit. Close parts of one file share requests.
-
-        With `is_sparse`, nobody will read the bytes around them. So they fill no block of RAM, and are not
-        tallied for a checksum of the whole file.
-        """
-        await self.load_grants(number for number, _ in parts)
-        hits = [self.read_cached(*part) for part in parts]
+    async def read_many(self, parts: Sequence[Part]) -> tuple[list[bytes | OSError], bool]:
+        """Each part's bytes or error, and whether any was no hit. Close parts of one file share requests."""
+        await self.load_grants(part.number for part in parts)
+        hits = list(map(self.read_cached, parts))
         missing = [part for part, hit in zip(parts, hits, strict=True) if hit is None]
-        fetched = iter(await self._fetch(missing, is_sparse) if missing else ())
+        fetched = iter(await self._fetch(missing) if missing else ())
         return [next(fetched) if hit is None else hit for hit in hits], bool(missing)
 
-    async def _fetch(self, parts: Sequence[Part], is_sparse: bool) -> list[bytes | OSError]:
-        session, spans_of = self._session(), defaultdict[int, list[slice]](list)
-        for number, span in parts:
-            spans_of[number].append(span)
+    async def _fetch(self, parts: Sequence[Part]) -> list[bytes | OSError]:
+        session, parts_of = self._session(), defaultdict[int, list[Part]](list)
+        for part in parts:
+            parts_of[part.number].append(part)
+        is_sparse = parts[0].crc32 is not None
         policy = Policy(uses_ram=not is_sparse, is_verified=not is_sparse, max_gap=_MAX_GAP_BYTES)
 
         async def read_file(number: int) -> Sequence[bytes | OSError]:
-            spans = spans_of[number]
+            spans = [part.span for part in parts_of[number]]
 
             async def attempt() -> list[bytes]:
                 lookup = await self.look_up(number, NOTHING if is_sparse else spans[0])
-                with lookup, contextlib.closing(lookup.source):
-                    return await read_bytes(lookup.source, spans, policy, lookup)
+                with lookup, contextlib.closing(source := lookup.source):
+                    found = await read_bytes(source, spans, policy, lookup)
+                if is_sparse and not all(map(Part.matches, parts_of[number], found)):
+                    Verification.of(version := ObjectVersion(session, source.entry)).fail(version)
+                    raise conflict(version)
+                return found
 
             try:
                 is_new = number not in self.grants
@@ -162,10 +178,10 @@ class PinnedFiles:
             except OSError as error:
                 return [self.explained(number, error)] * len(spans)
 
-        numbers = list(spans_of)
+        numbers = list(parts_of)
         results = dict(zip(numbers, map(iter, await session.each_small(read_file, numbers)), strict=True))
         await self.grants.save()
-        return [next(results[number]) for number, _ in parts]
+        return [next(results[part.number]) for part in parts]
 
     async def open(self, number: int) -> Source:
         """For a file that is being opened."""
@@ -189,16 +205,12 @@ class PinnedFiles:
 
     async def prefetch(self, numbers: Sequence[int], callback: Any) -> list[int]:
         """Returns the files that are not wholly cached."""
-        files = {entry.name: entry for entry in map(self.entry_of, numbers)}
-        number_of = dict(zip(files, numbers, strict=True))
         await self.load_grants(numbers)
+        look_up_whole = functools.partial(self.look_up, span=WHOLE)
         try:
-            left_out = await warm_all(
-                self._session(), files, lambda name: self.look_up(number_of[name], WHOLE), Progress(callback)
-            )
+            return await warm_all(self._session(), numbers, self.entry_of, look_up_whole, Progress(callback))
         finally:
             await clean_up(self.grants.save())
-        return [number_of[name] for name in left_out]
 
     def fetch_start(self, number: int) -> None:
         """Begin to bring a file's first bytes into the caches, since it will be opened soon."""
@@ -222,7 +234,8 @@ class PinnedFiles:
         found: list[Lookup] = []
 
         async def ask() -> None:
-            if not (self._prefetched and self._prefetched.stat(entry.name)):
+            saved = self._prefetched and self._prefetched.stat(entry.name)
+            if not (saved and saved.entries[0].version == entry.version):
                 found.append(await _confirm(session, entry, span))
             self.grants.add(number)
 

@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 
 from warmfs.data.epochs import Epochs, check_loader, check_state, ranks_of_group, this_worker, whole
 from warmfs.data.order import UNEVEN, Order, batches_in_turn
-from warmfs.data.samples import Fetcher, LooseFiles, Samples, decoded, read_samples
+from warmfs.data.samples import Fetcher, LooseFiles, Result, Samples, decoded, read_samples
 from warmfs.data.snapshot import Snapshot
 from warmfs.data.tar import IndexedSamples, TarIndex
 from warmfs.errors import logger
@@ -28,12 +28,30 @@ class _Index(int):
 
 @dataclass(slots=True)
 class _Pattern:
-    """The batches that one worker is asked for."""
+    """The positions that one worker is asked for: runs of `size`, which start `stride` apart.
+
+    A run is a batch, but a dataset that wraps ours may ask for it one sample at a time.
+    """
 
     order: Order
-    position: int  # Of the latest.
+    size: int
     stride: int
+    start: int  # Of the latest run, which has come as far as `end`.
+    end: int
+    is_kept: bool = True
     fetcher: Fetcher | None = None
+
+    def follow(self, position: int, count: int) -> None:
+        if position > self.end:
+            seen, self.start = (self.end - self.start, position - self.start), position
+            if seen == (self.size, self.stride):
+                self.is_kept = True
+            else:  # Unless the workers simply take turns, it must come twice.
+                (self.size, self.stride), self.fetcher = seen, None
+                self.is_kept = self.stride == self.size * this_worker()[1]
+        self.end = position + count
+        if self.size < min(self.end - self.start, self.stride):
+            self.is_kept, self.fetcher = False, None
 
 
 class MapDataset(torch_data.Dataset):  # type: ignore[misc]
@@ -49,51 +67,58 @@ class MapDataset(torch_data.Dataset):  # type: ignore[misc]
     def __init__(self, source: Snapshot | TarIndex, transform: Transform | None = None) -> None:
         self._samples = _samples_of(source)
         self.transform = transform
+        self._batch: dict[int, Result] = {}  # What `__getitems__` has read for `__getitem__`.
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> Any:
-        return self._read([index])[0]
+        found = self._batch.get(number := self._number(index))
+        sample = decoded(self._samples, number, self._read([index])[number] if found is None else found)
+        return self.transform(sample) if self.transform else sample
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not MapDataset.__getitem__:  # A loader must not bypass a subclass's.
+        """A subclass's `__getitem__` is not bypassed. One with another length has indexes of its own."""
+        try:
+            if len(indexes) and len(self) == len(self._samples):
+                self._batch = self._read(indexes)
             return [self[index] for index in indexes]
-        return self._read(indexes)
+        finally:
+            self._batch = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_pattern"}
 
-    def _read(self, indexes: Sequence[int]) -> list[Any]:
-        found = self._read_ahead(indexes) if len(indexes) else []
-        if found is None:
-            count = len(self)
-            if outside := [index for index in indexes if not -count <= operator.index(index) < count]:
-                raise IndexError(f"The dataset has {count:,} samples, and so none at {outside[0]}")
-            found = read_samples(self._samples, [operator.index(index) % count for index in indexes])
-        return list(map(self.transform, found)) if self.transform else found
+    def _number(self, index: int) -> int:
+        if not -(count := len(self._samples)) <= (number := operator.index(index)) < count:
+            raise IndexError(f"The dataset has {count:,} samples, and so none at {number}")
+        return number % count
 
-    def _read_ahead(self, indexes: Sequence[int]) -> list[Any] | None:
-        """None unless the batch keeps to a pattern. Something between sampler and dataset may break that."""
-        first, size = indexes[0], len(indexes)
-        if not isinstance(first, _Index) or first.order.samples != len(self):
+    def _read(self, indexes: Sequence[int]) -> dict[int, Result]:
+        return dict(self._read_ahead(indexes) or read_samples(self._samples, [*map(self._number, indexes)]))
+
+    def _read_ahead(self, indexes: Sequence[int]) -> list[tuple[int, Result]] | None:
+        """None unless they keep to a pattern. Something between sampler and dataset may break that."""
+        first, count = indexes[0], len(indexes)
+        if not isinstance(first, _Index) or first.order.samples != len(self._samples):
             return None
         order, position = first.order, first.position
+        if [getattr(index, "position", None) for index in indexes] != [*range(position, position + count)]:
+            return None
         pattern: _Pattern | None = self.__dict__.pop("_pattern", None)  # No other thread may have it too.
-        if not pattern or pattern.order != order or position <= pattern.position:
-            pattern = _Pattern(order, position, size * this_worker()[1])
-        elif position - pattern.position != pattern.stride:
-            self._pattern = _Pattern(order, position, position - pattern.position)
+        if pattern and (pattern.order, pattern.end) == (order, position + count):  # It is asked for twice.
+            self._pattern = pattern
             return None
-        if not pattern.fetcher or pattern.fetcher.is_inherited:
-            positions = batches_in_turn(position, order.length, size, pattern.stride)
+        if not pattern or pattern.order != order or position < pattern.end:
+            pattern = _Pattern(order, count, count * this_worker()[1], position, position)
+        pattern.follow(position, count)
+        if pattern.is_kept and (not pattern.fetcher or pattern.fetcher.is_inherited):
+            start, size, stride = pattern.start, pattern.size, pattern.stride
+            positions = batches_in_turn(start, order.length, size, stride, position - start)
             pattern.fetcher = Fetcher(self._samples, order.numbers(positions))
-        fetched = list(itertools.islice(pattern.fetcher, size))
-        if [number for number, _ in fetched] != list(indexes):
-            self._pattern = _Pattern(order, position, 0)
-            return None
-        pattern.position, self._pattern = position, pattern
-        return [decoded(self._samples, *each) for each in fetched]
+        fetched = list(itertools.islice(pattern.fetcher, count)) if pattern.fetcher else []
+        self._pattern = pattern
+        return fetched if [number for number, _ in fetched] == list(indexes) else None
 
 
 class _Ordered(Epochs):
@@ -141,10 +166,11 @@ class _Ordered(Epochs):
         return whole("epoch", state.get("epoch")), min(whole("start", state.get("start")), len(self._samples))
 
 
-class Sampler(_Ordered, torch_data.Sampler):  # type: ignore[misc]
+class Sampler(_Ordered, torch_data.DistributedSampler):  # type: ignore[misc]
     """Shuffles a `MapDataset` by seed and epoch, gives this rank its share, and lets workers fetch ahead.
 
-    It works with torchdata's `StatefulDataLoader`, whose state then suits any number of ranks.
+    It is a `DistributedSampler`, so Lightning does not split it over the ranks a second time. It works with
+    torchdata's `StatefulDataLoader`, whose state then suits any number of ranks.
 
     Args:
         dataset: The dataset.
@@ -170,6 +196,15 @@ class Sampler(_Ordered, torch_data.Sampler):  # type: ignore[misc]
         if not isinstance(dataset, MapDataset):
             raise TypeError(f"A Sampler is for a warmfs.data.MapDataset, not {type(dataset).__name__}")
         super().__init__(dataset._samples, shuffle, seed, uneven, rank, world_size)
+        self.dataset = dataset
+
+    @property
+    def rank(self) -> int:
+        return self._ranks()[0]
+
+    @property
+    def num_replicas(self) -> int:
+        return self._ranks()[1]
 
     def __iter__(self) -> Iterator[int]:
         return _Indexes(self, self._order())

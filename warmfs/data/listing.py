@@ -39,7 +39,9 @@ async def list_files(client: Client, places: Sequence[Place]) -> Table:
         else:
             patterns.append(await _pattern_of(client, place, entry))
     starts = [*(file.name for file in files), *(prefix for prefix, _ in patterns)]
-    shared = os.path.commonprefix([start.partition("?")[0] for start in starts])  # noqa: RUF071
+    if not client.limits.has_listings:  # They are URLs, and a slash in a query starts no folder.
+        starts = [start.partition("?")[0] for start in starts]
+    shared = os.path.commonprefix(starts)  # noqa: RUF071
     builder = TableBuilder(shared[: shared.rfind("/") + 1])
     builder.add(_pinned(client, file) for file in files)
     await client.each(lambda each: _add_matches(client, builder, *each), patterns)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from warmfs.client import WHOLE, Part, PinnedFiles
+from warmfs.client import Part, PinnedFiles
 from warmfs.data.snapshot import Snapshot
 from warmfs.options import MIB
 from warmfs.runtime.background import spawn, wake_background
@@ -28,7 +28,6 @@ class Sample(NamedTuple):
 
 class Samples(Protocol):
     digest: str  # Equal only for the same samples in the same order.
-    is_sparse: bool  # Whether they are small parts of their files.
 
     @property
     def files(self) -> PinnedFiles: ...
@@ -43,8 +42,6 @@ class Samples(Protocol):
 
 
 class LooseFiles:
-    is_sparse = False
-
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self.digest = snapshot.digest
@@ -57,7 +54,7 @@ class LooseFiles:
         return len(self._snapshot)
 
     def part(self, number: int) -> Part:
-        return number, WHOLE
+        return Part(number)
 
     def size(self, number: int) -> int:
         size = self._snapshot._table.size(number)
@@ -67,11 +64,10 @@ class LooseFiles:
         return Sample(self._snapshot._table.name(number), data)
 
 
-def read_samples(samples: Samples, numbers: Sequence[int]) -> list[Any]:
-    """In parallel, with nothing fetched ahead."""
-    parts = list(map(samples.part, numbers))
-    results = run(samples.files.read_many(parts, is_sparse=samples.is_sparse))[0]
-    return [decoded(samples, number, result) for number, result in zip(numbers, results, strict=True)]
+def read_samples(samples: Samples, numbers: Sequence[int]) -> list[tuple[int, Result]]:
+    """Each number with its bytes or its error. They are read in parallel, with nothing fetched ahead."""
+    results = run(samples.files.read_many(list(map(samples.part, numbers))))[0]
+    return list(zip(numbers, results, strict=True))
 
 
 def decoded(samples: Samples, number: int, result: Result) -> Any:
@@ -115,7 +111,7 @@ class Fetcher(Iterator[tuple[int, Result]]):
             return self._ready.popleft()
         if not self._chunks and not self._chunks_due:
             number = next(self._numbers)
-            if (data := self._files.read_cached(*self._samples.part(number))) is not None:
+            if (data := self._files.read_cached(self._samples.part(number))) is not None:
                 return number, data
             self._missed, self._chunks_due = [number], _MAX_CHUNKS
         self._top_up()
@@ -155,7 +151,7 @@ class Fetcher(Iterator[tuple[int, Result]]):
 
 async def _fetch(samples: Samples, numbers: list[int]) -> tuple[Sequence[Result], bool]:
     try:
-        return await samples.files.read_many(list(map(samples.part, numbers)), is_sparse=samples.is_sparse)
+        return await samples.files.read_many(list(map(samples.part, numbers)))
     except Cancelled:
         return [], False
     except Exception as error:

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 from warmfs import api
-from warmfs.client import WHOLE, Client, WrappedDriver, to_slice
+from warmfs.client import Client, Part, WrappedDriver, to_slice
 from warmfs.data import saved
 from warmfs.data.listing import list_files
 from warmfs.data.saved import Kind, Saved
 from warmfs.data.table import Table
 from warmfs.errors import os_error
 from warmfs.runtime.loop import run
-from warmfs.urls import is_plain_path, to_url
+from warmfs.runtime.stats import Statistics
+from warmfs.urls import is_universal_path, to_url
 
 File = int | str
 
@@ -70,8 +71,8 @@ class Snapshot(Sequence[str]):
                 so there it names each file, and the server must give a strong ETag or a modification time.
             keep_at: Where to keep the snapshot. If it is there already, it is loaded and nothing is listed.
                 Otherwise it is taken and saved. When several ranks do so at once, all get the first one's.
-            file_options: The options for `keep_at`. By default a local file gets none, and any other URL
-                gets `options`.
+            file_options: The options for `keep_at`. By default they are `options` if it is in the same kind
+                of store, and otherwise none.
             **options: The options of the dataset's filesystem, such as `cache_dir`.
         """
         sources = list(source) if isinstance(source, list | tuple) else [source]
@@ -93,7 +94,7 @@ class Snapshot(Sequence[str]):
 
         if keep_at is None:
             return cls(client, options, make())
-        place = _locate_file(keep_at, options, file_options)
+        place = _locate_beside(client, options, keep_at, file_options)
         contents = _checked(place, saved.read_or_make(place, _KIND, make))
         if contents.header["source"] != fingerprint:
             cause = "holds a snapshot of something else; delete it, or choose another keep_at"
@@ -110,7 +111,8 @@ class Snapshot(Sequence[str]):
                 `options`.
             **options: The options of the dataset's filesystem. They are never saved, so give them again.
         """
-        place = _locate_file(url, options, file_options)
+        is_remote = isinstance(url, str) and api.driver_of(to_url(url)[0]) is not api.driver_of(".")
+        place = api.locate(url, options if file_options is None and is_remote else file_options)
         contents = _checked(place, saved.read(place, _KIND))
         return cls(api.filesystem_of(contents.header["url"], options).client, options, contents)
 
@@ -184,8 +186,8 @@ class Snapshot(Sequence[str]):
 
     def read(self, file: File, start: int | None = None, end: int | None = None) -> bytes:
         """Return the file's bytes, or those from `start` to `end` by Python's rules for slices."""
-        part = self._number(file), to_slice(start, end)
-        found = self._files.read_cached(*part)
+        part = Part(self._number(file), to_slice(start, end))
+        found = self._files.read_cached(part)
         return _or_raise(run(self._files.read_many([part]))[0][0]) if found is None else found
 
     def read_many(self, files: Iterable[File | tuple[File, int | None, int | None]]) -> list[bytes]:
@@ -193,9 +195,9 @@ class Snapshot(Sequence[str]):
         if isinstance(files, str):
             raise TypeError("read_many takes a list of files; for one file, use read")
         parts = [
-            (self._number(each[0]), to_slice(*each[1:]))
+            Part(self._number(each[0]), to_slice(*each[1:]))
             if isinstance(each, tuple)
-            else (self._number(each), WHOLE)
+            else Part(self._number(each))
             for each in files
         ]
         return list(map(_or_raise, run(self._files.read_many(parts))[0]))
@@ -229,6 +231,10 @@ class Snapshot(Sequence[str]):
         numbers = range(len(self)) if files is None else list(dict.fromkeys(map(self._number, files)))
         return [self[number] for number in run(self._files.prefetch(numbers, callback))]
 
+    def stats(self) -> Statistics:
+        """Return the requests, bytes and cache hits of its filesystem, with those of forked workers."""
+        return self._client.statistics()
+
     def _find(self, name: str) -> int | None:
         number = self._table.first_from(name)
         return number if number < len(self) and self._table.name(number) == name else None
@@ -244,16 +250,15 @@ class Snapshot(Sequence[str]):
         return number % len(self._table)
 
     def _locate(self, url: Any, file_options: Mapping[str, Any] | None) -> api.Location:
-        """For a file that is saved beside the dataset, or anywhere else."""
-        if file_options is None and isinstance(self._client.driver, api.driver_of(to_url(url)[0])):
-            file_options = self._options
-        return api.locate(url, file_options)
+        return _locate_beside(self._client, self._options, url, file_options)
 
 
-def _locate_file(url: Any, options: Mapping[str, Any], own: Mapping[str, Any] | None) -> api.Location:
-    text = to_url(url)[0]
-    is_local = is_plain_path(text) or api.driver_of(text) is api.driver_of(".")
-    return api.locate(url, options if own is None and not is_local and isinstance(url, str) else own)
+def _locate_beside(
+    client: Client, options: Mapping[str, Any], url: Any, file_options: Mapping[str, Any] | None
+) -> api.Location:
+    """For a file that is saved with the dataset, or anywhere else. A `UPath` has options of its own."""
+    is_alike = not is_universal_path(url) and isinstance(client.driver, api.driver_of(to_url(url)[0]))
+    return api.locate(url, options if file_options is None and is_alike else file_options)
 
 
 def _url_of_store(client: Client, typed: str, table: Table) -> str:

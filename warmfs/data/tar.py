@@ -19,12 +19,13 @@ from warmfs.data.snapshot import Snapshot
 from warmfs.data.table import MAX_BYTES, little_endian
 from warmfs.options import MIB
 from warmfs.runtime.cancellation import raise_if_cancelled
+from warmfs.runtime.hashing import crc
 
 _KIND = Kind(b"WARMTIDX", "tar index", {"snapshot": str, "count": int})
-_SPAN = struct.Struct("<QQ")
+_SPAN = struct.Struct("<QQI")  # A sample's start and end, and the CRC-32 of what lies between.
 _MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _METADATA = re.compile(r"__[^/]*__($|/)")
-_MAX_READ_THROUGH = 2 * MIB  # Reading on keeps read-ahead going, where a jump would wait for a request.
+_END_MARKER = bytes(tarfile.BLOCKSIZE)
 _SHARDS_AT_ONCE = 8
 
 
@@ -34,15 +35,16 @@ class Found(NamedTuple):
     start: int
     end: int
     sample: dict[str, Any]
+    crc32: int  # Of that range, if it is being indexed.
 
 
-def walk(file: Any, url: str, start: int = 0, *, with_data: bool = True) -> Iterator[Found]:
+def walk(file: Any, url: str, start: int = 0) -> Iterator[Found]:
     """The samples of a shard from an offset on, which counts its bytes after decompression."""
     if compression := compression_of(file):
         if compression not in compr:
             raise ValueError(f"{url!r} is compressed with {compression}, for which fsspec lacks a package")
         file = compr[compression](file, mode="rb")
-    return _samples(_Forward(file, may_jump=not compression), url, start, with_data)
+    return _samples(_Forward(file, may_jump=not compression), url, start)
 
 
 def compression_of(file: Any) -> str | None:
@@ -53,40 +55,47 @@ def compression_of(file: Any) -> str | None:
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
 
-def _samples(file: "_Forward", url: str, start: int, with_data: bool) -> Iterator[Found]:
+def _samples(file: "_Forward", url: str, start: int = 0) -> Iterator[Found]:
     """Members in a row whose names are equal up to the first dot of the base name make one sample."""
     sample: dict[str, Any] = {}
-    end = start
-    for member, data, following in _members(file, url, start, with_data):
+    end, checksum = start, 0
+    for offset, member, data in _members(file, url, start):
         folder, slash, base_name = member.name.rpartition("/")
         stem, dot, extension = base_name.partition(".")
         if not (stem and dot) or _METADATA.match(member.name):
             continue
+        if not member.isreg():
+            advice = "make the archive with tar's --dereference and --hard-dereference"
+            raise ValueError(f"{url!r} holds {member.name!r} as a link, without its bytes; {advice}")
         if (key := folder + slash + stem) != sample.get("__key__"):
             if sample:
-                yield Found(start, end, sample)
-            sample, start = {"__key__": key, "__url__": url}, member.offset
+                yield Found(start, end, sample, checksum)
+            sample, start = {"__key__": key, "__url__": url}, offset
+            file.sample_crc = file.member_crc
         if extension.lower() in sample:
             raise ValueError(f"{url!r} holds {member.name!r} twice in one sample")
-        sample[extension.lower()], end = data, following
+        sample[extension.lower()], end, checksum = data, file.tell(), file.sample_crc
     if sample:
-        yield Found(start, end, sample)
+        yield Found(start, end, sample, checksum)
 
 
-def _members(
-    file: "_Forward", url: str, start: int, with_data: bool
-) -> Iterator[tuple[tarfile.TarInfo, bytes, int]]:
-    """The regular files, each with its bytes and the offset of what follows it."""
+def _members(file: "_Forward", url: str, offset: int) -> Iterator[tuple[int, tarfile.TarInfo, bytes]]:
+    """The files and links, each with its offset and its bytes. `file` then stands at the next one."""
     try:
-        file.skip_to(start)
+        file.skip_to(offset)
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8")  # type: ignore[arg-type]
         for member in iter(archive.next, None) if archive.members else ():  # type: ignore[attr-defined]
             archive.members.clear()  # type: ignore[attr-defined]
             if member.issparse():
                 raise tarfile.ReadError(f"{member.name!r} is a sparse file")
-            if member.isreg():
-                yield member, file.read(member.size) if with_data else b"", archive.offset
-        # tarfile takes a damaged header for the end. Reading on also has the checksums checked.
+            data = file.read(member.size) if member.isreg() and not file.is_indexing else b""
+            file.seek(archive.offset)
+            if member.isreg() or member.islnk() or member.issym():
+                yield offset, member, data
+            offset, file.member_crc = archive.offset, 0
+        # tarfile takes a cut or a damaged header for the end. Reading on also has the checksums checked.
+        if len(file.latest) < len(_END_MARKER):
+            raise tarfile.ReadError("it has no end marker, so it was cut short or was never closed")
         for rest in itertools.chain([file.latest], iter(lambda: file.read(MIB), b"")):
             if rest.count(0) < len(rest):
                 raise tarfile.ReadError("a header is damaged, or more follows the end of the archive")
@@ -97,56 +106,56 @@ def _members(
 
 
 class _Forward:
-    """What tarfile needs of a file. It remembers the latest read, and seeks only forwards."""
+    """What tarfile needs of a file. It remembers the latest read, and seeks by reading on."""
 
-    def __init__(self, file: Any, *, may_jump: bool) -> None:
+    def __init__(self, file: Any, *, may_jump: bool = True, is_indexing: bool = False) -> None:
         self._file = file
         self._may_jump = may_jump
         self._position = 0
         self.latest: bytes = b""
+        self.is_indexing = is_indexing
+        # A member's header must be read before it is known whether a sample starts with it.
+        self.member_crc = self.sample_crc = 0
 
     def read(self, size: int) -> bytes:
         data: bytes = self._file.read(size)
         self.latest, self._position = data, self._position + len(data)
+        if self.is_indexing:
+            self.member_crc = crc("crc32", memoryview(data), before=self.member_crc)
+            self.sample_crc = crc("crc32", memoryview(data), before=self.sample_crc)
         return data
 
     def tell(self) -> int:
         return self._position
 
     def seek(self, offset: int) -> None:
-        if offset - self._position > _MAX_READ_THROUGH:
-            self.skip_to(offset)
-        else:
-            self._read_to(offset)
+        while self._position < offset and self.read(min(offset - self._position, MIB)):
+            pass
 
     def skip_to(self, offset: int) -> None:
         if self._may_jump:
             self._position = self._file.seek(offset)
-        self._read_to(offset)
-
-    def _read_to(self, offset: int) -> None:
-        while self._position < offset and self.read(min(offset - self._position, MIB)):
-            pass
+        self.seek(offset)
 
 
 class TarIndex:
     """Where each sample lies in a snapshot of uncompressed tar shards. Make one with `build` or `load`.
 
-    With it, a dataset reads samples in any order, as it does loose files. It takes 16 bytes for a sample, in
-    one flat buffer, and can be pickled. `len` gives the number of samples.
+    With it, a dataset reads samples in any order, as it does loose files, and checks each against its CRC.
+    It takes 20 bytes for a sample, in one flat buffer, and can be pickled. `len` gives the number of samples.
     """
 
     def __init__(self, snapshot: Snapshot, contents: Saved) -> None:
         self._snapshot = snapshot
         self._contents = contents
-        # The body has the number of samples up to the end of each shard, and then each sample's range.
+        # The body has the number of samples up to the end of each shard, and then each sample's span.
         self._ends = little_endian(array("Q", contents.body[: 8 * len(snapshot)]))
 
     @classmethod
     def build(
         cls, snapshot: Snapshot, *, keep_at: Any = None, file_options: Mapping[str, Any] | None = None
     ) -> Self:
-        """Read through the shards, several at a time. Unless their members are large, this downloads them.
+        """Read through the shards, several at a time.
 
         Args:
             snapshot: The shards.
@@ -190,8 +199,6 @@ class TarIndex:
 class IndexedSamples:
     """The `Samples` of a `TarIndex`."""
 
-    is_sparse = True
-
     def __init__(self, index: TarIndex) -> None:
         self._snapshot, self._ends, self._body = index._snapshot, index._ends, index._contents.body
         self.digest = f"{self._snapshot.digest} tar"
@@ -204,20 +211,21 @@ class IndexedSamples:
         return self._ends[-1]
 
     def part(self, number: int) -> Part:
-        return bisect.bisect_right(self._ends, number), slice(*self._span(number))
+        start, end, checksum = self._span(number)
+        return Part(bisect.bisect_right(self._ends, number), slice(start, end), checksum)
 
     def size(self, number: int) -> int:
-        start, end = self._span(number)
+        start, end, _ = self._span(number)
         return end - start
 
     def decode(self, number: int, data: bytes) -> dict[str, Any]:
         url = self._snapshot.url(bisect.bisect_right(self._ends, number))
-        found = list(_samples(_Forward(io.BytesIO(data), may_jump=True), url, 0, True))
+        found = list(_samples(_Forward(io.BytesIO(data + _END_MARKER)), url))
         if len(found) != 1:
             raise ValueError(f"The tar index does not match {url!r}; build it again")
         return found[0].sample
 
-    def _span(self, number: int) -> tuple[int, int]:
+    def _span(self, number: int) -> tuple[int, int, int]:
         return _SPAN.unpack_from(self._body, 8 * len(self._ends) + _SPAN.size * number)
 
 
@@ -227,9 +235,9 @@ def _index(snapshot: Snapshot) -> Saved:
         with snapshot.open(shard) as file:
             if compression_of(file):
                 raise ValueError(f"{url!r} is compressed, so it can only be read in order; use TarStream")
-            for start, end, _ in walk(file, url, with_data=False):
+            for start, end, _, checksum in _samples(_Forward(file, is_indexing=True), url):
                 raise_if_cancelled()
-                spans += _SPAN.pack(start, end)
+                spans += _SPAN.pack(start, end, checksum)
         return spans
 
     shards = snapshot._client.workers.map(spans_of, range(len(snapshot)), _SHARDS_AT_ONCE)

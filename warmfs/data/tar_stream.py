@@ -228,7 +228,7 @@ def _piece(
         is_over = False
         while not is_over:
             buffer, size, after = list[Any](), 0, _Cursor(cursor.piece + 1)
-            for number, (start, end, sample) in samples:
+            for number, (start, end, sample, _) in samples:
                 if number % piece.step == piece.first:
                     buffer.append(sample)
                     size += end - start

@@ -7,7 +7,8 @@ saves the stats and listings too, so that a later process can find and read the 
 import contextlib
 import errno
 import functools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from array import array
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from warmfs.cache.disk import LARGE_BLOCK_BYTES, DiskTier
 from warmfs.client.namespace.glob import Place, Purpose, Selector
@@ -19,7 +20,7 @@ from warmfs.client.session import Session
 from warmfs.client.transfer.plan import Progress, Step
 from warmfs.errors import logger, os_error
 from warmfs.options import size_text
-from warmfs.runtime.parallel import blocking
+from warmfs.runtime.parallel import blocking, for_each
 from warmfs.stores.base import ENDLESS, UNKNOWN_SIZE, Entry, SupportsChecksums, is_private
 from warmfs.urls import is_root, parent_of
 
@@ -29,6 +30,7 @@ LookUp = Callable[[str], Awaitable[Lookup]]
 # About what is saved of each file, beside its bytes.
 _STAT_BYTES = 512
 _LISTED_BYTES = 100
+_NOT_KEPT = -1
 
 
 async def prefetch(
@@ -43,49 +45,67 @@ async def prefetch(
         if each.named and each.named.is_directory and not recursive:
             raise os_error(errno.EISDIR, session.store.url(each.name))
     files = {entry.name: entry for each in selections for entry in each.entries if not entry.is_directory}
+    entries = list(files.values())
+
+    async def look_up(number: int) -> Lookup:
+        return await look_up_to_keep(session, entries[number].name)
+
     check_folder()
-    return await warm_all(session, files, functools.partial(look_up_to_keep, session), progress)
+    left_out = await warm_all(session, range(len(entries)), entries.__getitem__, look_up, progress)
+    return [entries[number].name for number in left_out]
 
 
 async def warm_all(
-    session: Session, files: Mapping[str, Entry], look_up: LookUp, progress: Progress
-) -> list[str]:
-    """`prefetch`, once the files are known by name."""
+    session: Session,
+    numbers: Sequence[int],
+    entry_of: Callable[[int], Entry],
+    look_up: Callable[[int], Awaitable[Lookup]],
+    progress: Progress,
+) -> list[int]:
+    """`prefetch`, for numbered files. There may be millions, so it holds no object for each."""
     check_folder = session.disk.watch_writes() if session.disk else lambda: None
-    shares = _share_out(session, list(files.values()))
-    limit = f"cache_dir_bytes ({session.disk.limit:,})" if session.disk else "cache_bytes"
-    causes = dict.fromkeys(files, f"there is no room in {limit}")
-    kept: dict[str, int] = {}  # By name: the size.
+    shares = _share_out(session, lambda: map(entry_of, numbers))
+    kept = array("q", [_NOT_KEPT]) * len(numbers)  # The sizes, by place in `numbers`.
+    causes: dict[int, str] = {}  # By that place, unless it is the lack of room.
 
-    async def warm_one(step: Step, branch: Progress) -> None:
-        name = step.source.name
-
+    async def warm_one(place: int, _: Step, branch: Progress) -> None:
         async def attempt() -> None:
-            with await look_up(name) as found:
+            with await look_up(numbers[place]) as found:
                 source = found.source
                 branch.start(source.entry.known_size)
                 if is_private(source.entry.version):
-                    causes[name] = "the store gives it no version"
-                if await warm(found, shares[name], branch.advance):
-                    kept[name] = source.size or 0
+                    causes[place] = "the store gives it no version"
+                if await warm(found, shares[place], branch.advance):
+                    kept[place] = source.size or 0
 
         await retry_read(attempt)
         check_folder()
 
-    await progress.run(session, [Step(files[name], name) for name in shares], warm_one)
-    if session.disk and (lost := await blocking(_lost, session, kept)):
+    async def take(place: int) -> None:
+        entry = entry_of(numbers[place])
+        await progress.take(Step(entry, entry.name), functools.partial(warm_one, place))
+
+    def is_lost(place: int) -> bool:
+        """Files in use, other writers or a disk that fills up can make the last evict the first after all."""
+        disk = kept[place] > 0 and session.name_on_disk(entry_of(numbers[place]).name)
+        return bool(disk and not disk.may_have_all(kept[place]))
+
+    progress.start(len(shares))
+    await for_each(take, range(len(shares)), session.options.concurrency)
+    if session.disk and (lost := await blocking(lambda: list(filter(is_lost, range(len(shares)))))):
         check_disk(session.disk, session.disk.cost(LARGE_BLOCK_BYTES), replacing=0)
-        for name in lost:
-            causes[name] = "it was evicted meanwhile, since other files need the room in cache_dir_bytes"
-            del kept[name]
-    causes = {name: cause for name, cause in causes.items() if name not in kept}
-    if causes:
-        name, cause = next(iter(causes.items()))
+        for place in lost:
+            causes[place] = "it was evicted meanwhile, since other files need the room in cache_dir_bytes"
+            kept[place] = _NOT_KEPT
+    left_out = [number for number, size in zip(numbers, kept, strict=True) if size == _NOT_KEPT]
+    if left_out:
+        limit = f"cache_dir_bytes ({session.disk.limit:,})" if session.disk else "cache_bytes"
+        cause = causes.get(kept.index(_NOT_KEPT), f"there is no room in {limit}")
         logger.warning(
             "prefetch left %d of %d files not wholly cached. The first is %r: %s",
-            *(len(causes), len(files), session.store.url(name), cause),
+            *(len(left_out), len(numbers), session.store.url(entry_of(left_out[0]).name), cause),
         )
-    return list(causes)
+    return left_out
 
 
 def tree_to_keep(session: Session) -> Tree:
@@ -109,8 +129,8 @@ async def warm(found: Lookup, most: int, count: Count) -> bool:
     return await read_ranges(source, [(0, end)], None, policy, found) and end == size
 
 
-def _share_out(session: Session, files: list[Entry]) -> dict[str, int]:
-    """The bytes that each file may take, in order, so that the last do not evict the first."""
+def _share_out(session: Session, files: Callable[[], Iterable[Entry]]) -> Sequence[int]:
+    """The bytes that each of the first files may take, so that the last do not evict the first."""
     tier, block_size = session.disk, session.disk_block_size
 
     def cost(size: int) -> int:
@@ -125,17 +145,17 @@ def _share_out(session: Session, files: list[Entry]) -> dict[str, int]:
     left = session.pool.max_bytes
     if tier:
         tier.space.follow_limit()
-        listings = len({parent_of(file.name) for file in files}) * tier.cost(0)
-        left = tier.space.capacity - listings - sum(len(file.name) + _LISTED_BYTES for file in files)
-    shares, taken = {}, 0
-    for file in files:
+        listings = len({parent_of(file.name) for file in files()}) * tier.cost(0)
+        left = tier.space.capacity - listings - sum(len(file.name) + _LISTED_BYTES for file in files())
+    shares, taken = array("Q"), 0
+    for file in files():
         needed = cost(max(file.size, 0))
         if needed > left:
             if left >= cost(block_size):
-                shares[file.name] = int(left // cost(block_size)) * block_size
-                taken += cost(shares[file.name])
+                shares.append(int(left // cost(block_size)) * block_size)
+                taken += cost(shares[-1])
             break
-        shares[file.name] = int(min(left, ENDLESS)) if file.size == UNKNOWN_SIZE else ENDLESS
+        shares.append(int(min(left, ENDLESS)) if file.size == UNKNOWN_SIZE else ENDLESS)
         left, taken = left - needed, taken + needed
     if tier and taken:
         check_disk(tier, taken, replacing=tier.size())
@@ -150,12 +170,6 @@ def check_disk(tier: DiskTier, needed: int, *, replacing: int) -> None:
     if needed > room:
         cause = f"The disk of cache_dir is too full: it has room for {size_text(room)}"
         raise os_error(errno.ENOSPC, tier.folder.cache_dir, cause)
-
-
-def _lost(session: Session, sizes: dict[str, int]) -> list[str]:
-    """Files in use, other writers or a disk that fills up can make the last evict the first after all."""
-    on_disk = ((name, session.name_on_disk(name)) for name in sizes)
-    return [name for name, disk in on_disk if disk and not disk.may_have_all(sizes[name])]
 
 
 async def _warm_stream(source: Stream, most: int, count: Count) -> bool:
