@@ -230,3 +230,23 @@ def test_a_path_of_another_filesystem_is_refused(tmp_path):
     assert os.listdir() == []
     for start in ("", "file://", "warm::file://"):
         assert wrapped.isdir(UPath(f"{start}{tmp_path}"))
+
+
+@pytest.mark.parametrize("top_down", [True, False])
+def test_walk_gives_what_a_local_one_does_with_few_requests(tmp_path, top_down):
+    from upath import UPath
+
+    def walk(top):
+        return sorted((str(path)[len(str(top)) :], *map(sorted, rest)) for path, *rest in top.walk(top_down))
+
+    local, stored = UPath(f"file://{tmp_path}"), UPath(f"warm+memory://{uuid.uuid4().hex}")
+    for top in (local, stored):
+        for number in range(50):
+            (top / str(number)).mkdir(parents=True)
+            (top / str(number) / "a").write_bytes(b"")
+    before, errors = stored.fs.stats().requests, []
+    assert walk(stored) == walk(local)
+    assert stored.fs.stats().requests - before < 10
+    assert [*(stored / "0/a").walk(on_error=errors.append), *(stored / "x").walk(on_error=errors.append)] == []
+    assert list(map(type, errors)) == [NotADirectoryError, FileNotFoundError]
+    stored.fs.rm(stored.path, recursive=True)

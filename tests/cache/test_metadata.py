@@ -36,3 +36,18 @@ def test_the_entries_of_listings_count_towards_the_bound(monkeypatch):
     cache = MetadataCache(math.inf, warmfs.FakeClock(0))
     cache.put(cache.ticket(), [("a", (1, 2, 3)), ("b", (1, 2)), ("huge", (0,) * 5), ("missing", ())])
     assert [cache.get(key) for key in ("a", "b", "huge", "missing")] == [None, (1, 2), None, None]
+
+
+def test_forgetting_many_directories_does_not_search_every_key_for_each(monkeypatch):
+    cache, looks = MetadataCache(math.inf, warmfs.FakeClock(0)), []
+    cache.put(cache.ticket(), [(f"{number}/a", (1,)) for number in range(1000)])
+    is_void = cache._is_void
+    monkeypatch.setattr(cache, "_is_void", lambda *given: looks.append(given) or is_void(*given))
+    for number in range(500):
+        cache.forget_under(f"{number}/")
+        assert (cache.get(f"{number}/a"), cache.get("999/a")) == (None, (1,))
+        cache.put(cache.ticket(), [(f"{number}/b", (2,))])
+        assert cache.get(f"{number}/b") == (2,)
+    assert len(looks) < 20 * 500
+    cache.forget_under("")
+    assert cache.get("999/a") is None

@@ -15,6 +15,7 @@ from warmfs.runtime.interpreter import RLock
 V = TypeVar("V")
 
 _MAX_ENTRIES = 100_000
+_KEYS_PER_VOID = 8
 
 
 class Ticket(NamedTuple):
@@ -32,9 +33,10 @@ class MetadataCache(Generic[V]):
         self._clock = clock
         self._lock = RLock()  # Guards what follows.
         self._generation = 0
-        # With the time of each, and the least recently used first. A TLRUCache costs a third of a disk hit.
-        self._answers: OrderedDict[str, tuple[float, tuple[V, ...]]] = OrderedDict()
+        # With the time and generation of each, least recently used first. A TLRUCache costs far more.
+        self._answers: OrderedDict[str, tuple[float, tuple[V, ...], int]] = OrderedDict()
         self._count = 0  # Of their entries.
+        self._voided: dict[str, int] = {}  # By directory's prefix: answers of earlier generations are void.
         forks.reset_in_children(self)
 
     def get(self, key: str) -> tuple[V, ...] | None:
@@ -42,6 +44,9 @@ class MetadataCache(Generic[V]):
             return None
         with self._lock:
             if (found := self._answers.get(key)) is None:
+                return None
+            if self._voided and self._is_void(key, found[2]):
+                self._drop(key)
                 return None
             self._answers.move_to_end(key)
         # A clock that was set back must not lengthen the trust.
@@ -61,7 +66,7 @@ class MetadataCache(Generic[V]):
                     if 0 < len(entries) <= _MAX_ENTRIES:
                         self._drop(key)
                         self._count += len(entries)
-                        self._answers[key] = ticket.asked_at, entries
+                        self._answers[key] = ticket.asked_at, entries, self._generation
                         self._trim(ticket.asked_at - self._ttl)
 
     def forget(self, keys: Iterable[str]) -> None:
@@ -73,13 +78,25 @@ class MetadataCache(Generic[V]):
                 self._drop(key)
 
     def forget_under(self, prefix: str) -> None:
+        """`prefix` is empty or ends in a slash. All the keys are searched only once in many calls."""
         with self._lock:
-            self.forget([key for key in self._answers if key.startswith(prefix)])
+            self._generation += 1
+            self._voided[prefix] = self._generation
+            if len(self._voided) * _KEYS_PER_VOID > len(self._answers):
+                self.forget([key for key, found in self._answers.items() if self._is_void(key, found[2])])
+                self._voided.clear()
 
     def after_fork(self) -> None:
         if forks.was_held(self._lock):
             self._answers, self._count = OrderedDict(), 0
         self._lock = RLock()
+
+    def _is_void(self, key: str, generation: int) -> bool:
+        end = 0
+        while self._voided.get(key[:end], 0) <= generation:
+            if not (end := key.find("/", end) + 1):
+                return False
+        return True
 
     def _drop(self, key: str) -> None:
         if found := self._answers.pop(key, None):

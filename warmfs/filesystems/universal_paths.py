@@ -4,16 +4,19 @@ Left alone, it takes the protocol of `warm+s3://` for `warm` when it joins, and 
 """
 
 import contextlib
-from typing import Any
+import errno
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import fsspec
 from upath import UPath
 from upath._flavour import WrappedFileSystemFlavour
 from upath.implementations.cloud import CloudPath
 
+from warmfs.errors import os_error
 from warmfs.filesystems import AzureFileSystem, GcsFileSystem, LocalFileSystem, MemoryFileSystem, S3FileSystem
 from warmfs.paths import parse_url
-from warmfs.urls import plain_scheme
+from warmfs.urls import plain_scheme, prefix_of
 
 _Arguments = tuple[tuple[Any, ...], str, dict[str, Any]]
 
@@ -37,6 +40,24 @@ class WarmPath(UPath):  # type: ignore[misc]
             paths.append(path)
         transformed: _Arguments = super()._transform_init_args(tuple(paths), protocol, options)
         return transformed
+
+    def walk(
+        self,
+        top_down: bool = True,
+        on_error: Callable[[OSError], object] | None = None,
+        follow_symlinks: bool = False,
+    ) -> Iterator[tuple[Self, list[str], list[str]]]:
+        """The inherited one asks of every name whether it is a directory. Only it can follow links."""
+        client, report = self.fs.client, on_error or (lambda error: None)
+        if client.limits.has_folders:
+            yield from super().walk(top_down, on_error, follow_symlinks)
+            return
+        top = client.name_of(self.path)
+        for name, directories, files in client.walk(top, topdown=top_down, on_error=report):
+            if files == [""]:
+                report(os_error(errno.ENOTDIR, client.url(name)))
+            else:
+                yield self if name == top else self / name[len(prefix_of(top)) :], directories, files
 
     def unlink(self, missing_ok: bool = False) -> None:
         """The inherited one looks first, which takes the right to read."""

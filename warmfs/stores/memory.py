@@ -1,5 +1,6 @@
 """An object store in this process's memory, for tests of code that will run against a cloud."""
 
+import bisect
 import errno
 import uuid
 from collections.abc import Sequence
@@ -9,9 +10,12 @@ from warmfs.clock import Clock
 from warmfs.errors import object_changed, os_error
 from warmfs.runtime import forks
 from warmfs.runtime.stats import Stats
-from warmfs.stores.base import Entry, Limits, Page, WriteSpec, check_condition, clip, page_of
+from warmfs.stores.base import Entry, Limits, Page, WriteSpec, check_condition, clip, implied_directory
 from warmfs.stores.blocking import BytesDownload
 from warmfs.stores.credentials import this_process
+
+_PAGE = 1000  # Entries, as from a cloud.
+_MAX_RUN = 1024
 
 
 class _Object(NamedTuple):
@@ -19,9 +23,38 @@ class _Object(NamedTuple):
     data: bytes
 
 
+class _SortedKeys:
+    """They are kept in short runs, so that adding or removing one moves few others."""
+
+    def __init__(self) -> None:
+        self._runs: list[list[str]] = [[""]]  # None is empty, and no object has the first key.
+
+    def add(self, key: str) -> None:
+        index, run, place = self._find(key)
+        if run[place : place + 1] != [key]:
+            run.insert(place, key)
+            if len(run) > _MAX_RUN:
+                self._runs[index : index + 1] = run[: len(run) // 2], run[len(run) // 2 :]
+
+    def discard(self, key: str) -> None:
+        index, run, place = self._find(key)
+        if key and run[place : place + 1] == [key]:
+            self._runs[index : index + 1] = filter(None, [run[:place] + run[place + 1 :]])
+
+    def first_from(self, key: str) -> str | None:
+        _, run, place = self._find(key)
+        return run[place] if place < len(run) else None
+
+    def _find(self, key: str) -> tuple[int, list[str], int]:
+        """The run where the key belongs, with its index, and the key's place in it."""
+        index = min(bisect.bisect_left(self._runs, key, key=lambda run: run[-1]), len(self._runs) - 1)
+        return index, self._runs[index], bisect.bisect_left(self._runs[index], key)
+
+
 # By name; a directory's marker is under its name and a slash.
 _objects: dict[str, _Object] = {}
-_lock = forks.Lock()  # Makes checking a condition and writing one step.
+_keys = _SortedKeys()
+_lock = forks.Lock()  # Guards changes to both, and makes checking a condition and writing one step.
 
 
 class MemoryStore:
@@ -50,8 +83,21 @@ class MemoryStore:
 
     def list_page(self, prefix: str, *, recursive: bool, token: str | None, limit: int | None = None) -> Page:
         self._stats.counts.requests += 1
-        entries = [entry for key, (entry, _) in _objects.copy().items() if key.startswith(prefix)]
-        return page_of(entries, prefix, recursive=recursive)
+        entries: list[Entry] = []
+        start = token or prefix
+        with _lock:
+            while (key := _keys.first_from(start)) is not None and key.startswith(prefix):
+                if len(entries) == (limit or _PAGE):
+                    return Page(entries, key)
+                start = key + "\0"
+                if key not in _objects:
+                    continue
+                if recursive or (slash := key.find("/", len(prefix))) < 0:
+                    entries.append(_objects[key].entry)
+                else:
+                    entries.append(implied_directory(key[:slash]))
+                    start = key[:slash] + "0"  # The character after the slash.
+        return Page(entries)
 
     def put(self, spec: WriteSpec, data: memoryview) -> None:
         self._write(spec, data.tobytes())
@@ -70,10 +116,14 @@ class MemoryStore:
                 if file.version and file.name in _objects:
                     self._get(file.name, file.version)
                 _objects.pop(file.name, None)
+                _keys.discard(file.name)
 
     def make_directory(self, name: str) -> None:
         self._stats.counts.requests += 1
-        _objects[name + "/"] = _Object(Entry(name, mtime=self._clock.now_seconds(), is_directory=True), b"")
+        entry = Entry(name, mtime=self._clock.now_seconds(), is_directory=True)
+        with _lock:
+            _keys.add(name + "/")
+            _objects[name + "/"] = _Object(entry, b"")
 
     def remove_directories(self, directories: Sequence[Entry]) -> None:
         self.delete([Entry(directory.name + "/") for directory in directories])
@@ -94,6 +144,7 @@ class MemoryStore:
         with _lock:
             current = _objects.get(name)
             check_condition(condition, current.entry if current else None, self.url(name))
+            _keys.add(name)
             _objects[name] = _Object(entry, data)
 
 

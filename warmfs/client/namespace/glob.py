@@ -15,6 +15,7 @@ from typing import NamedTuple, cast
 from fsspec.utils import glob_translate
 
 from warmfs.client.namespace.scan import refuse_link_loop
+from warmfs.client.namespace.siblings import Lookahead, list_together
 from warmfs.client.namespace.tree import Tree, check_depth
 from warmfs.errors import MISSING, is_refusal, os_error
 from warmfs.stores.base import Entry, SupportsPosix
@@ -252,7 +253,7 @@ async def expand(
 
 
 async def _candidates(
-    tree: Tree, prefix: str, pattern: str, depth: int | None, purpose: Purpose
+    tree: Tree, prefix: str, pattern: str, depth: int | None, purpose: Purpose, ahead: Lookahead | None = None
 ) -> list[Entry]:
     """What may match `pattern` under `prefix`. It lists the first level that has a wildcard, and goes on."""
     fixed = _FIXED_START.findall(pattern)[0]
@@ -261,13 +262,16 @@ async def _candidates(
     segment, _, deeper = pattern[len(skipped) :].partition("/")
     if segment == "**":
         return await _find(tree, directory, depth, purpose)
+    is_at_hand = ahead and directory in ahead
     matches = re.compile(glob_translate(segment)).match
-    listed = await tree.listing(prefix + fixed)
+    listed = await tree.listing(directory if is_at_hand else prefix + fixed, ahead=ahead)
     level = [e for e in listed if e.name.startswith(directory) and matches(e.name[len(directory) :])]
     if not deeper:
         return level
     below = [prefix_of(e.name) for e in level if e.is_directory and not (e.is_link and purpose.deletes)]
-    listings = await tree.each(lambda other: _candidates(tree, other, deeper, depth, purpose), below)
+    if "**" not in deeper:
+        ahead = await list_together(tree, prefix + fixed, listed, below, ahead)
+    listings = await tree.each(lambda other: _candidates(tree, other, deeper, depth, purpose, ahead), below)
     return [entry for listing in listings for entry in listing]
 
 

@@ -10,25 +10,23 @@ import errno
 import functools
 import itertools
 import os
+import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
 
 from warmfs.cache.metadata import MetadataCache, Ticket
 from warmfs.client.namespace.offline import Answer, OfflineMetadata
+from warmfs.client.namespace.siblings import Lookahead, list_together
 from warmfs.errors import MISSING, is_refusal, os_error
 from warmfs.options import Options
-from warmfs.runtime.loop import Work, run
+from warmfs.runtime.loop import Work
 from warmfs.runtime.parallel import gather
 from warmfs.stores.base import Entry, Page, Store, all_entries, each_page, first_entries, implied_directory
 from warmfs.urls import ancestors_of, directory_of, is_root, parent_of, prefix_of
 
 T = TypeVar("T")
 R = TypeVar("R")
-Visit = tuple[str, Any, Any]  # A directory, and the directories and the files in it.
-OnError = str | Callable[[OSError], object]  # "omit" what is missing, "raise", or a function to tell.
-
 
 _NO_TICKET = Ticket(0, 0)
 _NAMES_PER_PAGE = 16  # One page of a listing costs about as much as this many stats.
@@ -42,6 +40,8 @@ class Tree:
     ) -> None:
         self.store = store
         self.offline = offline
+        self.clock = options.clock
+        self.lookaheads: dict[int, weakref.ref[Lookahead]] = {}  # Those in use, which must hear of changes.
         self._saves_to = offline if offline and offline.is_prefetching else None
         self._concurrency = options.concurrency
         self._is_cached = ttl > 0
@@ -110,7 +110,7 @@ class Tree:
         if (recalled := self._recall(self._listed, name, OfflineMetadata.directory)) is not None:
             return next(iter(recalled), None)
         ticket, prefix = self._listed.ticket(), prefix_of(name)
-        fetch = functools.partial(self._page, prefix, first_limit=1)
+        fetch = functools.partial(self.page, prefix, first_limit=1)
         if entries := await first_entries(fetch, self.store.url(prefix)):
             directory = next((entry for entry in entries if entry.name == name), implied_directory(name))
             self._listed.put(ticket, [(name, (directory,))])
@@ -150,7 +150,9 @@ class Tree:
 
     # Listings
 
-    async def listing(self, prefix: str, *, recursive: bool = False) -> tuple[Entry, ...]:
+    async def listing(
+        self, prefix: str, *, recursive: bool = False, ahead: Lookahead | None = None
+    ) -> tuple[Entry, ...]:
         cache = self._listings[recursive]
         if found := cache.get(prefix):
             return found
@@ -158,9 +160,12 @@ class Tree:
         if self.offline and (answer := self.offline.listing(prefix, recursive=recursive)):
             tickets = [ticket._replace(asked_at=answer.asked_at) for ticket in tickets]
             entries = answer.entries
+        elif ahead and (answer := ahead.take(prefix)):
+            tickets = [ticket._replace(asked_at=answer.asked_at) for ticket in tickets]
+            entries = merge_directories(answer.entries)
         else:
             asked = self._saves_to and self._saves_to.now()
-            fetch = functools.partial(self._page, prefix, recursive=recursive)
+            fetch = functools.partial(self.page, prefix, recursive=recursive)
             entries = merge_directories(await all_entries(fetch, self.store.url(prefix)))
             if self._saves_to and asked:
                 complete = _with_implied(entries, directory_of(prefix)) if recursive else entries
@@ -171,9 +176,15 @@ class Tree:
             self._listed.put(tickets[1], ((entry.name, (entry,)) for entry in files_last))
         return entries
 
-    async def children(self, name: str) -> list[Entry] | None:
+    def has_listing(self, prefix: str) -> bool:
+        """Whether `listing` would need no request."""
+        if self._listings[False].get(prefix):
+            return True
+        return bool(self.offline and self.offline.listing(prefix, recursive=False))
+
+    async def children(self, name: str, ahead: Lookahead | None = None) -> list[Entry] | None:
         """In order of name; None if there is no such directory."""
-        entries = await self.listing(prefix_of(name))
+        entries = await self.listing(prefix_of(name), ahead=ahead)
         if not entries and not is_root(name):
             return None
         return sorted((entry for entry in entries if entry.name != name), key=_by_name)
@@ -206,15 +217,23 @@ class Tree:
         """After a write or delete: forget the name, and whatever may list it or exist because of it."""
         if self.offline:
             self.offline.forget(name)
+        if self.lookaheads:
+            self._forget_ahead(name, under=False)
         self._forget_in_memory(name)
 
     def forget_under(self, name: str) -> None:
+        self._forget_ahead(name, under=True)
         if self._is_cached:
             if self.offline:
                 self.offline.forget_under(name)
             self.forget(name)
             for cache in (self._stats, self._listed, *self._listings.values()):
                 cache.forget_under(prefix_of(name))
+
+    def _forget_ahead(self, name: str, *, under: bool) -> None:
+        for reference in self.lookaheads.copy().values():
+            if ahead := reference():
+                ahead.forget(name, under=under)
 
     def _forget_in_memory(self, name: str) -> None:
         if self._is_cached:
@@ -245,14 +264,17 @@ class Tree:
             cache.put(ticket._replace(asked_at=answer.asked_at), [(name, answer.entries)])
         return answer.entries if answer else None
 
-    async def _descend(self, prefix: str, maxdepth: int | None) -> list[Entry]:
+    async def _descend(
+        self, prefix: str, maxdepth: int | None, ahead: Lookahead | None = None
+    ) -> list[Entry]:
         if maxdepth is None and "/" in prefix:  # No one listing spans buckets.
             return list(await self.listing(prefix, recursive=True))
-        entries = list(await self.listing(prefix))
+        entries = list(await self.listing(prefix, ahead=ahead))
         if maxdepth != 1:
             below = [prefix_of(entry.name) for entry in entries if entry.is_real_directory]
             below, depth = [other for other in below if other != prefix], maxdepth and maxdepth - 1
-            for found in await self.each(lambda other: self._descend(other, depth), below):
+            ahead = await list_together(self, prefix, entries, below, ahead)
+            for found in await self.each(lambda other: self._descend(other, depth, ahead), below):
                 entries += found
         return entries
 
@@ -272,7 +294,7 @@ class Tree:
                 return next(pages) >= len(siblings) // _NAMES_PER_PAGE or wanted <= found.keys()
 
             with contextlib.suppress(*MISSING, PermissionError):  # Each stat will answer for itself.
-                await each_page(functools.partial(self._page, prefix), self.store.url(prefix), take)
+                await each_page(functools.partial(self.page, prefix), self.store.url(prefix), take)
 
         by_parent = defaultdict(list)
         for name in names:
@@ -281,71 +303,13 @@ class Tree:
         await self.each(search, [group for group in by_parent.values() if len(group) >= _NAMES_PER_PAGE])
         return found
 
-    async def _page(
+    async def page(
         self, prefix: str, token: str | None, *, recursive: bool = False, first_limit: int | None = None
     ) -> Page:
         limit = first_limit if token is None else None
         page = await self.store.list_page(prefix, recursive=recursive, token=token, limit=limit)
         check_within_prefix(self.store, prefix, page)
         return page
-
-
-@dataclass
-class Walk:
-    """As `os.walk`: a directory at a time, so that the caller can prune what comes next.
-
-    With `describe`, a directory's content comes as a dict of details, and otherwise as a list of names.
-    """
-
-    tree: Tree
-    top: str
-    maxdepth: int | None
-    topdown: bool
-    on_error: OnError
-    describe: Callable[[Entry], Any] | None
-
-    def __post_init__(self) -> None:
-        check_depth(self.maxdepth)
-        # The directories that have been entered, each with those in it that are still to come.
-        self._stack: list[tuple[Visit | None, Iterator[str]]] = [(None, iter([self.top]))]
-
-    def __iter__(self) -> Iterator[Visit]:
-        while visit := run(self.step()):
-            yield visit
-
-    async def step(self) -> Visit | None:
-        """None at the end."""
-        while self._stack:
-            if (name := next(self._stack[-1][1], None)) is None:
-                if (visit := self._stack.pop()[0]) and not self.topdown:
-                    return visit
-            elif (visit := await self._enter(name)) and self.topdown:
-                return visit
-        return None
-
-    async def _enter(self, name: str) -> Visit | None:
-        try:
-            children = await self.tree.children(name)
-            folders = {e.name.rpartition("/")[2]: e for e in children or () if e.is_directory}
-            files = {e.name.rpartition("/")[2]: e for e in children or () if not e.is_directory}
-            if children is None:
-                files = {"": await self.tree.info(name)}
-        except OSError as error:
-            if callable(self.on_error):
-                self.on_error(error)
-            elif self.on_error == "raise" or not isinstance(error, MISSING):
-                raise
-            return None
-        visit = name, self._shown(folders), self._shown(files)
-
-        def below() -> Iterator[str]:  # It starts only after the caller has had the chance to prune.
-            yield from (folders[key].name for key in visit[1] if not folders[key].is_link)
-
-        self._stack.append((visit, iter(()) if len(self._stack) == self.maxdepth else below()))
-        return visit
-
-    def _shown(self, entries: dict[str, Entry]) -> Any:
-        return {key: self.describe(each) for key, each in entries.items()} if self.describe else list(entries)
 
 
 def check_depth(maxdepth: int | None) -> None:
