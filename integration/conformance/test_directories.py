@@ -153,6 +153,21 @@ def test_walk(fs, root, tree):
         list(fs.walk(f"{root}/missing", on_error="raise"))
 
 
+@pytest.mark.full_on("moto", "gcs_folders")
+@pytest.mark.not_on("file", "wrapped_file", "wrapped_memory")
+def test_many_small_directories_are_listed_together(fs, root):
+    names = [f"{root}/{number:02}" for number in range(40)]
+    files = [f"{name}/a" for name in names if not name.endswith("25")]
+    fs.pipe(dict.fromkeys(files, b""))
+    fs.mkdir(names[25])
+    before = fs.stats().requests
+    visits = list(fs.walk(root, detail=True))[1:]
+    assert fs.glob(f"{root}/*/a") == fs.find(root, maxdepth=2) == files
+    assert fs.stats().requests - before <= 30
+    assert [visit[0] for visit in visits] == names
+    assert [each for _, _, found in visits for each in found.values()] == [*fs.find(root, detail=True).values()]
+
+
 def test_glob(fs, root, tree):
     expected = {
         "a*": ["a1", "a2"],
