@@ -140,6 +140,8 @@ class Session:
         self.tree.forget(name)
         if self.pool.newest(key := self.cache_name(name)):
             self.pool.drop(key)
+        if self.pool.written.get(key):
+            self.pool.drop_written(key)
 
     def forget_everywhere(self, key: FileKey) -> None:
         """For a version with damaged bytes, which the disk may have handed to any cache of the process."""

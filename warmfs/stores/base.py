@@ -95,6 +95,8 @@ class WriteSpec(NamedTuple):
     # Receives the offset and bytes of whatever `copy_part` has to download. No download is open meanwhile.
     on_relayed: Callable[[int, memoryview], Awaitable[None]] | None = None
     on_written: Callable[[str], object] | None = None  # Is told the new version, if a reply names it.
+    base: Mapping[str, Any] | None = None  # What a bucket said of the object that is being appended to.
+    has_one_new_part: bool = False  # Of an append, after the copied ones.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from warmfs.errors import os_error
 from warmfs.options import Parser, parse_all
 from warmfs.stores.base import (
     Attributes,
+    Condition,
     ConnectionInfo,
     Download,
     Entry,
@@ -84,6 +85,13 @@ class BucketStore(
     def url(self, name: str) -> str:
         return self._dialect.prefix + name
 
+    async def stat(self, name: str) -> Entry:
+        return (await self.describe(name))[0]
+
+    @abstractmethod
+    async def describe(self, name: str) -> tuple[Entry, Mapping[str, Any] | None]:
+        """A stat, and its reply if that shows the metadata. A write with that as its `base` keeps it."""
+
     async def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         self._require_key(name, errno.ENOENT)
         return await self._download(name, start, end, version, functools.partial(self._request_range, name))
@@ -140,8 +148,13 @@ class BucketStore(
             found = await self._metadata(*self.split_version(name))
         return {key: value for key, value in found.items() if key.lower().replace("_", "-") != WRITE_ID}
 
-    def may_ignore_conditions(self) -> bool:
+    def may_ignore(self, condition: Condition) -> bool:
+        """On a `put`."""
         return False
+
+    def keeps_conditions(self) -> bool:
+        """Whether the service is known to honour them on completing an upload too."""
+        return True
 
     def emulates_conditions(self) -> bool:
         """Whether the service is known to refuse some, which are then checked just before the write."""

@@ -146,6 +146,8 @@ class MemoryStore:
             check_condition(condition, current.entry if current else None, self.url(name))
             _keys.add(name)
             _objects[name] = _Object(entry, data)
+        if spec.on_written:
+            spec.on_written(entry.version)
 
 
 class _Upload:

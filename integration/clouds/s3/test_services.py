@@ -290,3 +290,35 @@ def test_a_marker_that_is_refused_as_a_conflict_stops_no_write(proxy, fs, root, 
     fs.makedirs(f"{root}/sub", exist_ok=True)
     fs.pipe(f"{root}/sub/a", b"data")
     assert fs.cat(f"{root}/sub", recursive=True) == {f"{root}/sub/a": b"data"}
+
+
+def test_a_server_that_ignores_conditions_is_still_checked_before_each_append(proxy, fs, direct, root):
+    def ignore(request, forward):
+        request.headers.pop("if-match", None)
+        reply = forward(request)
+        reply.headers["server"] = "other"
+        return reply
+
+    proxy.spoil(ignore)
+    fs.pipe(path := f"{root}/a", b"old")
+    for _ in range(2):
+        with fs.open(path, "ab") as file:
+            file.write(b"!")
+    assert direct.cat(path) == b"old!!"
+    file = fs.open(path, "ab")
+    file.write(b"!")
+    direct.pipe(path, b"rival")
+    with pytest.raises(warmfs.ObjectChangedError):
+        file.close()
+    assert direct.cat(path) == b"rival"
+
+
+def test_an_append_keeps_the_metadata_and_tags_that_were_changed_since_the_write(fs, bucket, root):
+    fs.pipe(path := f"{root}/a", b"old", ContentType="text/old")
+    place = {"Bucket": bucket.name, "Key": key_of(path)}
+    bucket.client.put_object(**place, Body=b"old", ContentType="text/new", Metadata={"a": "b"}, Tagging="c=d")
+    with fs.open(path, "ab") as file:
+        file.write(b"!")
+    head, tags = bucket.client.head_object(**place), bucket.client.get_object_tagging(**place)["TagSet"]
+    assert (head["ContentType"], fs.metadata(path)) == ("text/new", {"a": "b"})
+    assert (tags, fs.stats().bytes_fetched) == ([{"Key": "c", "Value": "d"}], 0)

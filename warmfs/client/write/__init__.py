@@ -2,6 +2,7 @@
 
 file          `Writer`, the open file, which decides between commit and discard
 upload        one object on its way to the store: `put` for bytes at hand, `ObjectUpload` for a stream
+append        where an append gets the old bytes from
 multipart     sending a large object as parallel parts, in bounded memory
 transactions  blocks whose writes are committed together at the end
 unwinding     whether an exception is on its way past a file, which must then be discarded

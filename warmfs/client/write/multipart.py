@@ -61,7 +61,7 @@ class MultipartUploader:
         self.offset = 0  # Of the next part.
         self._session = session
         self._buffers = session.part_buffers
-        self._spec = spec
+        self.spec = spec  # It may be replaced until the first part is handed over.
         self._like = like
         self._sizes = PartSizes(session.store.limits, part_size or session.options.part_size, total)
         self._kept_bytes = 0
@@ -154,7 +154,7 @@ class MultipartUploader:
             if kind:
                 await self.abort()
         finally:
-            self._session.forget(self._spec.name)
+            self._session.forget(self.spec.name)
 
     def _add(self, part: _Part) -> None:
         self.raise_if_failed()
@@ -176,7 +176,7 @@ class MultipartUploader:
     async def _start(self) -> None:
         if self._start_is_decided.acquire(blocking=False):
             try:
-                self._upload = await start_upload(self._session.store, self._spec, self._like)
+                self._upload = await start_upload(self._session.store, self.spec, self._like)
             except BaseException as error:
                 self._fail(error)
             self._started.set()

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 
 from warmfs.client.read.coverage import Coverage
-from warmfs.client.read.ranges import Policy, read_ranges, retry_read
+from warmfs.client.read.ranges import read_ranges
 from warmfs.client.read.verification import Verification, can_verify
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
+from warmfs.client.write import append
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Pending, Transaction
 from warmfs.errors import CredentialsError, ObjectChangedError, describe, logger, os_error
@@ -34,9 +35,8 @@ from warmfs.stores.checksums import DamagedDownload
 # `bytes` of these sizes are sent uncopied. Holding on to more, for the sake of its last part, wastes memory.
 _BORROWED_SIZES = range(256 * KIB, 16 * MIB + 1)
 _MAX_VIEWS = 64  # In a part. Each takes a call to send, so more are better copied together.
-_UNCACHED = Policy(uses_ram=False, uses_disk=False)
-_UNVERIFIED = Policy(uses_ram=False, uses_disk=False, is_verified=False)
-_DOWNLOADS_DIFFER = "Two downloads of the same bytes differ; check any proxy, and try again"
+_MAX_SHORT_BUFFER = MIB  # A first buffer grows up to this size, and then to that of a part.
+_NOTHING = memoryview(b"")
 _NO_SUCH_VERSION = "1"  # Well-formed on every store.
 
 
@@ -62,10 +62,17 @@ class ObjectUpload:
         self._verifier = CopyVerifier(session, base) if base else None
         if self._verifier:
             spec = spec._replace(on_relayed=self._verifier.add)
+        self._versions: list[str] = []
+        self._end: memoryview | None = None  # What an append would lack, where parts must be equal.
+        if session.store.limits.equal_parts:
+            spec = _telling(spec, self._versions)
         self._parts = MultipartUploader(session, spec, total, base)
         self.name = spec.name
         self.url = self._parts.url
         self.size = self._base_size = base.size if base else 0
+        self._copies: list[int] = []  # The sizes of the base's parts. They wait until a part follows them.
+        self._before: memoryview | None = None if base else _NOTHING  # All that precedes the buffer, for a put.
+        self._part_size = self._parts.next_size
         self._buffer: memoryview | None = None
         self._filled = 0
         self._borrowed: dict[int, memoryview] = {}  # By offset: bytes that stand in for some of the buffer.
@@ -77,10 +84,13 @@ class ObjectUpload:
     @classmethod
     async def open(cls, session: Session, name: str, mode: str, attributes: Attributes) -> Self:
         """Raises now what `open` would on a local file. `mode` is w, x or a."""
-        existing = None
+        store, existing, described = session.store, None, None
         if mode != "w":
             try:
-                existing = await session.store.stat(name)
+                if isinstance(store, BucketStore):
+                    existing, described = await store.describe(name)
+                else:
+                    existing = await store.stat(name)
             except FileNotFoundError:
                 pass
             except PermissionError as error:  # For one who may only write, the write's condition decides.
@@ -91,7 +101,8 @@ class ObjectUpload:
             raise os_error(errno.EEXIST if mode == "x" else errno.EISDIR, session.store.url(name))
         await session.store.check_writable(name)
         if existing:
-            return cls(session, WriteSpec(name, IfVersion(existing.version), attributes), base=existing)
+            spec = WriteSpec(name, IfVersion(existing.version), attributes, base=described)
+            return cls(session, spec, base=existing)
         condition = None if mode == "w" else IfAbsent()
         return cls(session, WriteSpec(name, condition, attributes), is_seekable=True)
 
@@ -115,7 +126,7 @@ class ObjectUpload:
         async with self:
             self._parts.raise_if_failed()
             while data:
-                room = await self._room()
+                room = await self._room(len(data))
                 count = min(len(room), len(data))
                 if is_borrowed:
                     self._borrowed[self._filled] = data[:count]
@@ -154,7 +165,8 @@ class ObjectUpload:
             self._buffer, self._filled = data, len(data)
             return
         while self._parts.offset < len(data):
-            self._parts.send(data[self._parts.offset :][: self._parts.next_size])
+            self._parts.send(part := data[self._parts.offset :][: self._parts.next_size])
+            self._end = part if self._session.store.limits.equal_parts else None
 
     async def finish(self, transaction: Transaction | None) -> None:
         """Commit now, or send everything and leave the decision to the transaction."""
@@ -162,12 +174,14 @@ class ObjectUpload:
             await self.commit()
         else:
             await self.stage()
+            self._end = None
             transaction.add(Pending(lambda: run(self.commit()), lambda: run(self.discard())))
 
     async def stage(self) -> None:
         """Send everything without making it visible, so that no memory is held until `commit`."""
         async with self:
             if self._buffer is not None and self._filled:
+                self._send_copies(is_last=True)
                 self._parts.send(*self._take_pieces())
             if self._first and self._first.is_changed:
                 self._parts.resend_first(self._first.buffer)
@@ -176,13 +190,13 @@ class ObjectUpload:
 
     async def commit(self) -> None:
         async with self:
-            if not self._parts.count and not self._base:  # Only an upload in parts keeps a base's metadata.
-                pieces = self._take_pieces()
-                data = pieces[0] if len(pieces) == 1 else shared_view(b"".join(pieces))
-                await put_object(self._session, self._spec, data)
-            elif not self._base or self.size != self._base_size:
+            if self._base and self.size == self._base_size:
+                await self._parts.abort()
+            elif not self._parts.count and self._before is not None and self.size <= self._part_size:
+                await self._put(self._before)
+            else:
                 await self._complete()
-            self._has_ended, self._buffer = True, None
+            self._has_ended, self._buffer, self._before, self._end = True, None, None, None
 
     def replace_nothing_if_empty(self) -> None:
         if not self.size and self._spec.condition is None:
@@ -191,7 +205,7 @@ class ObjectUpload:
     async def discard(self, reason: str = "its transaction was rolled back") -> None:
         if not self._has_ended:
             self._has_ended, self._failure = True, reason
-            self._buffer, self._borrowed, self._first = None, {}, None
+            self._buffer, self._borrowed, self._first, self._before = None, {}, None, None
             log_discard(self.url, reason)
             await self._parts.abort()
 
@@ -204,34 +218,56 @@ class ObjectUpload:
         if error is not None:
             await self.discard(describe(error))
 
-    async def _room(self) -> memoryview:
-        """The free end of the buffer. A full one is sent first."""
+    async def _room(self, wanted: int) -> memoryview:
+        """The free end of the buffer. A full part is sent first."""
         if self._buffer is None:
-            await self._begin()
-        elif self._filled == len(self._buffer):
+            await self._begin(wanted)
+        assert self._buffer is not None
+        if self._filled == self._part_size:
+            self._send_copies()
             if self._is_seekable and not self._parts.count:
                 self._first = _FirstPart(self._buffer, self._borrowed)
                 self._parts.send(*self._take_pieces(), is_kept=True)
             else:
                 await self._parts.send_buffer(self._buffer, *self._take_pieces())
-            self._buffer, self._filled = self._parts.next_buffer(), 0
-        assert self._buffer is not None
+            self._buffer, self._filled, self._part_size = self._parts.next_buffer(), 0, self._parts.next_size
+        elif len(self._buffer) < min(self._filled + wanted, self._part_size):
+            self._buffer = self._larger_buffer(self._filled + wanted)
         return self._buffer[self._filled :]
 
-    async def _begin(self) -> None:
-        """An append has the store copy the old object. Only what makes no whole part is downloaded."""
-        parts, base, limits = self._parts, self._base, self._session.store.limits
-        while base and (most := limits.max_copied_part) and base.size > parts.offset:
-            parts.send_copy(base, min(most, base.size - parts.offset))
-        while base and (left := base.size - parts.offset) >= parts.next_size:
-            # A remainder is better copied, since no checksum covers its download.
-            is_last = not limits.equal_parts and left < min(2 * parts.next_size, limits.max_part_size)
-            parts.send_copy(base, left if is_last else parts.next_size)
-        self._buffer = parts.next_buffer()
-        if base and base.size > parts.offset:
-            self._filled = base.size - parts.offset
-            old, view = ObjectVersion(self._session, base), self._buffer[: self._filled]
-            await retry_read(lambda: _download_end(old, view), after=(DamagedDownload,))
+    async def _begin(self, wanted: int) -> None:
+        """An append's buffer starts with the old bytes that make no part for the store to copy."""
+        session, base = self._session, self._base
+        if not base:
+            self._buffer = self._larger_buffer(wanted)
+            return
+        self._copies = append.copied_parts(session.store.limits, base.size, self._part_size)
+        left, end = max(base.size - sum(self._copies), 0), append.recall(session, base)
+        self._buffer, self._filled = self._larger_buffer(left + wanted), left
+        if left and end and len(end) == left:
+            self._borrowed[0] = end
+        elif left:
+            await append.download_end(session, base, self._buffer[:left])
+        if end is not None and len(end) == base.size:
+            self._before = _NOTHING if left else end
+        elif left == base.size > 0 and self._spec.base is not None:  # Which lets a put keep the metadata.
+            self._before = _NOTHING
+
+    def _larger_buffer(self, needed: int) -> memoryview:
+        """Many files may be open and stay small, so none reserves a whole part before it has grown."""
+        size = min(4 * needed, _MAX_SHORT_BUFFER) if needed <= _MAX_SHORT_BUFFER else self._part_size
+        old, new, position = self._buffer or _NOTHING, allocate(min(size, self._part_size)), 0
+        for offset, borrowed in [*self._borrowed.items(), (self._filled, _NOTHING)]:
+            new[position:offset] = old[position:offset]
+            position = offset + len(borrowed)
+        return new
+
+    def _send_copies(self, *, is_last: bool = False) -> None:
+        if self._base and not self._parts.count:
+            self._before = None
+            self._parts.spec = self._parts.spec._replace(has_one_new_part=is_last)
+            while self._copies:
+                self._parts.send_copy(self._base, self._copies.pop(0))
 
     def _unsent_from(self, position: int) -> memoryview:
         if position < max(self._parts.offset, self._base_size) or self._buffer is None:
@@ -241,29 +277,40 @@ class ObjectUpload:
             )
             raise os_error(errno.ESPIPE, self.url, cause)
         _copy_in(self._borrowed, self._buffer)
-        return self._buffer[position - self._parts.offset : self._filled]
+        return self._buffer[position - self._parts.offset - sum(self._copies) : self._filled]
 
     def _take_pieces(self) -> list[memoryview]:
-        buffer, pieces, position = self._buffer or memoryview(b""), [], 0
+        buffer, pieces, position = self._buffer or _NOTHING, [], 0
         for offset, borrowed in self._borrowed.items():
             pieces += [buffer[position:offset], borrowed]
             position = offset + len(borrowed)
         self._borrowed = {}
         return list(filter(None, [*pieces, buffer[position : self._filled]]))
 
+    async def _put(self, before: memoryview) -> None:
+        is_own = not (before or self._borrowed)
+        pieces = [*filter(None, [before]), *self._take_pieces()]
+        data = pieces[0] if len(pieces) == 1 else shared_view(b"".join(pieces))
+        await _put_and_remember(self._session, self._spec, data, len(self._buffer or b"") if is_own else 0)
+
     async def _complete(self) -> None:
+        session, store = self._session, self._session.store
+        if store.limits.equal_parts and self._buffer and self._filled < self._part_size:
+            _copy_in(self._borrowed, self._buffer)
+            self._end = self._buffer[: self._filled]
         try:
             await self.stage()
             if self._verifier:
                 await self._verifier.check()
-                current = None  # Some stores ignore the condition on completing an upload, so look now.
-                with contextlib.suppress(FileNotFoundError):
-                    current = await self._session.store.stat(self.name)
-                check_condition(self._spec.condition, current, self.url)
+            if self._base and not (isinstance(store, BucketStore) and store.keeps_conditions()):
+                # Some stores ignore the condition on completing an upload, so look now.
+                check_condition(self._spec.condition, await _current(session, self.name), self.url)
             await self._parts.complete()
         finally:
-            self._session.forget(self.name)
-        self._session.stats.counts.bytes_uploaded += self.size - self._base_size
+            session.forget(self.name)
+        session.stats.counts.bytes_uploaded += self.size - self._base_size
+        if self._end and self._versions:
+            append.remember(session, self.name, self._versions[0], self._end, is_appended=bool(self._base))
 
 
 @dataclass
@@ -279,7 +326,7 @@ async def put(session: Session, spec: WriteSpec, data: memoryview, transaction: 
     """Write an object of any size."""
     if transaction is None and len(data) <= session.first_part_size:
         try:
-            await put_object(session, spec, data)
+            await _put_and_remember(session, spec, data)
         except BaseException as error:
             log_discard(session.store.url(spec.name), describe(error))
             raise
@@ -289,13 +336,26 @@ async def put(session: Session, spec: WriteSpec, data: memoryview, transaction: 
             await upload.finish(transaction)
 
 
+async def _put_and_remember(session: Session, spec: WriteSpec, data: memoryview, held: int = 0) -> None:
+    versions: list[str] = []
+    await put_object(session, _telling(spec, versions), data)
+    if versions:
+        is_appended = isinstance(spec.condition, IfVersion)
+        append.remember(session, spec.name, versions[0], data, held=held, is_appended=is_appended)
+
+
+def _telling(spec: WriteSpec, versions: list[str]) -> WriteSpec:
+    """A write that adds its version to the list, unless someone else has asked for it."""
+    return spec if spec.on_written else spec._replace(on_written=versions.append)
+
+
 async def put_object(session: Session, spec: WriteSpec, data: memoryview, *, precheck: bool = True) -> None:
     """Write in one request. With `precheck`, a stat comes first if the server may ignore the condition."""
     store = session.store
     try:
-        if spec.condition and precheck and isinstance(store, BucketStore) and store.may_ignore_conditions():
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # Some may only write.
-                check_condition(spec.condition, await store.stat(spec.name), store.url(spec.name))
+        if (condition := spec.condition) and precheck and isinstance(store, BucketStore) and store.may_ignore(condition):
+            with contextlib.suppress(PermissionError):  # Some may only write.
+                check_condition(condition, await _current(session, spec.name), store.url(spec.name))
         await store.put(spec, data)
     finally:
         session.forget(spec.name)
@@ -401,9 +461,9 @@ class CopyVerifier:
             start, end = gaps[0]
             end = min(end, start + REQUEST_BYTES, *(other for other in self._early if other > start))
             end, sent = self._early.pop(start, (end, None))
-            await read_ranges(version, [(start, end)], [data := allocate(end - start)], _UNVERIFIED)
+            await read_ranges(version, [(start, end)], [data := allocate(end - start)], append.UNVERIFIED)
             if sent not in (None, await crc_of("crc32c", data)):
-                raise DamagedDownload(errno.EIO, _DOWNLOADS_DIFFER, version.url)
+                raise DamagedDownload(errno.EIO, append.DOWNLOADS_DIFFER, version.url)
             await tally.add(start, data)
         await Verification.of(version).conclude(version, self._coverage)
 
@@ -412,15 +472,10 @@ def log_discard(url: str, reason: str) -> None:
     logger.warning("Nothing was written to %r: %s", url, reason)
 
 
-async def _download_end(version: ObjectVersion, view: memoryview) -> None:
-    """Fill `view` with the last bytes. No checksum covers a mere remainder, so that is downloaded twice."""
-    spans = [(version.size - len(view), version.size)]
-    await read_ranges(version, spans, [view], _UNCACHED)
-    if len(view) < version.size and can_verify(version):
-        first = await crc_of("crc32c", view)
-        await read_ranges(version, spans, [view], _UNVERIFIED)
-        if await crc_of("crc32c", view) != first:
-            raise DamagedDownload(errno.EIO, _DOWNLOADS_DIFFER, version.url)
+async def _current(session: Session, name: str) -> Entry | None:
+    with contextlib.suppress(FileNotFoundError):
+        return await session.store.stat(name)
+    return None
 
 
 async def _is_directory(session: Session, name: str) -> bool:

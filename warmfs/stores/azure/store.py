@@ -33,6 +33,7 @@ from warmfs.stores.azure.upload import (
     MemoryBudget,
     metadata_of,
     put_blob,
+    reusable_blocks,
     settings_of,
     tier_and_tags_of,
 )
@@ -80,11 +81,11 @@ class AzureStore(BucketStore):
         self._budget = MemoryBudget()
         self.endpoint = f"az {azure_options.endpoint}"
 
-    async def stat(self, name: str) -> Entry:
+    async def describe(self, name: str) -> tuple[Entry, Mapping[str, str]]:
         self._require_key(name, errno.ENOENT)
         with as_os_errors(name):
             headers = await blob_headers(self._client, *self.split_version(name))
-        return self._with_version_id(head_entry(name, headers), headers)
+        return self._with_version_id(head_entry(name, headers), headers), headers
 
     async def check_writable(self, name: str) -> None:
         await super().check_writable(name)
@@ -99,7 +100,8 @@ class AzureStore(BucketStore):
 
     async def put(self, spec: WriteSpec, data: memoryview) -> None:
         await self.check_writable(spec.name)
-        await put_blob(self._client, spec, {}, data)
+        kept = {} if spec.base is None else await self._kept(spec.name, spec.base, is_append=True)
+        await put_blob(self._client, spec, kept, data)
 
     async def start_upload(self, spec: WriteSpec, like: Entry | None = None) -> Upload:
         await self.check_writable(spec.name)
@@ -107,17 +109,15 @@ class AzureStore(BucketStore):
             return BlobUpload(self, self._client, self._budget, spec, {})
         name, version_id = self.split_version(like.name)
         with as_os_errors(like.name, pinned=like.name):
-            headers = await blob_headers(self._client, name, version_id)
+            headers = spec.base or await blob_headers(self._client, name, version_id)
             if to_version(headers.get("etag")) != like.version:
                 raise object_changed(self.url(like.name))
             refuse_unfinished_copy(like.name, headers)
             if like.name == spec.name and headers.get("x-ms-blob-type") == "AppendBlob":
                 return AppendUpload(self, self._client, spec, like)
-            kept = await tier_and_tags_of(self._client, name, version_id, headers)
-        kept |= settings_of(headers) | metadata_of(headers)
-        if like.name == spec.name and SCOPE in headers:
-            kept[SCOPE] = headers[SCOPE]
-        return BlobUpload(self, self._client, self._budget, spec, kept)
+            blocks = await reusable_blocks(self._client, like) if spec.base else []
+        kept = await self._kept(like.name, headers, is_append=like.name == spec.name)
+        return BlobUpload(self, self._client, self._budget, spec, kept, blocks)
 
     async def copy(self, source: Entry, spec: WriteSpec) -> bool:
         await self.check_writable(spec.name)
@@ -127,6 +127,13 @@ class AzureStore(BucketStore):
     def split_version(self, name: str) -> tuple[str, str]:
         plain, version_id = super().split_version(name)
         return plain, unquote(version_id)  # An id is a time, whose colons URLs often escape.
+
+    async def _kept(self, name: str, headers: Mapping[str, str], *, is_append: bool) -> dict[str, str]:
+        """What a copy or an append takes over from the blob that those headers describe."""
+        with as_os_errors(name, pinned=name):
+            kept = await tier_and_tags_of(self._client, *self.split_version(name), headers)
+        scope = {SCOPE: headers[SCOPE]} if is_append and SCOPE in headers else {}
+        return kept | settings_of(headers) | metadata_of(headers) | scope
 
     async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
         return with_prefix(METADATA, await blob_headers(self._client, name, version_id))

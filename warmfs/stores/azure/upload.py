@@ -10,9 +10,10 @@ import contextlib
 import dataclasses
 import errno
 import os
+import re
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from urllib3 import HTTPHeaderDict
 
@@ -44,10 +45,14 @@ from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 MAX_HELD_BYTES = 128 * MIB  # By all of one store's uploads to files that take no blocks.
 
 _ID_BYTES = 32  # As adlfs has them, so that its leftovers are no obstacle.
+_OWN_ID = re.compile(r"[A-Za-z0-9+/]{43}=")  # So many bytes, in base64.
 _SHORTEST_ID_BYTES = 6  # Any shorter, and two random ones could be equal.
 
 _MADE_BY_DATA_LAKE = "BlobOperationNotSupported"
 _PARTS_AT_ONCE = 8
+
+_MIN_REUSED_BYTES = 8 * MIB  # A smaller blob most likely came by Put Blob, and has no blocks.
+_SPARE_BLOCKS, _MAX_REUSED_BLOCKS = 1000, 25_000  # Past these, an append has the blocks joined by copying.
 
 _MAX_APPENDED_BYTES = 4 * MIB  # Of one Append Block. Two would not appear as one.
 
@@ -63,6 +68,21 @@ async def put_blob(
         "Content-MD5": await content_md5(*pieces),
     }
     await _commit(client, spec, Request("PUT", spec.name, {}, headers, pieces))
+
+
+async def reusable_blocks(client: AzureClient, blob: Entry) -> list[str]:
+    """The ids of all its blocks, if an append can list them again and so need not have them copied."""
+    if blob.size < _MIN_REUSED_BYTES:
+        return []
+    request = Request("GET", blob.name, {"comp": "blocklist"}, expects=("BlockList",))
+    with ignoring(400, 403, 409, 501):
+        blocks = (await client.call(request)).document.findall("CommittedBlocks/Block")
+        ids, sizes = ([block.findtext(field, "") for block in blocks] for field in ("Name", "Size"))
+        is_whole = all(map(str.isdecimal, sizes)) and sum(map(int, sizes)) == blob.size
+        is_few = len(ids) <= min(_SPARE_BLOCKS + blob.size // _MIN_REUSED_BYTES, _MAX_REUSED_BLOCKS)
+        if is_whole and is_few and all(_OWN_ID.fullmatch(each) for each in ids):
+            return ids
+    return []
 
 
 class BlocksRefused(Exception):
@@ -106,13 +126,14 @@ class BlobUpload(Upload):
         budget: MemoryBudget,
         spec: WriteSpec,
         kept: Mapping[str, str],
+        reused: Sequence[str] = (),
     ) -> None:
         self._store = store
         self._client = client
         self._budget = budget
         self._spec = spec
         self._kept = kept
-        self._in_place = BlockUpload(store, client, spec, kept)
+        self._in_place = BlockUpload(store, client, spec, kept, reused)
         self._rejection: ErrorReply | None = None
         self._held: dict[int, tuple[int, memoryview]] = {}  # With their offsets, by number.
         self._hidden_name = temp_name(spec.name, spec.tag)
@@ -204,15 +225,19 @@ class BlobUpload(Upload):
 
 
 class BlockUpload:
-    """Parts staged as blocks. All writers of a name stage theirs in one place, so the ids are random."""
+    """Parts staged as blocks. All writers of a name stage theirs in one place, so the ids are random.
+
+    `reused` are committed blocks that stand in for all the copied parts.
+    """
 
     def __init__(
-        self, store: BucketStore, client: AzureClient, spec: WriteSpec, kept: Mapping[str, str]
+        self, store: BucketStore, client: AzureClient, spec: WriteSpec, kept: Mapping[str, str], reused: Sequence[str] = ()
     ) -> None:
         self._store = store
         self._client = client
         self._spec = spec
         self._name = spec.name
+        self._reused = reused
         self._id_bytes = _ID_BYTES
         self._blocks: dict[int, list[str]] = {}  # By part.
         self._scope = {SCOPE: kept[SCOPE]} if SCOPE in kept else {}
@@ -220,7 +245,7 @@ class BlockUpload:
 
     @property
     def has_blocks(self) -> bool:
-        return any(self._blocks.values())
+        return bool(self._reused) or any(self._blocks.values())
 
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
@@ -229,6 +254,9 @@ class BlockUpload:
             self._blocks[number] = [await self._stage_bytes(*pieces)] if any(pieces) else []
 
     async def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        if self._reused:
+            return
+
         async def name_source() -> dict[str, str]:
             return await self._client.dialect.credentials.source_of_copy(
                 *self._store.split_version(source.name), is_fetched=True
@@ -253,7 +281,8 @@ class BlockUpload:
             await relay_part(self._store, self._spec, source, offset, offset + size, stage)
 
     async def complete(self) -> None:
-        ids = [("Latest", each) for number in sorted(self._blocks) for each in self._blocks[number]]
+        ids = [("Committed", each) for each in self._reused]
+        ids += [("Latest", each) for number in sorted(self._blocks) for each in self._blocks[number]]
         body = build_xml("BlockList", ids)
         headers = self.description | {
             "Content-MD5": await content_md5(body),

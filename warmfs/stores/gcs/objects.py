@@ -94,6 +94,10 @@ class Description(NamedTuple):
         """The description of an object with the same key and ACL, and no other metadata."""
         return self._replace(resource=_plain_resource(name))
 
+    def in_class_of(self, base: Resource) -> "Description":
+        kept: Resource = {"storageClass": base["storageClass"]} if "storageClass" in base else {}
+        return self._replace(resource=self.resource | kept)
+
     def with_checksum(self, checksum: int) -> Resource:
         return self.resource | {"crc32c": encode_crc32c(checksum)}
 
@@ -149,7 +153,7 @@ def upload_request(name: str, resource: Resource, query: Mapping[str, str], *pie
 
 
 async def put_object(client: GcsClient, spec: WriteSpec, data: memoryview) -> None:
-    description = Description.of(client, spec)
+    description = Description.of(client, spec, base := dict(spec.base or {})).in_class_of(base)
     resource = description.with_checksum(await crc_of("crc32c", data))
     query = description.protection | condition_query(spec.condition)
     await commit_object(client, spec, upload_request(spec.name, resource, query, data), resource)

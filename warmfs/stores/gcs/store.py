@@ -88,12 +88,11 @@ class GcsStore(BucketStore, SupportsListingAfter):
         self._part_size = options.part_size
         self.endpoint = f"gs {gcs_options.endpoint_url}"
 
-    async def stat(self, name: str) -> Entry:
+    async def describe(self, name: str) -> tuple[Entry, Resource]:
         self._require_key(name, errno.ENOENT)
         with as_os_errors(name):
-            return self._with_version_id(
-                to_entry(name, await describe(self._client, *self.split_version(name)))
-            )
+            resource = await describe(self._client, *self.split_version(name))
+        return self._with_version_id(to_entry(name, resource)), resource
 
     async def list_after(
         self, prefix: str, after: str, *, recursive: bool, token: str | None, directories: bool = False

@@ -15,7 +15,7 @@ from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime.background import clean_up
 from warmfs.runtime.hashing import crc_of, join_crcs
-from warmfs.stores.base import Entry, Store, Upload, WriteSpec, check_condition, condition_failed, temp_name
+from warmfs.stores.base import Entry, IfAbsent, Store, Upload, WriteSpec, check_condition, condition_failed, temp_name
 from warmfs.stores.buckets import split_name
 from warmfs.stores.gcs.dialect import (
     Buckets,
@@ -38,6 +38,7 @@ from warmfs.stores.gcs.objects import (
     describe,
     hashes_in,
     to_entry,
+    upload_request,
 )
 from warmfs.stores.rest.client import EMPTY, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
@@ -85,14 +86,14 @@ class Uploads:
 
     async def _start_append(self, spec: WriteSpec, old: Entry) -> Upload:
         with as_os_errors(old.name, pinned=old.name):
-            base = await describe(self._client, old.name, old.version)
+            base = dict(spec.base or await describe(self._client, old.name, old.version))
         description = Description.of(self._client, spec, base)
         # An object under a customer's own key does not show its checksum.
         if "crc32c" in base and not is_cold(base) and (hidden := await self._staging_name(spec)):
-            upload = await self._start_any(hidden, description.bare(hidden))
+            bare = description.bare(hidden)
+            upload = SinglePart(self._client, hidden, bare) if spec.has_one_new_part else await self._start_any(hidden, bare)
             return StagedUpload(self._client, spec, description, hidden, upload, base)
-        kept: Resource = {"storageClass": base["storageClass"]} if "storageClass" in base else {}
-        return await self._start_session(spec, description._replace(resource=description.resource | kept))
+        return await self._start_session(spec, description.in_class_of(base))
 
     async def _staging_name(self, spec: WriteSpec) -> str | None:
         """A name for the hidden object, if the upload can be staged."""
@@ -183,6 +184,34 @@ class MultipartUpload(Upload):
     def _gone(self) -> OSError:
         cause = "The upload was aborted before it was known to have finished; write it again"
         return os_error(errno.EIO, f"gs://{self._name}", cause)
+
+
+class SinglePart(Upload):
+    """The hidden object of a short append, made by one request. `made` describes it."""
+
+    def __init__(self, client: GcsClient, name: str, description: Description) -> None:
+        self._client = client
+        self._name = name
+        self._description = description
+        self.made: Resource = {}
+
+    async def put_part(
+        self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
+    ) -> None:
+        resource = self._description.with_checksum(await crc_of("crc32c", *pieces))
+        query = self._description.protection | condition_query(IfAbsent())  # A retry must not make a second.
+        spec = WriteSpec(self._name, on_written=lambda generation: self.made.update(generation=generation))
+        await commit_object(self._client, spec, upload_request(self._name, resource, query, *pieces), resource)
+        self.made["crc32c"] = resource["crc32c"]
+
+    async def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
+        raise AssertionError("an append is composed")
+
+    async def complete(self) -> None:
+        """It is there already."""
+
+    async def abort(self) -> None:
+        """The object is its user's to delete."""
 
 
 class ResumableUpload(SequentialUpload):
@@ -292,7 +321,7 @@ class StagedUpload(Upload):
         spec: WriteSpec,
         description: Description,
         hidden: str,
-        upload: MultipartUpload | ResumableUpload,
+        upload: MultipartUpload | ResumableUpload | SinglePart,
         base: Resource | None,
     ) -> None:
         self._client = client
@@ -303,7 +332,7 @@ class StagedUpload(Upload):
         self._base = base
         self._copied_parts = 1 if base and int(base.get("size", 0)) else 0
         self._size = 0  # Of the new bytes.
-        self._may_exist = False
+        self._may_exist = isinstance(upload, SinglePart)
 
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None

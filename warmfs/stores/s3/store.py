@@ -17,8 +17,10 @@ from warmfs.runtime import hashing
 from warmfs.runtime.parallel import blocking
 from warmfs.runtime.stats import Stats
 from warmfs.stores.base import (
+    Condition,
     Download,
     Entry,
+    IfVersion,
     Limits,
     Page,
     PendingUpload,
@@ -91,18 +93,18 @@ class S3Store(BucketStore, SupportsListingAfter):
         if dialect.service.equal_parts or s3_options.fixed_upload_size:
             self.limits = dataclasses.replace(self.limits, first_part_size=32 * MIB, equal_parts=True)
 
-    async def stat(self, name: str) -> Entry:
+    async def describe(self, name: str) -> tuple[Entry, Mapping[str, str] | None]:
         self._require_key(name, errno.ENOENT)
         try:
             headers = (await self._client.call(self._dialect.head(*self.split_version(name)))).headers
             if (length := headers.get("content-length", "")).isdecimal():
-                return self._entry(name, int(length), headers)
+                return self._entry(name, int(length), headers), headers
         except HttpError as error:
             if error.reply.status == 404:
                 raise error.reply.to_error(name) from None
         # A GET says what a HEAD has not: the size, or why it was refused. It also renews credentials.
         with contextlib.closing(await self.read(name, 0, 1)) as download:
-            return download.entry
+            return download.entry, None
 
     async def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         """Most reads of a dataset get a small object whole at the first attempt, so that has a fast path."""
@@ -146,7 +148,8 @@ class S3Store(BucketStore, SupportsListingAfter):
 
     async def put(self, spec: WriteSpec, data: memoryview) -> None:
         await self.check_writable(spec.name)
-        await put_object(self._client, spec, data)
+        is_untried = self._dialect.honours_if_match is None and self.may_ignore(spec.condition)
+        await put_object(self._client, spec, data, probes=is_untried and spec.base is not None)
 
     async def start_upload(self, spec: WriteSpec, like: Entry | None = None) -> Upload:
         await self.check_writable(spec.name)
@@ -169,9 +172,14 @@ class S3Store(BucketStore, SupportsListingAfter):
     async def abort_upload(self, upload: PendingUpload) -> None:
         await XmlMultipart(self._client, upload.name, upload.id).abort()
 
-    def may_ignore_conditions(self) -> bool:
+    def may_ignore(self, condition: Condition) -> bool:
         dialect = self._dialect
-        return not (dialect.service.keeps_conditions or dialect.is_known_server or self.emulates_conditions())
+        if dialect.honours_if_match and isinstance(condition, IfVersion):
+            return False
+        return not (self.keeps_conditions() or dialect.is_known_server or self.emulates_conditions())
+
+    def keeps_conditions(self) -> bool:
+        return self._dialect.service.keeps_conditions
 
     def emulates_conditions(self) -> bool:
         return bool(self._dialect.service.refused_conditions)

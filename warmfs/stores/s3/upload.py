@@ -17,7 +17,7 @@ from warmfs.runtime.parallel import SingleFlight
 from warmfs.runtime.slots import Slots, Ticket
 from warmfs.stores.base import Entry, IfVersion, Upload, WriteSpec
 from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type
-from warmfs.stores.rest.client import EMPTY, Request
+from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import content_md5, encode_crc32c, parse_xml, tags_as_header, to_version
 from warmfs.stores.rest.upload import XmlMultipart, commit
@@ -38,6 +38,7 @@ from warmfs.stores.uploads import download_part
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 _WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
+_TAG_COUNT = "x-amz-tagging-count"
 _DESCRIPTIVE = (
     "cache-control",
     "content-disposition",
@@ -48,22 +49,30 @@ _DESCRIPTIVE = (
     "x-amz-meta-",
 )
 
+_NO_SUCH_VERSION = "0" * 32
 _RELAYED_BYTES = 256 * MIB  # Of the parts that a server cannot copy, no more are in this process at once.
 _relays = Slots(_RELAYED_BYTES)
 _turns = SingleFlight()  # Makes a check and the write after it one step, within this process.
 
 
-async def put_object(client: S3Client, spec: WriteSpec, data: memoryview) -> None:
-    headers = await _put_headers(client.dialect, spec, data)
+async def put_object(client: S3Client, spec: WriteSpec, data: memoryview, *, probes: bool = False) -> None:
+    """If it `probes` whether the server honours `If-Match`, the caller has just checked the condition."""
+    kept = {}
+    if spec.base is not None:
+        # A server that does not count an object's tags is asked for them once it has been sent any.
+        has_tags = client.dialect.has_sent_tags or _TAG_COUNT in spec.base
+        with as_os_errors(spec.name, pinned=spec.name):
+            kept = await _kept_headers(client, spec, (spec.name, ""), spec.base, asks_for_tags=has_tags)
+    headers = await _put_headers(client.dialect, spec, data, kept)
     write_id = uuid.uuid4().hex if spec.condition else ""
     if spec.condition:
         headers[_WRITE_ID_HEADER] = write_id
-    await _commit(client, spec, Request("PUT", spec.name, headers=headers, body=data), write_id)
+    await _commit(client, spec, Request("PUT", spec.name, headers=headers, body=data), write_id, probes=probes)
 
 
 async def put_marker(client: S3Client, directory: str) -> None:
     name = directory + "/"
-    headers = await _put_headers(client.dialect, WriteSpec(name), EMPTY)
+    headers = await _put_headers(client.dialect, WriteSpec(name), EMPTY, {})
     try:
         await client.call(Request("PUT", name, {}, headers, EMPTY))
     except HttpError as error:
@@ -94,7 +103,7 @@ class MultipartUpload(Upload):
         self._checks_crc32c = False
 
     async def start(self, like: Entry | None) -> None:
-        kept = await self._kept_headers(like) if like else {}
+        kept = await self._headers_like(like) if like else {}
         headers = _object_headers(self._dialect, self._spec, kept) | {_WRITE_ID_HEADER: self._write_id}
         with as_os_errors(self._name):
             # Not every store gives a checksum for a copied part, and Complete would have to list one.
@@ -152,65 +161,92 @@ class MultipartUpload(Upload):
         finally:
             _relays.release(ticket)
 
-    async def _kept_headers(self, source: Entry) -> dict[str, str]:
-        """What a copy or an append takes over from `source`."""
+    async def _headers_like(self, source: Entry) -> dict[str, str]:
         client, place = self._client, self._store.split_version(source.name)
         with as_os_errors(source.name, pinned=source.name):
-            headers = await object_headers(client, *place)
+            headers = self._spec.base or await object_headers(client, *place)
             if to_version(headers.get("etag")) != source.version:
                 raise object_changed(f"s3://{source.name}")
-            asked = {**self._dialect.options.headers, **self._spec.attributes}
-            kept = descriptive(headers) | (
-                _key_and_class(headers, asked) if source.name == self._name else {}
-            )
-            return kept if "x-amz-tagging" in asked else kept | await _tagging_of(client, *place, headers)
+            return await _kept_headers(client, self._spec, place, headers)
 
 
-async def _commit(client: S3Client, spec: WriteSpec, request: Request, write_id: str) -> None:
+async def _kept_headers(
+    client: S3Client, spec: WriteSpec, source: tuple[str, str], head: Mapping[str, str], *, asks_for_tags: bool = True
+) -> dict[str, str]:
+    """What a copy or an append takes over from `source`, a name and a version's id."""
+    asked = {**client.dialect.options.headers, **spec.attributes}
+    kept = descriptive(head) | (_key_and_class(head, asked) if source == (spec.name, "") else {})
+    if asks_for_tags and "x-amz-tagging" not in asked:
+        kept |= await _tagging_of(client, *source, head)
+    return kept
+
+
+async def _commit(client: S3Client, spec: WriteSpec, request: Request, write_id: str, *, probes: bool = False) -> None:
     """`request` is a PUT or the completion of an upload, and has no condition yet."""
 
     async def has_landed() -> bool:
         return bool(write_id) and (await object_headers(client, spec.name)).get(_WRITE_ID_HEADER) == write_id
 
+    write_if = _probe_and_write if probes else _write_if
     await commit(
         spec,
         client.retries(request.method, spec.name),
-        lambda: _write_if(client, spec, request) if spec.condition else client.call_once(request),
+        lambda: write_if(client, spec, request) if spec.condition else client.call_once(request),
         has_landed,
     )
 
 
-async def _write_if(client: S3Client, spec: WriteSpec, request: Request) -> None:
+async def _probe_and_write(client: S3Client, spec: WriteSpec, request: Request) -> Answer | None:
+    """First under a condition that cannot hold. If the server refuses that, later appends need no check."""
+    dialect, is_refused = client.dialect, False
+    unmet = dialect.etag(_NO_SUCH_VERSION)
+    try:
+        probe = dataclasses.replace(_with_header(request, "If-Match", unmet), remedies=("quotes",))
+        answer = await client.call_once(probe)
+    except HttpError as error:
+        is_refused = error.reply.status == 412
+    else:
+        dialect.honours_if_match = False
+        return answer
+    written = await _write_if(client, spec, request)
+    if unmet == dialect.etag(_NO_SUCH_VERSION):  # Or else it was the quotes that were refused.
+        dialect.honours_if_match = is_refused
+    return written
+
+
+async def _write_if(client: S3Client, spec: WriteSpec, request: Request) -> Answer | None:
     """One attempt at a write under its condition, as safely as the service allows."""
     dialect, header, value = client.dialect, "If-None-Match", "*"
     if isinstance(spec.condition, IfVersion):
         header, value = "If-Match", dialect.etag(spec.condition.version)
     kind = request.method, header
     if kind in dialect.service.refused_conditions:
-        await _check_and_write(client, spec, request)
-        return
+        return await _check_and_write(client, spec, request)
     # Many ignore it on a completion. An append has checked already.
     if kind == ("POST", "If-None-Match") and not dialect.service.keeps_conditions:
         with ignoring(400, 403):  # The credentials may allow only writing.
             await _check(client, spec)
     with ignoring(when=lambda error: error.is_unsupported and not dialect.service.keeps_conditions):
-        await client.call_once(_with_header(request, header, value))
-        return
-    await _check_and_write(client, spec, request)  # It fails too if something else was at fault.
+        return await client.call_once(_with_header(request, header, value))
+    answer = await _check_and_write(client, spec, request)  # It fails too if something else was at fault.
     dialect.learn(refused_conditions=dialect.service.refused_conditions | {kind})
     logger.info("The store refuses %s on a %s, so warmfs looks just before it writes", header, request.method)
+    return answer
 
 
-async def _check_and_write(client: S3Client, spec: WriteSpec, request: Request) -> None:
+async def _check_and_write(client: S3Client, spec: WriteSpec, request: Request) -> Answer | None:
+    answer = None
     if (own := client.dialect.service.create_only_header) and not isinstance(spec.condition, IfVersion):
         request = _with_header(request, own, "true")  # A bucket that keeps versions ignores it.
 
     async def write() -> None:
+        nonlocal answer
         await _check(client, spec)
-        await client.call_once(request)
+        answer = await client.call_once(request)
 
     while not await _turns.lead(write, spec.name):
         pass
+    return answer
 
 
 async def _check(client: S3Client, spec: WriteSpec) -> None:
@@ -226,8 +262,8 @@ def _with_header(request: Request, name: str, value: str) -> Request:
     return dataclasses.replace(request, headers={**request.headers, name: value})
 
 
-async def _put_headers(dialect: S3Dialect, spec: WriteSpec, data: memoryview) -> dict[str, str]:
-    headers = _object_headers(dialect, spec, {})
+async def _put_headers(dialect: S3Dialect, spec: WriteSpec, data: memoryview, kept: Mapping[str, str]) -> dict[str, str]:
+    headers = _object_headers(dialect, spec, kept)
     headers |= await _checksum_header(data, crc32c=bool(dialect.checks_crc32c))
     if dialect.checks_crc32c is None and dialect.is_known_server:  # Its reply will tell.
         headers |= await _checksum_header(data, crc32c=True)
@@ -237,6 +273,8 @@ async def _put_headers(dialect: S3Dialect, spec: WriteSpec, data: memoryview) ->
 def _object_headers(dialect: S3Dialect, spec: WriteSpec, kept: Mapping[str, str]) -> dict[str, str]:
     guessed = guessed_type(spec.name, "content-type")
     headers = {**guessed, **dialect.options.headers, **kept, **spec.attributes}
+    if "x-amz-tagging" in headers:
+        dialect.has_sent_tags = True
     if dialect.service.inflates_gzip and "content-encoding" in headers:
         headers.setdefault("cache-control", "no-transform")
     return headers
@@ -295,7 +333,7 @@ async def _tagging_of(
     client: S3Client, name: str, version_id: str, head: Mapping[str, str]
 ) -> dict[str, str]:
     """The header that gives a new object the same tags. They are lost if they may not be read."""
-    count = head.get("x-amz-tagging-count")
+    count = head.get(_TAG_COUNT)
     if (
         not client.dialect.service.has_tags
         or count == "0"

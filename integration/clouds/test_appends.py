@@ -1,0 +1,89 @@
+"""What an append costs, and that the cheap ways keep every promise."""
+
+import pytest
+
+import warmfs
+from integration.clouds.conftest import only
+from tests.helpers import MIB, random_bytes
+from tools import fault_proxy as faults
+
+pytestmark = only("moto", "minio", "gcs", "azurite")
+
+
+@pytest.fixture
+def fs(connect, root):
+    """With the default parts. Its first append has found out whether the server honours conditions."""
+    fs = connect(part_size=None)
+    fs.pipe(f"{root}/first", b"a")
+    append(fs, f"{root}/first", b"b")
+    return fs
+
+
+def append(fs, path, data):
+    with fs.open(path, "ab") as file:
+        file.write(data)
+
+
+def downloads(proxy):
+    return [r for r in proxy.requests if r.method == "GET" and {"range", "x-ms-range"} & r.headers.keys()]
+
+
+@pytest.mark.parametrize("how", ["pipe", "wb", "xb", "ab", "a", "put", "empty"])
+def test_an_append_to_what_was_just_written_takes_a_stat_and_a_put(proxy, fs, direct, root, tmp_path, how):
+    path, old = f"{root}/a", b"" if how == "empty" else b"old" * (MIB if how == "pipe" else 100)
+    if how in ("pipe", "empty"):
+        fs.pipe(path, old)
+    elif how == "put":
+        (tmp_path / "a").write_bytes(old)
+        fs.put(str(tmp_path / "a"), path)
+    else:
+        with fs.open(path, how) as file:
+            file.write(old.decode() if how == "a" else old)
+    proxy.reset()
+    for _ in range(3):
+        append(fs, path, b"!")
+    assert (len(proxy.requests), downloads(proxy)) == (6, [])
+    assert direct.cat(path) == old + b"!!!"
+
+
+def test_a_rivals_write_is_appended_to_or_wins(proxy, fs, direct, root):
+    fs.pipe(path := f"{root}/a", b"ours")
+    direct.pipe(path, b"them")
+    append(fs, path, b"!")
+    assert direct.cat(path) == b"them!"
+    fs.pipe(path, b"ours")
+    file = fs.open(path, "ab")
+    file.write(b"!")
+    direct.pipe(path, b"them")
+    with pytest.raises(warmfs.ObjectChangedError):
+        file.close()
+    assert direct.cat(path) == b"them"
+
+
+def test_the_put_is_checked_and_lands_once(proxy, fs, direct, root):
+    fs.pipe(path := f"{root}/a", b"old")
+    proxy.spoil(faults.lose_reply, when=lambda request: b"old1" in request.body, times=1)
+    append(fs, path, b"1")
+    append(fs, path, b"2")
+    assert direct.cat(path) == b"old12"
+
+
+def test_without_a_cache_nothing_is_kept(proxy, connect, bucket, direct, root):
+    fs = connect(part_size=None, cache_bytes=0)
+    fs.pipe(path := f"{root}/a", b"old")
+    append(fs, path, b"1")
+    proxy.reset()
+    append(fs, path, b"2")
+    assert len(proxy.requests) <= {"s3": 3, "gs": 4, "az": 6}[bucket.protocol]  # Azurite copies no block.
+    assert (direct.cat(path), fs.client._session.pool.written.cost) == (b"old12", 0)
+
+
+def test_a_large_file_is_neither_downloaded_nor_sent_again(proxy, fs, bucket, direct, root):
+    fs.pipe(path := f"{root}/a", old := random_bytes(17 * MIB))
+    append(fs, path, b"1")
+    proxy.reset()
+    append(fs, path, b"2")
+    # A server that is not Amazon's is also asked for the tags, and for the version before the end.
+    assert len(proxy.requests) == {"s3": 5 + 2, "gs": 4, "az": 4}[bucket.protocol]
+    assert (downloads(proxy), sum(len(request.body) for request in proxy.requests) < 2000) == ([], True)
+    assert direct.cat(path) == old + b"12"
