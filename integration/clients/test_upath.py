@@ -247,6 +247,9 @@ def test_walk_gives_what_a_local_one_does_with_few_requests(tmp_path, top_down):
     before, errors = stored.fs.stats().requests, []
     assert walk(stored) == walk(local)
     assert stored.fs.stats().requests - before < 10
-    assert [*(stored / "0/a").walk(on_error=errors.append), *(stored / "x").walk(on_error=errors.append)] == []
+    assert [
+        *(stored / "0/a").walk(on_error=errors.append),
+        *(stored / "x").walk(on_error=errors.append),
+    ] == []
     assert list(map(type, errors)) == [NotADirectoryError, FileNotFoundError]
     stored.fs.rm(stored.path, recursive=True)

@@ -165,7 +165,9 @@ def test_many_small_directories_are_listed_together(fs, root):
     assert fs.glob(f"{root}/*/a") == fs.find(root, maxdepth=2) == files
     assert fs.stats().requests - before <= 30
     assert [visit[0] for visit in visits] == names
-    assert [each for _, _, found in visits for each in found.values()] == [*fs.find(root, detail=True).values()]
+    assert [each for _, _, found in visits for each in found.values()] == [
+        *fs.find(root, detail=True).values()
+    ]
 
 
 def test_glob(fs, root, tree):

@@ -308,7 +308,7 @@ def test_a_server_that_ignores_conditions_is_still_checked_before_each_append(pr
     file = fs.open(path, "ab")
     file.write(b"!")
     direct.pipe(path, b"rival")
-    with pytest.raises(warmfs.ObjectChangedError):
+    with pytest.raises(ObjectChangedError):
         file.close()
     assert direct.cat(path) == b"rival"
 

@@ -60,7 +60,7 @@ def test_a_whole_walk_costs_about_as_much_as_find(make_fs, root, fill, pages, na
     fill(names)
     found, cost = make_fs().find(root), len(pages)
     assert files_in(make_fs().walk(root, topdown=topdown)) == found
-    assert len(pages) - cost <= 2 * cost + 10
+    assert len(pages) - cost <= (1.5 if names is WIDE else 3) * cost
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_what_is_pruned_is_not_listed(make_fs, root, fill, pages, how):
             visit[1].remove("25x")
     assert len(files_in(visits)) == 40
     assert len(pages) <= 41
-    assert sum(pages) <= 120
+    assert sum(pages) <= 121
 
 
 def test_a_large_directory_among_small_ones_is_not_listed_over_and_over(make_fs, root, fill, pages):

@@ -18,7 +18,9 @@ from warmfs.stores.base import Limits
 def allocated(monkeypatch):
     sizes = []
     for module in (upload, multipart):
-        monkeypatch.setattr(module, "allocate", lambda size, **how: sizes.append(size) or allocate(size, **how))
+        monkeypatch.setattr(
+            module, "allocate", lambda size, **how: sizes.append(size) or allocate(size, **how)
+        )
     return sizes
 
 

@@ -71,7 +71,9 @@ class ObjectUpload:
         self.url = self._parts.url
         self.size = self._base_size = base.size if base else 0
         self._copies: list[int] = []  # The sizes of the base's parts. They wait until a part follows them.
-        self._before: memoryview | None = None if base else _NOTHING  # All that precedes the buffer, for a put.
+        self._before: memoryview | None = (
+            None if base else _NOTHING
+        )  # All that precedes the buffer, for a put.
         self._part_size = self._parts.next_size
         self._buffer: memoryview | None = None
         self._filled = 0
@@ -255,7 +257,7 @@ class ObjectUpload:
 
     def _larger_buffer(self, needed: int) -> memoryview:
         """Many files may be open and stay small, so none reserves a whole part before it has grown."""
-        size = min(4 * needed, _MAX_SHORT_BUFFER) if needed <= _MAX_SHORT_BUFFER else self._part_size
+        size = min(4 * needed, _MAX_SHORT_BUFFER) if 2 * needed <= _MAX_SHORT_BUFFER else self._part_size
         old, new, position = self._buffer or _NOTHING, allocate(min(size, self._part_size)), 0
         for offset, borrowed in [*self._borrowed.items(), (self._filled, _NOTHING)]:
             new[position:offset] = old[position:offset]
@@ -353,7 +355,12 @@ async def put_object(session: Session, spec: WriteSpec, data: memoryview, *, pre
     """Write in one request. With `precheck`, a stat comes first if the server may ignore the condition."""
     store = session.store
     try:
-        if (condition := spec.condition) and precheck and isinstance(store, BucketStore) and store.may_ignore(condition):
+        if (
+            (condition := spec.condition)
+            and precheck
+            and isinstance(store, BucketStore)
+            and store.may_ignore(condition)
+        ):
             with contextlib.suppress(PermissionError):  # Some may only write.
                 check_condition(condition, await _current(session, spec.name), store.url(spec.name))
         await store.put(spec, data)

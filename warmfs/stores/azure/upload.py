@@ -231,7 +231,12 @@ class BlockUpload:
     """
 
     def __init__(
-        self, store: BucketStore, client: AzureClient, spec: WriteSpec, kept: Mapping[str, str], reused: Sequence[str] = ()
+        self,
+        store: BucketStore,
+        client: AzureClient,
+        spec: WriteSpec,
+        kept: Mapping[str, str],
+        reused: Sequence[str] = (),
     ) -> None:
         self._store = store
         self._client = client

@@ -15,7 +15,16 @@ from warmfs.errors import ObjectChangedError, logger, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime.background import clean_up
 from warmfs.runtime.hashing import crc_of, join_crcs
-from warmfs.stores.base import Entry, IfAbsent, Store, Upload, WriteSpec, check_condition, condition_failed, temp_name
+from warmfs.stores.base import (
+    Entry,
+    IfAbsent,
+    Store,
+    Upload,
+    WriteSpec,
+    check_condition,
+    condition_failed,
+    temp_name,
+)
 from warmfs.stores.buckets import split_name
 from warmfs.stores.gcs.dialect import (
     Buckets,
@@ -91,7 +100,11 @@ class Uploads:
         # An object under a customer's own key does not show its checksum.
         if "crc32c" in base and not is_cold(base) and (hidden := await self._staging_name(spec)):
             bare = description.bare(hidden)
-            upload = SinglePart(self._client, hidden, bare) if spec.has_one_new_part else await self._start_any(hidden, bare)
+            upload = (
+                SinglePart(self._client, hidden, bare)
+                if spec.has_one_new_part
+                else await self._start_any(hidden, bare)
+            )
             return StagedUpload(self._client, spec, description, hidden, upload, base)
         return await self._start_session(spec, description.in_class_of(base))
 
@@ -201,7 +214,9 @@ class SinglePart(Upload):
         resource = self._description.with_checksum(await crc_of("crc32c", *pieces))
         query = self._description.protection | condition_query(IfAbsent())  # A retry must not make a second.
         spec = WriteSpec(self._name, on_written=lambda generation: self.made.update(generation=generation))
-        await commit_object(self._client, spec, upload_request(self._name, resource, query, *pieces), resource)
+        await commit_object(
+            self._client, spec, upload_request(self._name, resource, query, *pieces), resource
+        )
         self.made["crc32c"] = resource["crc32c"]
 
     async def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:

@@ -34,9 +34,9 @@ async def commit(
     """
     try:
         answer = await retries.run(attempt)
-        if spec.on_written and isinstance(answer, Answer):
-            if etag := answer.headers.get("etag") or answer.document.findtext("ETag"):
-                spec.on_written(to_version(etag))
+        etag = isinstance(answer, Answer) and (answer.headers.get("etag") or answer.document.findtext("ETag"))
+        if spec.on_written and etag:
+            spec.on_written(to_version(etag))
     except HttpError as error:
         reply = error.reply
         with contextlib.suppress(HttpError):

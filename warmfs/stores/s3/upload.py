@@ -67,7 +67,9 @@ async def put_object(client: S3Client, spec: WriteSpec, data: memoryview, *, pro
     write_id = uuid.uuid4().hex if spec.condition else ""
     if spec.condition:
         headers[_WRITE_ID_HEADER] = write_id
-    await _commit(client, spec, Request("PUT", spec.name, headers=headers, body=data), write_id, probes=probes)
+    await _commit(
+        client, spec, Request("PUT", spec.name, headers=headers, body=data), write_id, probes=probes
+    )
 
 
 async def put_marker(client: S3Client, directory: str) -> None:
@@ -171,7 +173,12 @@ class MultipartUpload(Upload):
 
 
 async def _kept_headers(
-    client: S3Client, spec: WriteSpec, source: tuple[str, str], head: Mapping[str, str], *, asks_for_tags: bool = True
+    client: S3Client,
+    spec: WriteSpec,
+    source: tuple[str, str],
+    head: Mapping[str, str],
+    *,
+    asks_for_tags: bool = True,
 ) -> dict[str, str]:
     """What a copy or an append takes over from `source`, a name and a version's id."""
     asked = {**client.dialect.options.headers, **spec.attributes}
@@ -181,7 +188,9 @@ async def _kept_headers(
     return kept
 
 
-async def _commit(client: S3Client, spec: WriteSpec, request: Request, write_id: str, *, probes: bool = False) -> None:
+async def _commit(
+    client: S3Client, spec: WriteSpec, request: Request, write_id: str, *, probes: bool = False
+) -> None:
     """`request` is a PUT or the completion of an upload, and has no condition yet."""
 
     async def has_landed() -> bool:
@@ -262,7 +271,9 @@ def _with_header(request: Request, name: str, value: str) -> Request:
     return dataclasses.replace(request, headers={**request.headers, name: value})
 
 
-async def _put_headers(dialect: S3Dialect, spec: WriteSpec, data: memoryview, kept: Mapping[str, str]) -> dict[str, str]:
+async def _put_headers(
+    dialect: S3Dialect, spec: WriteSpec, data: memoryview, kept: Mapping[str, str]
+) -> dict[str, str]:
     headers = _object_headers(dialect, spec, kept)
     headers |= await _checksum_header(data, crc32c=bool(dialect.checks_crc32c))
     if dialect.checks_crc32c is None and dialect.is_known_server:  # Its reply will tell.
