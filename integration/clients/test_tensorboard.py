@@ -6,11 +6,11 @@ import pytest
 pytestmark = pytest.mark.full
 
 
-def test_a_scalar_after_a_large_event_takes_two_requests_and_no_download(folder, proxy):
+def test_a_scalar_after_a_large_event_takes_two_requests_and_no_download(warm_folder, proxy):
     from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(f"{folder.url}/logs") as writer:
+    with SummaryWriter(f"{warm_folder.url}/logs") as writer:
         writer.add_text("large", np.random.default_rng(0).bytes(1_500_000).hex())
         writer.flush()
         proxy.reset()

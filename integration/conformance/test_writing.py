@@ -190,8 +190,7 @@ def test_append(fs, root, parts, more, part, large):
             file.write(data)
             end = file.tell()
         assert fs.size(path) == end
-    is_copied = parts or fs.client._session.store.limits.max_copied_part
-    assert fs.stats().bytes_fetched == (0 if is_copied else more)
+    assert fs.stats().bytes_fetched == 0
     assert fs.cat(path) == large[:size] + b"y"
 
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from warmfs.cache.eviction import EvictionOrder
+from warmfs.cache.written import RecentWrites, Written
 from warmfs.clock import Clock
 from warmfs.runtime import forks
 from warmfs.runtime.background import Periodic
@@ -175,6 +176,7 @@ class BlockPool:
         self._streams: OrderedDict[int, int] = OrderedDict()  # Reader: the traffic when it last read ahead.
         self._charged = 0  # The cost of ready and pending blocks.
         self.size = 0  # The data in ready blocks.
+        self.written = RecentWrites(self.max_bytes)
 
     @property
     def traffic(self) -> int:
@@ -230,6 +232,9 @@ class BlockPool:
         returning = order.recall(hash((key, index)))
         memory = None
         most = self.max_bytes - cost  # That may be charged before it.
+        if self.written.cost:
+            self.written.give_way(most - self._charged)
+            most -= self.written.cost
         if self._allowance < math.inf:
             self._displace_inherited(most)
             most = most if returning else min(most, order.lasting_cost + self._allowance - cost)
@@ -277,6 +282,25 @@ class BlockPool:
             if block.used and self._allowance < math.inf:  # It has come back, and must not go again.
                 self._order.use(block)
             block.used = block.served = True
+
+    def keep_written(
+        self, name: Hashable, version: str, end: memoryview, held: int, is_appended: bool
+    ) -> None:
+        self._keep_written(name, Written(version, end, held, self._clock.now_seconds()), is_appended)
+        if self._max_age < math.inf:
+            self._pruner.start()
+
+    @_atomic
+    def _keep_written(self, name: Hashable, written: Written, is_appended: bool) -> None:
+        self.written.add(name, written, is_appended=is_appended)
+        if self._charged > (most := self.max_bytes - self.written.cost):
+            self._make_room(most)
+            if self._charged > most:  # The rest is being fetched.
+                self.written.drop(name)
+
+    @_atomic
+    def drop_written(self, name: Hashable) -> None:
+        self.written.drop(name)
 
     def _admit(self, block: Block, data: memoryview, now: float) -> None:
         file = block.file
@@ -377,6 +401,7 @@ class BlockPool:
 
     @_atomic
     def drop_all(self) -> None:
+        self.written = RecentWrites(self.max_bytes)
         for file in list(self._files.values()):
             self._drop_file(file)
 
@@ -388,6 +413,7 @@ class BlockPool:
 
     @_atomic
     def _drop_oldest_if_expired(self, now: float) -> bool:
+        self.written.drop_older(now - self._max_age)
         oldest = next(iter(self._by_age), None)
         if oldest is None or now - oldest.fetched_at <= self._max_age:
             return False

@@ -19,7 +19,8 @@ from warmfs.client.drivers import Driver, LocalDriver
 from warmfs.client.layers import Readable, add_layers
 from warmfs.client.namespace import directories, glob, inventory, scan
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
-from warmfs.client.namespace.tree import OnError, Tree, Walk, check_depth
+from warmfs.client.namespace.tree import Tree, check_depth
+from warmfs.client.namespace.walk import OnError, Walk
 from warmfs.client.pinned import PinnedFiles
 from warmfs.client.read import columns, lookup
 from warmfs.client.read.file import Reader, StreamReader

@@ -55,13 +55,19 @@ def test_parts_go_together_and_their_bytes_are_written_once(fake, mode, metadata
 
 @pytest.mark.parametrize("old", [b"", b"old"])
 @pytest.mark.parametrize(("part_size", "size"), [(1, 70), (5 * MIB, 1), (5 * MIB, len(LARGE))])
-def test_an_append_sends_only_the_new_bytes_and_composes_once(proxy, connect, root, old, part_size, size):
+def test_an_append_sends_only_the_new_bytes_and_composes_once(
+    proxy, connect, direct, root, old, part_size, size
+):
     fs, path = connect(part_size=part_size), f"{root}/a"
-    fs.pipe(path, old)
+    direct.pipe(path, old)
     proxy.reset()
     sent = []
     write(fs, path, "ab", LARGE[:size], lambda: sent.append(fs.cat(path)))
-    assert sum(len(request.body) for request in proxy.requests if request.method == "PUT") == size
+    whole = [
+        r.body.split(b"\r\n\r\n", 2)[2] for r in proxy.requests if r.query.get("uploadType") == "multipart"
+    ]
+    parts = [request.body for request in proxy.requests if request.method == "PUT"]
+    assert sum(map(len, parts + [body.rpartition(b"\r\n--")[0] for body in whole])) == size
     assert sum(request.path.endswith("/compose") for request in proxy.requests) == 1
     assert (sent, fs.cat(path)) == ([old], old + LARGE[:size])
 

@@ -259,7 +259,9 @@ def test_when_required_no_checksum_is_asked_for_or_believed(proxy, connect, dire
 
 @pytest.mark.parametrize("damaged", [None, 0, 1])
 @pytest.mark.parametrize("is_in_order", [True, False])
-def test_parts_that_pass_through_are_checked(proxy, connect, bucket, direct, root, damaged, is_in_order):
+def test_parts_that_pass_through_are_checked(
+    proxy, connect, bucket, direct, root, monkeypatch, damaged, is_in_order
+):
     def is_download_of(part):
         return lambda r: r.method == "GET" and r.headers.get("range", "").startswith(f"bytes={part * PART}-")
 
@@ -271,6 +273,7 @@ def test_parts_that_pass_through_are_checked(proxy, connect, bucket, direct, roo
         assert is_in_order or request.query["partNumber"] != "1" or second_is_sent.wait(WAIT)
         return faults.error(501, "NotImplemented")(request, forward)
 
+    monkeypatch.setattr("warmfs.client.write.append._COPIED_BYTES", PART)
     second_is_sent = threading.Event()
     bucket.put(key_of(path := f"{root}/a"), data := random_bytes(2 * PART))  # Its ETag is its MD5.
     fs = connect(max_concurrency=1 if is_in_order else 4)

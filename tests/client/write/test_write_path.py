@@ -11,7 +11,7 @@ import pytest
 
 import warmfs
 from tests.helpers import KIB, MIB, WAIT, random_bytes, run_python, start_fork
-from warmfs.client.write import multipart, unclosed
+from warmfs.client.write import multipart, unclosed, upload
 from warmfs.client.write.multipart import PartSizes
 from warmfs.stores import memory
 from warmfs.stores.base import Limits
@@ -78,9 +78,10 @@ def test_parts_go_in_parallel_before_close(make_fs, root, on_part):
 
 def test_upload_buffers_are_bounded_and_reused(make_fs, root, monkeypatch):
     allocated, allocate = [], multipart.allocate
-    monkeypatch.setattr(
-        multipart, "allocate", lambda size, **how: allocated.append(size) or allocate(size, **how)
-    )
+    for module in (multipart, upload):
+        monkeypatch.setattr(
+            module, "allocate", lambda size, **how: allocated.append(size) or allocate(size, **how)
+        )
     is_full, reserve = threading.Event(), multipart.PartBuffers.reserve  # Nothing is sent until then.
     monkeypatch.setattr(multipart.PartBuffers, "reserve", lambda *given: reserve(*given) or is_full.set())
     monkeypatch.setattr(memory._Upload, "put_part", lambda *_: is_full.wait(WAIT))

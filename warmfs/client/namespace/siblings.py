@@ -132,7 +132,7 @@ async def list_together(
         return ahead
     wanted = sorted(set(wanted))
     samples, ahead = [wanted[0], wanted[len(wanted) // 2], wanted[-1]], Lookahead(tree)
-    if tree.has_listing(samples[1]) or not all(await tree.each(lambda key: ahead.fetch(key, 0), samples)):
+    if tree.has_listing(samples[1]) or not all(await tree.each(lambda key: ahead.fetch(key, PAGE), samples)):
         return ahead
     size, siblings = max(1, *map(ahead.size_of, samples)), Siblings(prefix, entries, wanted)
     stems: list[str] = []

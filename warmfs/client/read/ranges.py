@@ -184,9 +184,7 @@ class _Read:
         self._checker = checker
         self._disk = version.disk if policy.uses_disk else None
         version.has_bypassed_disk |= not policy.uses_disk
-        self._unit = (
-            version.block_size if self._in_blocks else self._disk.block_size if self._disk else MIB
-        )
+        self._unit = version.block_size if self._in_blocks else self._disk.block_size if self._disk else MIB
         self._wanted: dict[int, list[int]] = {}  # By unit: the places of the ranges that touch it.
         self.size, self._start, self._end = 0, 2**63, 0
         for number, (start, end) in enumerate(ranges):
