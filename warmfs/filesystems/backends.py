@@ -135,8 +135,9 @@ class GcsFileSystem(BucketFileSystem):
     **Large writes** are parallel multipart uploads. They write each byte once, which matters because buckets
     in several regions bill every byte written. The object has a CRC32C but no MD5.
 
-    A multipart upload cannot carry a condition, or metadata names with capitals. Such writes, and appends,
-    first make a temporary `.warmfs-*.part` object beside the target, and then move or compose it into place.
+    A multipart upload cannot carry a condition, or metadata names with capitals. Such writes, and appends
+    to a file that is large or was not just written here, first make a temporary `.warmfs-*.part` object
+    beside the target, and then move or compose it into place.
     warmfs hides that object in listings, but other clients and bucket notifications see it. If a killed
     process leaves one behind, a recursive `rm` of its directory removes it.
 
