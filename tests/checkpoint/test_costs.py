@@ -102,6 +102,22 @@ def test_deleting_looks_at_all_that_displaces_in_few_requests(connect, make_run,
     assert manager.steps() == [*best, *range(8, 129)]
 
 
+def test_a_new_process_counts_a_full_window_without_reading_it(connect, make_run, cost, fs, root):
+    at = make_run(125)
+    fs.rm(shards(fs, root + at, 60)[0])
+    fs.pipe(shards(fs, root + at, 70)[0], b"short")
+    fs.pipe(f"{folder(root + at, 80)}/manifest.json", b"")
+    fs.pipe(f"{folder(root + at, 120)}/manifest.json", b"{")
+    fs.pipe(stray := f"{folder(root + at, 90)}/shard-{'0' * 24}-00000.safetensors", b"abandoned")
+    manager = connect(at, keep_last=120)
+    assert cost(manager.save, 126, b"new") < 60
+    assert (manager.steps(), fs.exists(stray)) == (list(range(3, 127)), False)
+    fs.pipe(f"{folder(root + at, 3)}/manifest.json", b"{")  # It has been counted, but is read before it goes.
+    for step in (127, 128):
+        manager.save(step, b"new")
+    assert manager.steps() == [3, *range(5, 129)]
+
+
 def test_the_steps_and_the_best_take_few_requests(connect, make_run, cost, fs, root):
     manager = connect(at := make_run(120))
     assert (manager.steps(), manager.best_step("loss", "max")) == (list(range(1, 121)), 120)

@@ -194,7 +194,7 @@ def test_costly_manifests_with_good_checksums_are_refused_under_a_cap_on_memory(
 def test_arrays_that_together_would_not_fit_the_machine(manager, monkeypatch):
     manager.save(1, state := {name: np.ones(1000, np.uint8) for name in "abc"})
     monkeypatch.setattr(destinations, "_LARGE_BYTES", 1)
-    monkeypatch.setattr(destinations, "_machine_bytes", lambda: 2500)
+    monkeypatch.setattr(destinations, "machine_bytes", lambda: 2500)
     with pytest.raises(OSError, match=r"does not fit in memory, at state\['c'\]") as caught:
         manager.restore()
     assert caught.value.errno == errno.ENOMEM

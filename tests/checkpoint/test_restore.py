@@ -271,6 +271,7 @@ def test_into_fills_a_new_optimizers_state_and_the_arrays_of_tuples(manager):
 @pytest.mark.parametrize("room", [0, 13_000, MIB])
 def test_damage_leaves_into_untouched(manager, fs, root, small_pieces, monkeypatch, room):
     monkeypatch.setattr(restore, "_MAX_STAGED_BYTES", room)
+    monkeypatch.setattr(restore, "spare_bytes", lambda: 0)
     for step in (1, 2):
         manager.save(step, state_of(step, frozen=False))
     flip(fs, shard_with(fs, root, 2, "head"), -1)
@@ -279,6 +280,20 @@ def test_damage_leaves_into_untouched(manager, fs, root, small_pieces, monkeypat
     assert_same(into, state_of(0))
     manager.restore(into=into, fallback=True)
     assert_same(into, state_of(1, frozen=False))
+
+
+@pytest.mark.parametrize(
+    ("spare", "most", "downloads"), [(MIB, MIB, 1), (100_000, MIB, 2), (MIB, 30_000, 2)], ids=str
+)
+def test_into_is_downloaded_once_if_memory_is_plentiful(manager, fs, monkeypatch, spare, most, downloads):
+    monkeypatch.setattr(restore, "_MAX_STAGED_BYTES", 0)
+    monkeypatch.setattr(restore, "_MAX_STAGED_WHOLE", most)
+    monkeypatch.setattr(restore, "spare_bytes", lambda: spare)
+    manager.save(1, saved := np.arange(5000.0))
+    before = fs.stats().bytes_fetched
+    manager.restore(into=(into := np.zeros(5000)))
+    assert_same(into, saved)
+    assert (fs.stats().bytes_fetched - before) // saved.nbytes == downloads
 
 
 SPOILERS = {

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -28,9 +27,10 @@ from warmfs.checkpoint.state import Path, path_text
 from warmfs.checkpoint.template import Template
 from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef
 from warmfs.errors import os_error
-from warmfs.options import KIB, MIB, size_text
+from warmfs.options import MIB, size_text
 from warmfs.runtime import loop
 from warmfs.runtime.buffers import BytesBuilder
+from warmfs.runtime.memory import machine_bytes
 from warmfs.urls import prefix_of
 
 Deferred = Callable[[], Any]  # Gives a value, once the tensors have been fetched.
@@ -189,7 +189,7 @@ class Destinations:
     def _count(self, body: Body) -> None:
         """The system promises more memory than it has, and would kill the process once that was touched."""
         self._host_bytes += body.size if body.view is not None else 0
-        if self._host_bytes >= _LARGE_BYTES and self._host_bytes > _machine_bytes():
+        if self._host_bytes >= _LARGE_BYTES and self._host_bytes > machine_bytes():
             raise MemoryError
 
     def _check_sizes(self, names: set[str]) -> None:
@@ -205,18 +205,6 @@ class Destinations:
 
         shards = self._step.manifest.shards
         client.workers.map(check, [each for each in shards if any(one.name in names for one in each.tensors)])
-
-
-@functools.cache
-def _machine_bytes() -> float:
-    """Memory and swap. Only Linux has a fixed amount of the latter."""
-    try:
-        with open("/proc/meminfo") as file:
-            return (
-                sum(map(int, re.findall(r"^(?:Mem|Swap)Total: +(\d+)", file.read(), re.M))) * KIB or math.inf
-            )
-    except OSError:
-        return math.inf
 
 
 def _chunks_of(stored: Stored) -> Mapping[Index, ArrayRef]:

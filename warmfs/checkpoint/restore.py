@@ -19,8 +19,11 @@ from warmfs.checkpoint.state import select
 from warmfs.checkpoint.template import Mode, Place, Template
 from warmfs.options import MIB
 from warmfs.runtime.buffers import allocate
+from warmfs.runtime.memory import spare_bytes
 
 _MAX_STAGED_BYTES = 256 * MIB
+_MAX_STAGED_WHOLE = 1280 * MIB
+_SHARE_OF_SPARE = 0.1  # Eight ranks of a machine may all take theirs at once.
 _SHARE_OF_FREE_GPU = 0.75  # The rest is for temporaries, and for libraries with allocators of their own.
 _FILLING_THREADS = 4
 
@@ -75,7 +78,7 @@ def restore(
 
 
 def _waiting_places(own: Mapping[str, list[Body]]) -> dict[str, Body]:
-    places, rooms = {}, dict[Any, float]({None: _MAX_STAGED_BYTES})  # By GPU.
+    places, rooms = {}, dict[Any, float]({None: _host_room(own)})  # By GPU.
     for name, (body, *_) in own.items():
         if (gpu := body.gpu) and gpu not in rooms:
             rooms[gpu] = gpu.free_bytes() * _SHARE_OF_FREE_GPU
@@ -89,3 +92,10 @@ def _waiting_places(own: Mapping[str, list[Body]]) -> dict[str, Body]:
             places[name] = FlatBody(allocate(body.size, huge_pages=True))
             rooms[None] -= body.size
     return places
+
+
+def _host_room(own: Mapping[str, list[Body]]) -> int:
+    """More than the usual memory is taken only where that spares the whole second read."""
+    size = sum(body.size for body, *_ in own.values() if not body.gpu)
+    is_affordable = _MAX_STAGED_BYTES < size <= _MAX_STAGED_WHOLE and size <= spare_bytes() * _SHARE_OF_SPARE
+    return size if is_affordable else _MAX_STAGED_BYTES

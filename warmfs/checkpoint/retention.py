@@ -30,6 +30,7 @@ from warmfs.urls import prefix_of
 
 _PATIENCE_SECONDS = 3600  # With an attempt that could still give a step worth keeping.
 _FIRST_SWEEP = 100  # A new process searches so many folders for what dead savers left, and the rest later.
+_ALWAYS_READ = 10  # The newest steps. Older ones that `keep_last` keeps need only be counted.
 _PARSERS = {
     **dict.fromkeys(["keep_last", "keep_every", "keep_best"], parse_count),
     "best_metric": parse_text,
@@ -171,6 +172,7 @@ class Retention:
         existing = {step: each.metrics for step, each in folders.items() if each.exists}
         # A step that cannot be relied on must not push out one that can.
         kept = policy.kept(existing) | policy.kept(sound) | {saved}
+        kept.update(step for step, each in folders.items() if each.is_unread)
         presumed = self._presumed(steps, lambda folder: folder.is_sound)
         if policy.keep_best and steps <= self._folders.keys() and not policy.ranked(presumed):
             message = "No step has the metric %r as a number, so retention deletes nothing; they have %s"
@@ -224,7 +226,7 @@ class Retention:
             self._settled -= wanted
             self._swept_at = now
         while wanted := (wanted | self._deciding(steps)) - looked_at:
-            folders |= self._look(wanted, notices)
+            folders |= self._look(wanted, notices, self._only_counted(steps))
             looked_at |= wanted
         self._last_saved = saved
         return steps, folders
@@ -268,6 +270,10 @@ class Retention:
         surplus = exposed - policy.kept(existing) - policy.kept(sound)
         return surplus and surplus | policy.displacing(existing) | policy.displacing(sound)
 
+    def _only_counted(self, steps: set[int]) -> set[int]:
+        newest_first = sorted(self._presumed(steps, lambda folder: folder.is_sound), reverse=True)
+        return set() if self.policy.keep_best else set(newest_first[_ALWAYS_READ : self.policy.keep_last])
+
     def _presumed(self, steps: set[int], counts: Callable[[Folder], bool]) -> dict[int, Metrics]:
         """The metrics of the steps that counted when they were last seen, or have never been."""
         seen = {step: each.metrics for step, each in self._folders.items() if each and counts(each)}
@@ -276,10 +282,12 @@ class Retention:
     def _would_keep(self, step: int, sound: Mapping[int, Metrics]) -> bool:
         return bool(self.policy.keep_best) or step in self.policy.kept({**sound, step: {}})
 
-    def _look(self, steps: Collection[int], notices: Notices) -> dict[int, Folder]:
+    def _look(
+        self, steps: Collection[int], notices: Notices, only_counted: Collection[int] = ()
+    ) -> dict[int, Folder]:
         """A step whose manifest is a link, or cannot be read, is left out."""
         folders = {}
-        for step, found in self._survey.look(steps, notices).items():
+        for step, found in self._survey.look(steps, notices, only_counted).items():
             if isinstance(found, OSError):
                 logger.warning("Retention leaves step %d alone: %s", step, found)
             elif not (entry := found.listing.files.get(MANIFEST)) or (found.summary and not entry.is_link):

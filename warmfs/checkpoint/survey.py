@@ -1,10 +1,10 @@
 """What the folders of many steps hold, for retention and for finding the best step.
 
 Folders are always listed afresh, many to a request. A manifest is read once, and remembered for as long as
-the listings show its version.
+the listings show its version. Where a step only has to be counted, its listing may do instead.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from warmfs.checkpoint.errors import UNREADABLE
@@ -13,6 +13,7 @@ from warmfs.checkpoint.run import Notices, Run, StepListing
 from warmfs.client import Entry
 
 Metrics = Mapping[str, float]
+_Layout = tuple[int, ...]  # The sizes of a step's shards.
 
 
 class Summary(NamedTuple):
@@ -32,6 +33,7 @@ class Folder(NamedTuple):
     summary: Summary | None = None
     is_whole: bool = False  # It has a manifest, and all the shards that this lists.
     was_cleared: bool = False  # A notice names one of the committed attempts.
+    is_unread: bool = False  # The summary was made of the listing, and so has no metrics.
 
     @property
     def exists(self) -> bool:
@@ -63,17 +65,27 @@ class Survey:
         self._run = run
         self._summaries: dict[int, Summary] = {}
 
-    def look(self, steps: Iterable[int], notices: Notices) -> dict[int, Folder | OSError]:
+    def look(
+        self, steps: Iterable[int], notices: Notices, only_counted: Collection[int] = ()
+    ) -> dict[int, Folder | OSError]:
+        """One of the `only_counted` passes as whole, unread, if its shards have the sizes of a known step's."""
         wanted = sorted(steps, reverse=True)
-        listings = self._run.list_together(wanted)
+        listings, layouts = self._run.list_together(wanted), set[_Layout]()
 
         def look(step: int) -> Folder | OSError:
             try:
-                return self._describe(step, listings.get(step) or self._run.list_step(step), notices)
+                listing = listings.get(step) or self._run.list_step(step)
+                may_pass = layouts and step not in notices and step not in self._summaries
+                return (may_pass and _unread(listing, layouts)) or self._describe(step, listing, notices)
             except OSError as error:
                 return error
 
-        return dict(zip(wanted, self._run.client.workers.map(look, wanted), strict=True))
+        first, rest = [n for n in wanted if n not in only_counted], [n for n in wanted if n in only_counted]
+        found = dict(zip(first, self._run.client.workers.map(look, first), strict=True))
+        if rest:
+            layouts.update(_layout(each.shard_sizes) for each in list(self._summaries.values()))
+            found.update(zip(rest, self._run.client.workers.map(look, rest), strict=True))
+        return found
 
     def metrics(self) -> dict[int, Metrics]:
         """Those of all the sound steps."""
@@ -108,3 +120,16 @@ class Survey:
             return Folder(listing)
         was_cleared = self._run.was_cleared(step, summary.attempts, notices)
         return Folder(listing, summary, listing.has_all(summary.shard_sizes), was_cleared)
+
+
+def _layout(shard_sizes: Mapping[str, int]) -> _Layout:
+    return tuple(sorted(shard_sizes.values()))
+
+
+def _unread(listing: StepListing, layouts: Collection[_Layout]) -> Folder | None:
+    """A lost shard, a short one and a dead saver's file each give a layout that no manifest has."""
+    sizes = {name: entry.size for name, entry in listing.files.items() if attempt_of(name)}
+    if not ((entry := listing.files.get(MANIFEST)) and entry.size and _layout(sizes) in layouts):
+        return None
+    attempts = frozenset(filter(None, map(attempt_of, sizes)))
+    return Folder(listing, Summary(entry, {}, attempts, sizes, frozenset()), is_whole=True, is_unread=True)
