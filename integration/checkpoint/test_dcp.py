@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import pickle
 import uuid
 
@@ -103,6 +104,35 @@ def test_a_tensor_loads_into_another_type(torch, dcp, manager, monkeypatch, save
     dcp.load(loaded, storage_reader=manager.dcp_reader())
     expected = {key: tensor.to(getattr(torch, loaded_as)) for key, tensor in saved.items()}
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
+
+
+def test_the_metadata_and_metrics_are_stored(torch, dcp, manager):
+    dcp.save({"w": torch.ones(2)}, storage_writer=manager.dcp_writer(1, {"loss": 2}, metadata={"git": "abc"}))
+    assert (manager.metadata(), manager.metrics()) == ({"git": "abc"}, {"loss": 2})
+
+
+def test_elements_of_16_bytes_are_copied_at_any_address(torch):
+    from warmfs.checkpoint.arrays.torch import describe
+
+    saved = torch.randn(5, 3, dtype=torch.complex128).conj()
+    memory = memoryview(bytearray(saved.nbytes + 1))[1:]
+    describe(saved).body.read(0, memory)
+    describe(own := torch.zeros(3, 5, dtype=torch.complex128).T).body.write(0, memory)
+    assert own.equal(saved)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|TypedStorage)")
+def test_a_pickled_tensor_runs_no_code(torch, dcp, manager, tmp_path, monkeypatch, failure_of):
+    class Making:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    state, save = {"w": torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)}, torch.save
+    monkeypatch.setattr(torch, "save", lambda _, stream: save(Making(), stream))
+    dcp.save(state, storage_writer=manager.dcp_writer(1))
+    assert isinstance(manager.restore()["w"]["chunks"][0]["data"], bytes)
+    failure = failure_of(dcp.load, state, storage_reader=manager.dcp_reader())
+    assert (type(failure), list(tmp_path.iterdir())) == (pickle.UnpicklingError, [])
 
 
 def test_parameters_of_any_class_are_saved_and_filled(torch, dcp, manager):

@@ -1,6 +1,8 @@
 """Modules, optimizers, schedulers, loaders and pytrees of the real libraries, saved and resumed."""
 
+import collections
 import copy
+import dataclasses
 import functools
 import inspect
 import pathlib
@@ -10,7 +12,8 @@ import pytest
 
 from tests.checkpoint.states import assert_same
 from tests.helpers import run_python
-from warmfs.checkpoint import CheckpointManager
+from warmfs.checkpoint import CheckpointManager, processes
+from warmfs.checkpoint.template import Template
 
 pytestmark = pytest.mark.full
 
@@ -153,6 +156,24 @@ def test_a_module_is_filled_where_it_is_and_its_hooks_run(torch, manager):
     assert_same(manager.restore(), saved.state_dict())
 
 
+def test_a_new_quantizer_takes_the_scales_of_all_channels(torch, manager):
+    from torch.ao.quantization import default_per_channel_weight_fake_quant as make
+
+    (saved := torch.nn.Sequential(make()))(torch.randn(4, 3))
+    manager.save(1, saved)
+    manager.restore(into=(own := torch.nn.Sequential(make())))
+    assert_same(own.state_dict(), saved.state_dict())
+
+
+def test_a_schedule_of_an_older_pytorch_loads(torch, manager):
+    def make(size):
+        return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model_of(torch).parameters()), size)
+
+    manager.save(1, {key: each for key, each in make(7).state_dict().items() if key != "_is_initial"})
+    manager.restore(into=(own := make(1)))
+    assert own.state_dict() == make(7).state_dict()
+
+
 def test_what_does_not_fit_is_refused_before_the_model_changes(torch, manager):
     def make(layers=2, cls=torch.optim.Adam, part=slice(None), schedule=torch.optim.lr_scheduler.StepLR):
         optimizer = cls([*(model := model_of(torch, layers)).parameters()][part])
@@ -199,7 +220,7 @@ def use_flax(folder):
     optimizer = optax.chain(
         optax.clip(1.0), optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0, 9))
     )
-    for use in (use_linen, use_nnx, use_pytrees):
+    for use in (use_linen, use_nnx, use_pytrees, use_named_tuples):
         use(jax, CheckpointManager(f"{folder}/{use.__name__}"), optimizer)
     print("done")
 
@@ -309,3 +330,22 @@ def use_pytrees(jax, manager, optimizer):
         len,
         jax.numpy.bfloat16,
     )
+
+
+def use_named_tuples(jax, manager, optimizer):
+    from jax.example_libraries import optimizers
+
+    start, _, params_of = optimizers.adam(0.1)
+    ones = jax.device_put(np.ones(2), jax.devices()[0])
+    manager.save(1, start({"w": ones}))
+    assert params_of(manager.restore(like=start({"w": 0 * ones})))["w"].sum() == 2
+
+    pair = collections.namedtuple("Pair", "values name")
+    manager.save(2, pair(ones, "saved"))
+    jax.tree_util.register_pytree_node(
+        pair, lambda own: (own[:1], own.name), lambda name, own: pair(*own, name)
+    )
+    assert_same(manager.restore(like=pair(0 * ones, "own")), pair(ones, "saved"))
+
+    for holder in (start, dataclasses.make_dataclass("Plain", ["values"])):  # A joint restore sees into both.
+        assert set(processes._processes_in(holder(ones), Template())) == {0}

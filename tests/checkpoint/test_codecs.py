@@ -89,6 +89,27 @@ def empty_registry(monkeypatch):
     monkeypatch.setattr(codecs, "_registered_names", {})
 
 
+def test_a_dataclass_whose_constructor_takes_other_arguments_comes_back(manager):
+    @register_type
+    @dataclasses.dataclass
+    class Scaled:
+        value: int
+        factor: dataclasses.InitVar[int]
+
+        def __post_init__(self, factor):
+            self.value *= factor
+
+    manager.save(1, Scaled(2, 3))
+    assert manager.restore() == Scaled(6, 1)
+
+
+def test_into_takes_the_state_of_numpys_global_generator(manager):
+    (saved := np.random.RandomState(1)).normal()
+    manager.save(1, {"random": saved.get_state()})
+    manager.restore(into=(into := {"random": np.random.RandomState(2).get_state()}))
+    assert_same(into["random"], saved.get_state())
+
+
 def built_in():
     noon = datetime.datetime(2026, 11, 1, 1, 30, 0, 7)
     return {

@@ -12,7 +12,7 @@ import pytest
 
 from tests.checkpoint.states import assert_same, folder, sealed
 from tests.helpers import MIB, run_python
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, destinations, limits
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, destinations, errors, limits
 
 PRIME = sys.hash_info.modulus
 LONG = {
@@ -189,6 +189,14 @@ def test_costly_manifests_with_good_checksums_are_refused_under_a_cap_on_memory(
         "real": "Step 1 does not fit in memory, at state of 64",
     }.items():
         assert message in found.get(name, result.stderr)
+
+
+def test_a_manifest_within_the_limits_that_does_not_fit_is_no_damage(manager, monkeypatch):
+    manager.save(1, 1)
+    monkeypatch.setattr(errors, "parse_object", lambda data: bytes(2**62))
+    with pytest.raises(OSError, match="The manifest of step 1 does not fit in memory") as caught:
+        manager.restore(fallback=True)
+    assert caught.value.errno == errno.ENOMEM
 
 
 def test_arrays_that_together_would_not_fit_the_machine(manager, monkeypatch):

@@ -26,7 +26,11 @@ def system(monkeypatch, tmp_path):
         ("0::/", {"memory.max": "max\n", "memory.current": "5\n"}, 4096),
         ("0::/job/task", {"job/memory.max": "900\n", "job/memory.current": "200\n"}, 700),
         ("0::/job", {"job/memory.high": "100\n", "job/memory.current": "200\n"}, 0),
-        ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": "90", "memory/memory.usage_in_bytes": "9"}, 81),
+        (
+            "4:memory:/pod",
+            {"memory/memory.limit_in_bytes": "90", "memory/memory.usage_in_bytes": "9"},
+            81,
+        ),
     ],
 )
 def test_the_tightest_limit_says_what_is_spare(system, line, files, spare):

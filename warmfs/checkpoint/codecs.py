@@ -95,9 +95,10 @@ def find(value: Any) -> tuple[str, Codec] | None:
             return "", _stateful(value)
         if found := _builtin_of(np.dtype if isinstance(value, np.dtype) else cls):
             return found
-        if name is None and is_namedtuple(value):
+        codec = _nnx(value) or _jax_node(value)
+        if not codec and name is None and is_namedtuple(value):
             return None
-        codec = _nnx(value) or _jax_node(value) or _by_class(cls, value)
+        codec = codec or _by_class(cls, value)
     if codec:
         return name or _full_name(cls), codec
     return ("", _stateful(value)) if _has_state_dict(value, getattr) else None  # A proxy, say.
@@ -171,16 +172,36 @@ def _stateful(value: Any) -> Codec:
         return codec._replace(check=_check_groups, guide=_optimizer_guide)
     if torch and isinstance(value, torch.nn.Module):
         return codec._replace(role="weights", guide=_module_guide)
+    if torch and isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return codec._replace(guide=_scheduler_guide)
     return codec
 
 
 def _module_guide(module: Any, content: Any, stored: dict[Any, Any]) -> Any:
-    """Only `load_state_dict` knows what a lazy parameter or an extra state can take."""
+    """Only `load_state_dict` knows what a lazy parameter, an extra state or a placeholder can take."""
     is_lazy, guide = sys.modules["torch"].nn.parameter.is_lazy, copy.copy(content)
     for key, own in content.items():
-        if key in stored and (is_lazy(own) or str(key).endswith("_extra_state")):
+        if key in stored and (
+            is_lazy(own) or str(key).endswith("_extra_state") or _is_placeholder(module, key, stored[key])
+        ):
             guide[key] = None
     return guide
+
+
+def _is_placeholder(module: Any, key: str, stored: Any) -> bool:
+    """A quantizer has one scale until it has seen its channels, and makes room for theirs as it loads."""
+    if not (is_array(stored) and str(key).endswith(("scale", "zero_point"))):
+        return False
+    try:
+        owner, own = module.get_submodule(key.rpartition(".")[0]), module.get_buffer(key)
+    except AttributeError:
+        return False
+    return hasattr(owner, "calculate_qparams") and own.shape != stored.shape
+
+
+def _scheduler_guide(scheduler: Any, content: Any, stored: dict[Any, Any]) -> Any:
+    """Its state is all its attributes, and a later PyTorch has more private ones."""
+    return {key: own for key, own in content.items() if key in stored or not str(key).startswith("_")}
 
 
 def _optimizer_guide(optimizer: Any, content: Any, stored: dict[Any, Any]) -> Any:
@@ -255,7 +276,10 @@ def _jax_children(node: Any) -> Any:
 
 
 def _jax_node(value: Any) -> Codec | None:
-    if "jax" not in sys.modules or sys.modules["jax"].tree_util.all_leaves([value]) or is_namedtuple(value):
+    """Every named tuple is a node, but only one that was registered can have static fields."""
+    if "jax" not in sys.modules or sys.modules["jax"].tree_util.all_leaves([value]):
+        return None
+    if is_namedtuple(value) and _jax_children(value)[1].node_data()[1] is None:
         return None
     return _pytree(_jax_children)
 
@@ -333,7 +357,13 @@ def _dataclass(content: dict[str, Any], model: Any) -> Any:
     if not isinstance(model, type):
         return _set_fields(copy.copy(model), content)
     later = {each.name for each in dataclasses.fields(model) if not each.init}
-    return _set_fields(model(**{name: content[name] for name in content if name not in later}), content)
+    try:
+        made = model(**{name: content[name] for name in content if name not in later})
+    except TypeError:  # Its constructor takes other arguments, such as an `InitVar`.
+        if content.keys() != {each.name for each in dataclasses.fields(model)}:
+            raise
+        made = object.__new__(model)
+    return _set_fields(made, content)
 
 
 def _items(own: Any) -> Any:

@@ -69,7 +69,8 @@ class Decoder:
 
     def decode(self, stored: Any, own: Any, at: Place) -> Part:
         """`own` is the same place in the template, or None."""
-        name, codec = codecs.find(own) or ("", None)
+        is_by_fields = isinstance(stored, NamedItems) and is_namedtuple(own)  # Even if it is registered now.
+        name, codec = (None if is_by_fields else codecs.find(own)) or ("", None)
         if codec and codec.role != "value":
             if not name or is_container(stored) or (isinstance(stored, Typed) and not stored.is_opaque):
                 return self._object(
@@ -149,6 +150,12 @@ class Decoder:
         """Whether something immutable is kept in `into`. One without arrays is a value like any other."""
         return not at.is_replaceable or self._template.holds_arrays(own, at)
 
+    def _is_replaced(self, own: Any, at: Place) -> bool:
+        """What `np.random.get_state` gives is one value, whose array is only a copy."""
+        if type(own) is tuple and len(own) == 5 and type(own[0]) is str and own[0] == "MT19937":
+            return at.is_replaceable
+        return is_namedtuple(own) and not self._must_stay(own, at)
+
     def _check(self, codec: Codec, own: Any, stored: Any, at: Place) -> None:
         try:
             if codec.check and at.selection is None:
@@ -159,7 +166,7 @@ class Decoder:
     def _container(self, saved: Any, own: Any, at: Place, codec: Codec | None) -> Part:
         """`own` is a built-in container, which may be the content that `codec` gave."""
         template, stored, role = self._template, content_of(saved), codec.role if codec else None
-        if at.mode is Mode.IN_PLACE and not codec and is_namedtuple(own) and not self._must_stay(own, at):
+        if at.mode is Mode.IN_PLACE and not codec and self._is_replaced(own, at):
             at = at._replace(mode=Mode.NEW)
         is_in_place = at.mode is Mode.IN_PLACE
         is_mutable = not is_in_place or (isinstance(own, dict | list) and not (codec and not codec.fill))
@@ -224,11 +231,12 @@ class Decoder:
         values = dict(children_of(stored) or {})
         if at.selection is not None:
             values = {key: child for key, child in values.items() if key in at.selection}
-        parts = {
-            key: self._as_saved(child, at.inner(key))
-            for key, child in values.items()
-            if type(child) not in SCALARS
-        }
+        parts = {}
+        for key, child in values.items():
+            if type(child) not in SCALARS:
+                parts[key] = self._as_saved(child, at.inner(key))
+                if _is_simple(child):  # Deferring it would take far more memory than it does.
+                    values[key] = parts.pop(key)()
         metadata = self._metadata(stored)
 
         def finish() -> Any:
@@ -280,6 +288,13 @@ def _made(codec: Codec, arguments: list[Any], name: str) -> Any:
         if name:
             error.add_note(f"{name} could not be made of what was saved.")
         raise
+
+
+def _is_simple(stored: Any) -> bool:
+    """Whether it is a built-in object, such as a path or a set, that waits for no tensor."""
+    if type(stored) is not Typed or not codecs.is_builtin(stored.name):
+        return False
+    return type(stored.content) in SCALARS or is_bulk(stored.content, least=0)
 
 
 def _is_same_class(stored: str, own: str) -> bool:

@@ -60,12 +60,14 @@ def damaged(url: str, cause: str) -> DamagedCheckpointError:
 
 def parsing(url: str, subject: str) -> Translating:
     def translate(error: Exception) -> OSError:
+        if isinstance(error, MemoryError):
+            return OSError(errno.ENOMEM, f"{subject} does not fit in memory", url)
         cause = f"{subject} cannot be read: {error}"
         if isinstance(error, Malformed):
             return damaged(url, cause)
         return IncompatibleCheckpointError(errno.ENOTSUP, cause, url)
 
-    return Translating((Malformed, Incompatible), translate)
+    return Translating((Malformed, Incompatible, MemoryError), translate)
 
 
 def brief(value: object) -> str:

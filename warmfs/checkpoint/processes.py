@@ -237,9 +237,9 @@ class _Meeting:
 
 
 def _processes_in(tree: Any, template: Template, depth: int = 0) -> Iterator[int]:
-    if library_of(tree) == "jax" or library_of_device(tree) == "jax":
-        sharding = adapter_for("jax").device_of(tree) if library_of(tree) else tree
-        yield from (device.process_index for device in getattr(sharding, "device_set", ()))
+    sharding = adapter_for("jax").device_of(tree) if library_of(tree) == "jax" else tree
+    if library_of_device(sharding) == "jax" and hasattr(sharding, "device_set"):
+        yield from (device.process_index for device in sharding.device_set)
     elif depth <= MAX_DEPTH and not is_bulk(tree):
         for child in (template.children(tree) or {}).values():
             yield from _processes_in(child, template, depth + 1)

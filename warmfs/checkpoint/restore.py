@@ -13,6 +13,7 @@ from warmfs.checkpoint.decoder import Decoder
 from warmfs.checkpoint.destinations import Destinations
 from warmfs.checkpoint.errors import parsing
 from warmfs.checkpoint.fetch import copy_body, read_tensors
+from warmfs.checkpoint.limits import pausing_collector
 from warmfs.checkpoint.logs import log_restore
 from warmfs.checkpoint.run import Run, Step
 from warmfs.checkpoint.state import select
@@ -45,7 +46,8 @@ def restore(
     reading = parsing(run.client.url(step.folder), subject)
     arrays = Destinations(run, step, template, device, float_type)
     decoder = Decoder(template, arrays)
-    with reading:
+    is_large = len(step.data) > MIB
+    with reading, pausing_collector(is_large):
         decoder.resolve_keys(stored)
         selection = select(
             stored, only, subject, template.tree if template.is_strict else None, template.children
@@ -58,7 +60,7 @@ def restore(
     for name in own:
         bodies[name] += [staged[name]] if name in staged else []  # With no body, a tensor is only checked.
     read_tensors(run, step, bodies, with_headers=only is None)
-    with reading:
+    with reading, pausing_collector(is_large):
         result = finish()
     try:
         read_tensors(run, step, {name: own[name] for name in own if name not in staged})

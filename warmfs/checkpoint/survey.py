@@ -68,7 +68,7 @@ class Survey:
     def look(
         self, steps: Iterable[int], notices: Notices, only_counted: Collection[int] = ()
     ) -> dict[int, Folder | OSError]:
-        """One of the `only_counted` passes as whole, unread, if its shards have the sizes of a known step's."""
+        """One of the `only_counted` is whole, unread, if its shards have the sizes of a known step's."""
         wanted = sorted(steps, reverse=True)
         listings, layouts = self._run.list_together(wanted), set[_Layout]()
 
