@@ -159,10 +159,11 @@ def write_costly_manifests(path):
 def test_costly_manifests_with_good_checksums_are_refused_under_a_cap_on_memory(tmp_path):
     write_costly_manifests(tmp_path)
     script = """
-        import pathlib, resource, sys
+        import pathlib, resource, sys, threading
         from warmfs.checkpoint import CheckpointManager
         sys.setrecursionlimit(10**6)
         sys.set_int_max_str_digits(0)
+        threading.stack_size(2**20)  # The cap counts untouched stacks, and the number of threads varies.
         managers = {path.name: CheckpointManager(path) for path in pathlib.Path(sys.argv[1]).iterdir()}
         managers["real"].steps()
         size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 200 * 2**20

@@ -178,7 +178,8 @@ def test_libraries_are_imported_only_when_met():
         imported = {"torch", "jax", "ml_dtypes"} & sys.modules.keys()
         print(manager.restore(), imported, warmfs.checkpoint.__all__)
     """
-    public = "['CheckpointManager', 'DamagedCheckpointError', 'load_safetensors', 'register_type']"
+    public = ["CheckpointManager", "DamagedCheckpointError", "load_safetensors", "register_type"]
+    public.append("save_safetensors")
     assert run_python(script).stdout.splitlines() == ["False", f"[array([1.])] set() {public}"]
 
 

@@ -240,9 +240,10 @@ class CheckpointManager:
 
         `into` is changed only after it has been found to fit and every byte has proved sound. Meanwhile,
         tensors wait in up to three quarters of their GPU's free memory, and then in 256 MiB of host memory.
-        The rest are read twice, so that no second state has to fit in memory, and `cache_dir` saves the
-        second download. If the store fails during the second read, the error says that `into` is partly
-        filled.
+        On Linux, up to 1.25 GiB of tensors for the CPU all wait there, if the machine and the container have
+        ten times as much free. The rest are read twice, so that no second state has to fit in memory, and
+        `cache_dir` saves the second download. If the store fails during the second read, the error says that
+        `into` is partly filled.
 
         Args:
             step: The step to restore. The default is the latest.
@@ -425,6 +426,10 @@ class CheckpointManager:
         blocks that it needs. While a job is still saving, give all ranks the same `step`, or they may find
         different latest steps and raise. `restore` can read such a step in one process. It returns whole
         tensors under DCP's flat keys, and the other values as pickled bytes.
+
+        Load only steps that you trust: DCP unpickles every value that is not a tensor. Quantized tensors,
+        wrapper subclasses and a planner's own data go through `torch.load` with `weights_only=True`, so their
+        classes need `torch.serialization.add_safe_globals`. `restore` never unpickles anything.
         """
         from warmfs.checkpoint.dcp import Reader
 
