@@ -52,6 +52,7 @@ RESUMES = {
 def test_the_losses_equal_those_of_an_unbroken_run(jobs, fate, first, how):
     resumed = jobs.assert_resumes("lightning", fate, first, **how)
     assert [path.name for path in resumed.folder.rglob("*.ckpt") if path.is_file()] == ["final.ckpt"]
+    assert "preempted.ckpt" not in jobs.names()
 
 
 def test_every_model_checkpoint_keeps_its_own_across_machines(jobs):
@@ -119,6 +120,17 @@ def test_a_ckpt_path_wins_over_the_latest(jobs):
     outcome = jobs.run("lightning", savers=savers, epochs=2, fit={"ckpt_path": f"{jobs.url}/epoch=0.ckpt"})
     assert next(iter(outcome.notes[0])) == 5
     assert jobs.names() == ["epoch=0.ckpt", "epoch=1-v1.ckpt", "epoch=1.ckpt"]
+
+
+def test_a_copy_of_a_run_goes_on_by_itself_and_no_resume_touches_the_original(jobs):
+    how = {"savers": [{"filename": "{epoch}"}, TOP_TWO | {"filename": "best{epoch}"}]}
+    jobs.run("lightning", url=f"{jobs.url}/a", epochs=2, **how)
+    before = jobs.fs.find(f"{jobs.url}/a")
+    jobs.fs.copy(f"{jobs.url}/a/", f"{jobs.url}/b/", recursive=True)
+    assert next(iter(jobs.run("lightning", url=f"{jobs.url}/b", **how).notes[0])) == 9
+    assert jobs.names("/b") == ["bestepoch=1.ckpt", "bestepoch=2.ckpt", "epoch=2.ckpt"]
+    jobs.run("lightning", url=f"{jobs.url}/c", fit={"ckpt_path": f"{jobs.url}/a/epoch=1.ckpt"}, **how)
+    assert jobs.fs.find(f"{jobs.url}/a") == before
 
 
 def test_a_damaged_latest_is_an_error_unless_another_is_named(jobs):

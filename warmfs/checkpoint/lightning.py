@@ -35,13 +35,13 @@ _PLUGINS: Any = tuple(each.plugins.TorchCheckpointIO for each in _PACKAGES)
 _CALLBACKS: Any = tuple(each.Callback for each in _PACKAGES)
 _MODEL_CHECKPOINTS = tuple(each.callbacks.ModelCheckpoint for each in _PACKAGES)
 
-# These strategies bypass plug-ins.
-_SHARDED = {"DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy", "XLAStrategy"}
+# These strategies bypass plug-ins, or need their own.
+_SHARDED = {f"{each}Strategy" for each in ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "SingleDeviceXLA")}
 _RESUMABLE = "lightning_resumable_ns"  # In the metadata of a whole training state: when it was saved.
 _REPLAY = "warmfs_replay"
+_FOLDER = "warmfs_folder"  # Where the run was when this was saved.
 _LEFT_OUT = "warmfs_left_out"  # The `repr` of each hyperparameter that is not stored.
 _MAX_REPR_CHARACTERS = 100_000
-_PREEMPTED = "preempted.ckpt"
 
 
 class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
@@ -135,8 +135,7 @@ class WarmCheckpointIO(*_PLUGINS):  # type: ignore[misc]
 
     def _refuse_restart(self, checkpoint: dict[str, Any], path: Any) -> None:
         """Only for a `ModelCheckpoint`, whose state names its folder."""
-        states = (each for each in checkpoint.get("callbacks", {}).values() if isinstance(each, dict))
-        for folder in {str(each["dirpath"]).rstrip("/") for each in states if each.get("dirpath")}:
+        for folder in {str(each["dirpath"]).rstrip("/") for each in _saver_states(checkpoint)}:
             if str(path).startswith(f"{folder}/") and (latest := self.latest(folder)):
                 raise FileExistsError(
                     f"Training has begun anew, but {latest!r} is there. Resume with WarmCallback({folder!r}) "
@@ -157,6 +156,29 @@ class _RunIO(WarmCheckpointIO):
         self._named = NamedCheckpoints(options, single_writer, url)
         self._may_be_restart = False  # The callback has looked, or was told not to.
         self.folder, self.options = self.spell(url), options
+        self.preempted = f"{self.folder}/preempted.ckpt"
+        self._preempted_step: int | None = None  # If the run has resumed from that.
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        super().save_checkpoint(checkpoint, path, storage_options)
+        step = self._preempted_step
+        is_later = step is not None and "optimizer_states" in checkpoint and checkpoint["global_step"] > step
+        if is_later and self._takes(path):
+            self._preempted_step = None
+            if self.spell(path) != self.preempted:  # No `ModelCheckpoint` would ever remove it.
+                self._named.remove(self.preempted)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
+        checkpoint = super().load_checkpoint(path, map_location, weights_only)
+        self._preempted_step = checkpoint["global_step"] if path == self.preempted else None
+        origin = checkpoint.get(_FOLDER) if self._takes(path) else None
+        for state in _saver_states(checkpoint):
+            if origin:  # The run may be a copy.
+                state.update(_moved(state, origin, self.folder))
+            # Its next save would remove this from the other run.
+            if not (state.get("monitor") or self._takes(state["best_model_path"])):
+                state["best_model_path"] = ""
+        return checkpoint
 
     def spell(self, place: Any) -> str:
         """One spelling of a place, which fsspec leads to warmfs or to the local disk."""
@@ -198,7 +220,7 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
         save_on_preemption: After SIGTERM, save `preempted.ckpt` at the end of the step and exit with status
             143, as `CheckpointManager.save_on_preemption` does. This replaces Lightning's own handler, and
             works only on the main thread. With `ddp_spawn`, the signal must reach the ranks, since their
-            parent does not pass it on.
+            parent does not pass it on. The resumed run removes that checkpoint once it has a later one.
         single_writer: As for `CheckpointManager`.
         **options: The options of `warmfs.filesystem`. With any, a `ModelCheckpoint` has its `dirpath` only
             after the `setup` hooks, and `open_checkpoint` needs the options too.
@@ -276,13 +298,14 @@ class WarmCallback(*_CALLBACKS):  # type: ignore[misc]
         def save() -> None:
             with contextlib.suppress(Exception):  # It has been logged, and this save makes up for it.
                 self._io.teardown()
-            trainer.save_checkpoint(f"{self._io.folder}/{_PREEMPTED}", weights_only=False)
+            trainer.save_checkpoint(self._io.preempted, weights_only=False)
             self._io.teardown()
 
         self._sigterm.exit_after(save)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[_REPLAY] = current_ranks().gather(self._replay.record(trainer))
+        checkpoint[_FOLDER] = self._io.folder
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._give_folders()
@@ -354,6 +377,19 @@ def open_checkpoint(path: Any, *, without: Collection[str] = (), **options: Any)
     torch.save(checkpoint, file := io.BytesIO())
     file.seek(0)
     return file
+
+
+def _saver_states(checkpoint: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of its `ModelCheckpoint`s."""
+    states = checkpoint.get("callbacks", {}).values()
+    return [each for each in states if isinstance(each, dict) and {"dirpath", "best_model_path"} <= set(each)]
+
+
+def _moved(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {_moved(key, old, new): _moved(each, old, new) for key, each in value.items()}
+    is_inside = isinstance(value, str) and f"{value}/".startswith(f"{old}/")
+    return new + value.removeprefix(old) if is_inside else value
 
 
 def _packed(checkpoint: dict[str, Any]) -> dict[str, Any]:
