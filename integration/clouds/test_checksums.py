@@ -713,3 +713,33 @@ def test_the_block_that_opening_fetches_again_is_checked_by_itself(proxy, later,
     damage(proxy, times=1)
     with later().open(path) as file:
         assert file.read(64 * KIB) == SEVERAL_BLOCKS[: 64 * KIB]
+
+
+@only("gcs")
+@pytest.mark.parametrize("call", ["prefetch", "local_path"])
+def test_a_large_object_that_was_kept_unchecked_is_not_trusted(proxy, later, direct, root, call):
+    def read(**options):
+        fs = later(metadata_ttl="inf", **options)
+        if call == "prefetch":
+            fs.prefetch(path)
+            return fs.cat(path)
+        with fs.local_path(path) as local, open(local, "rb") as file:
+            return file.read()
+
+    path = stored(direct, root, data := SEVERAL_BLOCKS * 4)
+    damage(proxy, times=1)
+    assert read(verify_downloads=False) != data
+    assert read() == data
+    proxy.reset()
+    assert read(verify_downloads=False) == data
+    assert proxy.requests == []
+
+
+@only("gcs")
+def test_an_unchecked_download_does_not_replace_a_checked_one(proxy, later, direct, root, tmp_path):
+    later().cat(path := stored(direct, root, SMALL))
+    with later(verify_downloads=False).open(path) as file:
+        evict_from_disk(tmp_path)
+        damage(proxy, times=1)
+        assert file.read() != SMALL
+    assert later().cat(path) == SMALL

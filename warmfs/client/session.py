@@ -8,7 +8,16 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from warmfs.cache.disk import DiskName, DiskObject, DiskTier, Limits, block_size_for, read_one_block
+from warmfs.cache.disk import (
+    UNCHECKED,
+    DiskName,
+    DiskObject,
+    DiskTier,
+    Limits,
+    UncheckedObject,
+    block_size_for,
+    read_one_block,
+)
 from warmfs.cache.pool import BlockPool, FileKey
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.namespace.tree import Tree
@@ -27,7 +36,6 @@ R = TypeVar("R")
 
 _MAX_VERIFICATION_BYTES = 48 * MIB  # Enough for about 14,000 objects.
 _WORKER_BYTES = 64 * MIB  # What a worker keeps by default of bytes that it has read only once.
-_UNCHECKED = " unchecked"  # Marks what is cached with `verify_downloads` off, so that others do not trust it.
 
 _pools: weakref.WeakValueDictionary[Hashable, BlockPool] = weakref.WeakValueDictionary()
 _tiers: weakref.WeakValueDictionary[Hashable, DiskTier] = weakref.WeakValueDictionary()
@@ -96,12 +104,8 @@ class Session:
         if self.disk is None or is_private(entry.version):
             return None
         key, base_name = (self.store.endpoint, entry.name), self.store.naming.base_name(entry.name)
-        found = DiskObject(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
-        # A small object is checked only on its way to the disk.
-        if self.verifier.is_on or not 0 < entry.size <= MIB or found.has(0, entry.size):
-            return found
-        version = entry.version + _UNCHECKED
-        return DiskObject(self.disk, self.disk_block_size, key, version, entry.size, base_name)
+        kind = DiskObject if self.verifier.is_on else UncheckedObject
+        return kind(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
 
     def read_small_from_disk(self, entry: Entry) -> bytes | None:
         """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
@@ -114,7 +118,7 @@ class Session:
         key = self.store.endpoint, entry.name
         data = read_one_block(self.disk, block_size, key, entry.version, size)
         if data is None and not self.verifier.is_on:
-            data = read_one_block(self.disk, block_size, key, entry.version + _UNCHECKED, size)
+            data = read_one_block(self.disk, block_size, key, entry.version + UNCHECKED, size)
         if data is not None:
             counts.ram_misses += 1
             counts.disk_hits += 1
@@ -124,7 +128,7 @@ class Session:
     def cache_name(self, name: str) -> Hashable:
         """Its name in RAM."""
         key = self.store.endpoint, name
-        return key if self.verifier.is_on else (key, _UNCHECKED)
+        return key if self.verifier.is_on else (key, UNCHECKED)
 
     def pinned_name(self, entry: Entry) -> str:
         """A name under which `entry` can be read for as long as the store allows."""
@@ -149,7 +153,7 @@ class Session:
             pools = list(_pools.values())
         for pool in pools:
             pool.drop_version(key)
-            pool.drop_version(key._replace(name=(key.name, _UNCHECKED)))
+            pool.drop_version(key._replace(name=(key.name, UNCHECKED)))
 
 
 class HandlerSession(Session):

@@ -2,6 +2,7 @@
 
     tier         `DiskTier` reads and writes checksummed files by name
     objects      which files hold the bytes of an object
+    unchecked    keeps apart what is stored with `verify_downloads` off
     streams      reads an object in order, with the engine's threads ahead of it
     seals        ties a verdict of the store's checksum to the pages that it was about
     pins         keeps local copies from eviction, and shows them as folders
@@ -24,12 +25,14 @@ from warmfs.cache.disk.quota import Limits
 from warmfs.cache.disk.seals import MAX_SEALED_BYTES, SealMaker
 from warmfs.cache.disk.streams import DiskStream
 from warmfs.cache.disk.tier import BlockWriter, DiskTier
+from warmfs.cache.disk.unchecked import UNCHECKED, UncheckedObject
 
 __all__ = [
     "BLOCK_BYTES",
     "LARGE_BLOCK_BYTES",
     "MAX_SEALED_BYTES",
     "PAGE_BYTES",
+    "UNCHECKED",
     "BlockWriter",
     "Claimant",
     "DiskName",
@@ -40,6 +43,7 @@ __all__ = [
     "Limits",
     "Maintenance",
     "SealMaker",
+    "UncheckedObject",
     "block_size_for",
     "digest_of",
     "read_one_block",
