@@ -113,6 +113,9 @@ def read_pages(
     owner that it must have, the second since which it must have been fetched, and the nanosecond of this use.
     """
 
+def read_short(path: bytes, identity: bytes, terms: tuple[int, float, int]) -> bytes | None:
+    """Like `read_pages`, for all of a file that holds one page from the start of its object."""
+
 def crc(algorithm: str, data: Buffer, before: int = 0) -> int:
     """Holds the GIL, so it is for up to a few MiB."""
 

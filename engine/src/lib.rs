@@ -27,7 +27,7 @@ pub use failure::{Failure, Kind};
 pub use gate::{Gate, Span};
 pub use http::{Head, Invalid, RequestHead};
 pub use landing::{Landing, Place, Target};
-pub use pages::{Pages, PagesAhead};
+pub use pages::{Pages, PagesAhead, Terms, read_short};
 pub use port::Port;
 pub use route::{Proxy, Route, Server, Settings};
 pub use runtime::ProcessLocal;

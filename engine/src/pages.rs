@@ -30,17 +30,52 @@ const NO_ATIME: i32 = libc::O_NOATIME;
 #[cfg(not(target_os = "linux"))]
 const NO_ATIME: i32 = 0;
 
+/// Which files may be served, and when.
+pub struct Terms {
+    pub owner: u32,
+    /// In seconds. A file that was fetched earlier has expired.
+    pub fetched_since: f64,
+    /// In nanoseconds. It becomes the file's time of last use.
+    pub now: u64,
+}
+
+impl Terms {
+    /// The file and its size.
+    fn open(&self, path: &Path) -> Option<(File, u64)> {
+        let file = open(path)?;
+        let status = file.metadata().ok()?;
+        let fetched = status.mtime() as f64 + status.mtime_nsec() as f64 * 1e-9;
+        let is_served = status.is_file() && status.uid() == self.owner && fetched >= self.fetched_since;
+        is_served.then_some((file, status.len()))
+    }
+
+    fn note_use(&self, file: &File) {
+        let used = FileTimes::new().set_accessed(SystemTime::UNIX_EPOCH + Duration::from_nanos(self.now));
+        let _ = file.set_times(used); // A disk that has turned read-only still serves.
+    }
+}
+
+/// All the bytes of a file that holds one page from the start of its object, by a single read.
+pub fn read_short(path: &Path, identity: &[u8; 16], terms: &Terms) -> Option<Vec<u8>> {
+    let (file, size) = terms.open(path)?;
+    let length = size.checked_sub((SUM + FOOTER) as u64).filter(|&length| length <= PAGE as u64)?;
+    let mut content = vec![0; size as usize];
+    file.read_exact_at(&mut content, 0).ok()?;
+    let (page, trailer) = content.split_at(length as usize);
+    let is_whole = extent_in(trailer, path, identity)? == (0, length);
+    (is_whole && page_sum(identity, 0, page) == trailer[..SUM]).then_some(())?;
+    terms.note_use(&file);
+    content.truncate(length as usize);
+    Some(content)
+}
+
 /// Some pages of one version of an object, and the files that may hold them.
 pub struct Pages {
     /// Files that end in a trailer, each with the file of its bytes if that is another.
     pub files: Vec<(PathBuf, Option<PathBuf>)>,
     pub identity: [u8; 16],
     pub start: u64,
-    pub owner: u32,
-    /// In seconds. A file that was fetched earlier has expired.
-    pub fetched_since: f64,
-    /// In nanoseconds. It becomes the file's time of last use.
-    pub now: u64,
+    pub terms: Terms,
 }
 
 impl Pages {
@@ -51,48 +86,36 @@ impl Pages {
 
     fn read_with(&self, target: &Span, pass: &Pass) -> Option<Vec<u8>> {
         self.files.iter().find_map(|(path, data_path)| {
-            let trailer = open(path)?;
-            let (offset, sums) = self.sums_in(&trailer, path, target.len())?;
+            let (trailer, size) = self.terms.open(path)?;
+            let (offset, sums) = self.sums_in(&trailer, size, path, target.len())?;
             let data = match data_path {
                 Some(path) => Some(open(path)?),
                 None => None,
             };
-            let seed = number(&self.identity[..8]);
             for (step, step_sums) in sums.chunks(STEP / PAGE * SUM).enumerate() {
                 let range = step * STEP..target.len().min((step + 1) * STEP);
                 let (at, place) = (offset + range.start as u64, self.start + range.start as u64);
                 let bytes = target.fill(range, data.as_ref().unwrap_or(&trailer), at, pass)?;
                 for (index, (page, sum)) in bytes.chunks(PAGE).zip(step_sums.chunks(SUM)).enumerate() {
-                    let seed = seed ^ (place + (index * PAGE) as u64);
-                    (XxHash3_64::oneshot_with_seed(seed, page).to_be_bytes() == sum).then_some(())?;
+                    (page_sum(&self.identity, place + (index * PAGE) as u64, page) == sum).then_some(())?;
                 }
             }
-            let used = FileTimes::new().set_accessed(SystemTime::UNIX_EPOCH + Duration::from_nanos(self.now));
-            for file in [Some(trailer), data].into_iter().flatten() {
-                let _ = file.set_times(used); // A disk that has turned read-only still serves.
-            }
+            [Some(trailer), data].iter().flatten().for_each(|file| self.terms.note_use(file));
             Some(sums)
         })
     }
 
     /// Where the pages lie in the file of the bytes, and their checksums.
-    fn sums_in(&self, file: &File, path: &Path, wanted: usize) -> Option<(u64, Vec<u8>)> {
-        let status = file.metadata().ok()?;
-        let fetched = status.mtime() as f64 + status.mtime_nsec() as f64 * 1e-9;
-        (status.is_file() && status.uid() == self.owner && fetched >= self.fetched_since).then_some(())?;
-
-        let (mut tail, tail_at) = ([0; TAIL], status.len().saturating_sub(TAIL as u64));
-        let tail = &mut tail[..(status.len() - tail_at) as usize];
+    fn sums_in(&self, file: &File, size: u64, path: &Path, wanted: usize) -> Option<(u64, Vec<u8>)> {
+        let (mut tail, tail_at) = ([0; TAIL], size.saturating_sub(TAIL as u64));
+        let tail = &mut tail[..(size - tail_at) as usize];
         file.read_exact_at(tail, tail_at).ok()?;
-        let (fields, sum) = tail.last_chunk::<FOOTER>()?.split_at(FIELDS);
-        let is_sound =
-            XxHash3_64::oneshot(&[fields, path.file_name()?.as_bytes()].concat()).to_be_bytes() == sum;
-        (is_sound && fields[..16] == self.identity).then_some(())?;
+        let (start, length) = extent_in(tail, path, &self.identity)?;
 
-        let (offset, length) = (self.start.checked_sub(number(&fields[16..24]))?, number(&fields[24..]));
+        let offset = self.start.checked_sub(start)?;
         (offset.checked_add(wanted as u64)? <= length).then_some(())?;
         let later_pages = length.div_ceil(PAGE as u64) - offset / PAGE as u64;
-        let sums_at = status.len().checked_sub(later_pages * SUM as u64 + FOOTER as u64)?;
+        let sums_at = size.checked_sub(later_pages * SUM as u64 + FOOTER as u64)?;
         let mut sums = vec![0; wanted.div_ceil(PAGE) * SUM];
         match sums_at.checked_sub(tail_at) {
             Some(at) => {
@@ -103,6 +126,17 @@ impl Pages {
         }
         Some((offset, sums))
     }
+}
+
+/// The offset in the object and the length, if the file's `tail` ends in a sound footer of that identity.
+fn extent_in(tail: &[u8], path: &Path, identity: &[u8; 16]) -> Option<(u64, u64)> {
+    let (fields, sum) = tail.last_chunk::<FOOTER>()?.split_at(FIELDS);
+    let is_sound = XxHash3_64::oneshot(&[fields, path.file_name()?.as_bytes()].concat()).to_be_bytes() == sum;
+    (is_sound && fields[..16] == *identity).then(|| (number(&fields[16..24]), number(&fields[24..])))
+}
+
+fn page_sum(identity: &[u8; 16], start: u64, page: &[u8]) -> [u8; SUM] {
+    XxHash3_64::oneshot_with_seed(number(&identity[..8]) ^ start, page).to_be_bytes()
 }
 
 /// Something else in a file's place must neither lead outside the folder nor block its reader.

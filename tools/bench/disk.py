@@ -58,27 +58,36 @@ class DiskBench:
     def cold_and_warm(self) -> None:
         """Warm, warmfs waives freshness, as the peers do."""
 
-        def twice(client: str) -> Run:
-            with _cache_folder() as cache:
-                cold = self._run("read:read(1 MiB)", client, cache)
-                if client == "warmfs-off":
-                    return cold | {"cold": cold["read(1 MiB)"]}
-                os.sync()
-                warm = self._run(
-                    f"read:{','.join(READS)}", client.replace("warmfs", "warmfs-trusting"), cache
-                )
-                return warm | {"cold": cold["read(1 MiB)"]}
-
         labels = {"local": "a local file", "warmfs-off": "warmfs, no `cache_dir`"}
-        runs = self._medians(twice, ["local", *PEERS, "warmfs-off", "warmfs"])
+        clients, stream = ["local", *PEERS, "warmfs"], "read(1 MiB)"
+
+        def cold(client: str) -> Run:
+            with _cache_folder() as cache:
+                return self._run(f"read:{stream}", client, cache)
+
+        def warm(client: str) -> Run:
+            trusting = client.replace("warmfs", "warmfs-trusting")
+            return self._run(f"read:{','.join(READS)}", trusting, caches[client])
+
+        with contextlib.ExitStack() as cleanup:
+            caches = {client: cleanup.enter_context(_cache_folder()) for client in clients}
+            # The peers take seconds to fill their folders, and no goal rests on that, so it is timed once.
+            colds = {client: self._run(f"read:{stream}", client, cache) for client, cache in caches.items()}
+            os.sync()
+            runs = self._medians(warm, clients)
+        colds |= self._medians(cold, ["warmfs-off", "warmfs"], repeats=min(self._repeats, 3))
+        runs = {
+            client: runs.get(client, {}) | {"cold": colds[client][stream]}
+            for client in ("local", *PEERS, "warmfs-off", "warmfs")
+        }
         local, off, ours = runs["local"], runs["warmfs-off"], runs["warmfs"]
         table("One process", "Cold s", *(f"Warm `{way}`" for way in READS), "Warm CPU s", "Warm requests")
         for client, run in runs.items():
-            warm = [""] * (len(READS) + 2)
+            cells = [""] * (len(READS) + 2)
             if run is not off:
-                warm = [f"{run[way] * 1e3:.0f} ms, {local[way] / run[way]:.2f}x" for way in READS]
-                warm += [f"{run['cpu']:.2f}", f"{run['requests']:.0f}"]
-            row(labels.get(client, client), "" if run is local else f"{run['cold']:.2f}", *warm)
+                cells = [f"{run[way] * 1e3:.0f} ms, {local[way] / run[way]:.2f}x" for way in READS]
+                cells += [f"{run['cpu']:.2f}", f"{run['requests']:.0f}"]
+            row(labels.get(client, client), "" if run is local else f"{run['cold']:.2f}", *cells)
         for way in READS:
             if local[way] < LEAST_WARM_SPEED * ours[way]:
                 self._misses.append(f"Warm, {way} has less than {LEAST_WARM_SPEED}x a local file's speed")

@@ -36,6 +36,7 @@ fn _engine(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<checksums::Digest>()?;
     module.add_class::<pages::PagesAhead>()?;
     module.add_function(wrap_pyfunction!(pages::read_pages, module)?)?;
+    module.add_function(wrap_pyfunction!(pages::read_short, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::crc, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::join_crcs, module)?)
 }

@@ -1,6 +1,8 @@
 //! Pages of the disk cache as `bytes`, which are filled in place without the GIL.
 
-use std::path::PathBuf;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 
 use pyo3::ffi;
@@ -16,8 +18,12 @@ type Terms = (u32, f64, u64);
 /// The bytes, and their checksums.
 type Hit<'py> = Option<(Bound<'py, PyBytes>, Bound<'py, PyBytes>)>;
 
-fn pages(files: Files, identity: &[u8], start: u64, (owner, fetched_since, now): Terms) -> PyResult<Pages> {
-    Ok(Pages { files, identity: identity.try_into()?, start, owner, fetched_since, now })
+fn terms_of((owner, fetched_since, now): Terms) -> crate::Terms {
+    crate::Terms { owner, fetched_since, now }
+}
+
+fn pages(files: Files, identity: &[u8], start: u64, terms: Terms) -> PyResult<Pages> {
+    Ok(Pages { files, identity: identity.try_into()?, start, terms: terms_of(terms) })
 }
 
 /// # Safety
@@ -45,6 +51,17 @@ pub fn read_pages<'py>(
     // SAFETY: the bytes outlive the read, and are returned only after a hit.
     let (bytes, span) = unsafe { unfilled(py, size)? };
     Ok(py.detach(move || pages.read(&span)).map(|sums| (bytes, PyBytes::new(py, &sums))))
+}
+
+#[pyfunction]
+pub fn read_short<'py>(
+    py: Python<'py>,
+    path: &[u8],
+    identity: &[u8],
+    terms: Terms,
+) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    let (path, identity) = (Path::new(OsStr::from_bytes(path)), identity.try_into()?);
+    Ok(py.detach(|| crate::read_short(path, identity, &terms_of(terms))).map(|data| PyBytes::new(py, &data)))
 }
 
 /// `read_pages` on the engine's threads.

@@ -5,4 +5,5 @@ mod certificates;
 mod checksums;
 mod connections;
 mod fuzz;
+mod pages;
 mod support;

@@ -14,6 +14,7 @@ import hashlib
 import os
 from collections.abc import Hashable, Iterable
 
+from warmfs import engine
 from warmfs.cache.disk.folder import (
     BLOCK_BYTES,
     PAGE_BYTES,
@@ -290,7 +291,10 @@ class DiskObject(DiskName):
 
 def read_one_block(tier: DiskTier, block_size: int, key: Hashable, version: str, size: int) -> bytes | None:
     """`read_pages` of all of a small object. Making a `DiskObject` would take a quarter as long again."""
-    return tier.read_pages(_block_name(digest_of(key), block_size, 0), digest_of(key, version, size), 0, size)
+    name, identity = _block_name(digest_of(key), block_size, 0), digest_of(key, version, size)
+    if size <= PAGE_BYTES and engine.IS_USED:
+        return tier.read_short(name, identity)
+    return tier.read_pages(name, identity, 0, size)
 
 
 def block_size_for(limit: float, asked: int | None) -> int:

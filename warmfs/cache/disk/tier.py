@@ -18,7 +18,6 @@ from typing import TypeVar
 from warmfs import engine
 from warmfs.cache.disk.eviction import BlockId
 from warmfs.cache.disk.folder import (
-    PAGE_BYTES,
     PROBATION,
     Damaged,
     Folder,
@@ -43,8 +42,6 @@ from warmfs.runtime.background import Periodic
 
 T = TypeVar("T")
 
-_SHORT_TRAILER_BYTES = trailer_bytes(1)
-
 
 class DiskTier:
     def __init__(self, cache_dir: str, named: Limits, clock: Clock) -> None:
@@ -52,8 +49,7 @@ class DiskTier:
             raise ValueError("cache_dir needs Linux or macOS")
         self.folder = folder = Folder(cache_dir, clock)
         self.clock = clock
-        # The records of a few directories are looked for at each lookup under them.
-        self._record_of = functools.lru_cache(256)(functools.partial(_record_of, folder))
+        self._root = os.fsencode(folder.root)
         self.lock_file = LockFile(folder)
         self._write_failure = errno.EIO, ""  # The latest. Not the error, whose traceback holds buffers.
         try:
@@ -148,6 +144,10 @@ class DiskTier:
         hit = engine.native.read_pages(files, identity, start, end - start, self.terms())
         return hit[0] if hit and (not seal or fits_seal(seal, start, hit[1])) else None
 
+    def read_short(self, name: str, identity: bytes) -> bytes | None:
+        """`read_pages` of all of a file of one page, for which the engine has a yet quicker way."""
+        return engine.native.read_short(self._root + f"/{name[0]}/{name}".encode(), identity, self.terms())
+
     def terms(self) -> tuple[int, float, int]:
         """For the engine: whose files it may serve, how old they may be, and the time of their use."""
         return self.folder.user, self.clock.now_seconds() - self.limits.max_age, time.time_ns()
@@ -170,20 +170,22 @@ class DiskTier:
 
     def load_record(self, key: Hashable, *, renew: bool) -> bytes | None:
         """A record is a little metadata, such as a saved stat or listing."""
-        identity, name, path = self._record_of(key)
-        if not exists(path):  # As for most names. No record goes on probation.
+        identity = digest_of(key)
+        name = f"{identity.hex()}.facts"
+        if engine.IS_USED and not renew and (data := self.read_short(name, identity)):
+            return data
+        if not exists(self.folder.path(name)):  # As for most names. No record goes on probation.
             return None
-        if engine.IS_USED and not renew:
-            try:
-                length = os.lstat(path).st_size - _SHORT_TRAILER_BYTES
-            except OSError:
-                return None
-            if 0 < length <= PAGE_BYTES and (data := self.read_pages(name, identity, 0, length)):
-                return data
         return self.read(name, identity, lambda trailer: trailer.pages(0, trailer.length), renew=renew)
 
+    def record_path(self, key: Hashable) -> bytes:
+        """For one who often looks for a record that is seldom there."""
+        name = digest_of(key).hex()
+        return self._root + f"/{name[0]}/{name}.facts".encode()
+
     def save_record(self, key: Hashable, data: bytes | None) -> None:
-        identity, name, _ = self._record_of(key)
+        identity = digest_of(key)
+        name = f"{identity.hex()}.facts"
         if data is None:
             self.remove(name)
         else:
@@ -248,12 +250,6 @@ def _set_aside(tier: DiskTier, size: int, holding: contextlib.ExitStack) -> None
     file.close_descriptor()
 
 
-def _record_of(folder: Folder, key: Hashable) -> tuple[bytes, str, str]:
-    """Its identity, name and path."""
-    identity = digest_of(key)
-    return identity, (name := f"{identity.hex()}.facts"), folder.path(name)
-
-
 class BlockWriter:
     """Writes a `span` of an object and its trailer as the bytes arrive. A failure only drops the file."""
 
@@ -292,9 +288,8 @@ class BlockWriter:
     def _write(self, start: int, data: memoryview) -> None:
         length = len(self.span)
         if start == self.span.start:
-            self._file.reserve(
-                length + trailer_bytes(length), None if self._is_wanted else (self._identity, start)
-            )
+            make_room = self._file.count if self.is_complete else self._file.reserve
+            make_room(length + trailer_bytes(length), None if self._is_wanted else (self._identity, start))
         self._sums += page_sums(self._identity, start, data)
         if self.is_complete:
             self._file.append(data, self._sums + footer(self._name, self._identity, self.span.start, length))
@@ -313,7 +308,7 @@ class TempFile:
         self._folder, self._lock_file, self._space = tier.folder, tier.lock_file, tier.space
         self._extension = extension
         self._reserved = 0
-        self._length = 0
+        self._counted = self._length = 0
         self._is_on_probation = False
         self._process = os.getpid()
 
@@ -326,7 +321,7 @@ class TempFile:
             self._length = size
 
     def count(self, size: int, block: BlockId | None = None) -> None:
-        """Like `reserve`, but the file stays as it is."""
+        """Like `reserve`, but the file stays as it is. That will do for one that is written at once."""
         more = self._folder.cost(size) - self._reserved
         if not self.path:  # Before its bytes enter the ledger, so that a count knows of them.
             self._space.get_ready(more)
@@ -338,10 +333,12 @@ class TempFile:
         if more > 0:
             self._is_on_probation = self._space.reserve(more, block)
             self._reserved += more
+        self._counted = size
 
     def append(self, *parts: bytes | memoryview) -> None:
         size = self.size + sum(map(len, parts))
-        self.reserve(size)
+        if size > self._counted or not self.path:
+            self.reserve(size)
         write_all(self._descriptor, *parts)
         self.size = size
         self._lock_file.progress_at = time.monotonic()

@@ -7,7 +7,6 @@ the name was invalidated.
 """
 
 import copy
-import functools
 import json
 import math
 import os
@@ -30,7 +29,8 @@ _STAT_FIELDS = (  # Without the name, which may be a URL that holds a secret.
     *("version_id", "is_streamed", "has_ranges"),
 )
 _FIELDS = {STAT: _STAT_FIELDS, LISTING: (*_STAT_FIELDS, "name")}
-_REMEMBERED_CHANGES = 10_000
+_REMEMBERED_CHANGES, _REMEMBERED_DIRECTORIES = 10_000, 2048
+_parse = json.JSONDecoder().raw_decode  # A third quicker than `json.loads`.
 
 
 class Answer(NamedTuple):
@@ -50,6 +50,7 @@ class OfflineMetadata:
         # Our own changes must show even if their records cannot be deleted, or are saved late.
         self._voided: LRUCache[tuple[str, str], int] = LRUCache(_REMEMBERED_CHANGES)
         self._identities: dict[int, str] = {}  # By process: a memory store's credentials are its process.
+        self._voids_above: dict[str, list[tuple[str, bytes]]] = {}  # By directory: names and records' paths.
 
     def for_prefetch(self) -> Self:
         """The same metadata, for a caller that saves what it learns, and renews the records that it reads."""
@@ -149,14 +150,7 @@ class OfflineMetadata:
         """The newest answer that covers `start`, or any start."""
         if not self._ttl or not (record := self._read(kind, name)):
             return None
-        voided_at, load, endpoint = (
-            self._voided_here(kind, name),
-            self._tier.load_record,
-            self._store.endpoint,
-        )
-        for place in (name, *_places_above(parent_of(name))):
-            if data := load((VOID, endpoint, place), renew=self.is_prefetching):
-                voided_at = max(voided_at, json.loads(data))
+        voided_at = self._voided_at(kind, name)
         newest = None
         for saved_start, (asked_at, order, rows) in record.get(self._identity(), {}).items():
             is_young = math.isinf(self._ttl) or 0 <= self._tier.clock.now_seconds() - asked_at < self._ttl
@@ -164,13 +158,26 @@ class OfflineMetadata:
                 newest, voided_at = Answer(asked_at, order, _decode(kind, name, rows)), order
         return newest
 
-    def _voided_here(self, kind: str, name: str) -> int:
-        """When this process last voided that record."""
-        if not self._voided:
-            return 0
-        keys = [(kind, name), *((VOID, place) for place in (name, *_places_above(parent_of(name))))]
-        with self._lock:
-            return max(self._voided.get(key, 0) for key in keys)
+    def _voided_at(self, kind: str, name: str) -> int:
+        """When any process last voided that record."""
+        parent, latest = parent_of(name), 0
+        if (above := self._voids_above.get(parent)) is None:
+            if len(self._voids_above) > _REMEMBERED_DIRECTORIES:
+                self._voids_above.clear()
+            places = (each for each in _with_ancestors(parent) if each != "/")
+            above = self._voids_above[parent] = [*map(self._void_of, places)]
+        voids = self._void_of(name), *above
+        for place, path in voids:
+            if os.access(path, os.F_OK):
+                latest = max(latest, self._read(VOID, place) or 0)
+        if self._voided:
+            keys = (kind, name), *((VOID, place) for place, _ in voids)
+            with self._lock:
+                return max(latest, *(self._voided.get(key, 0) for key in keys))
+        return latest
+
+    def _void_of(self, place: str) -> tuple[str, bytes]:
+        return place, self._tier.record_path((VOID, self._store.endpoint, place))
 
     def _all_entries(self, kind: str, name: str) -> list[Entry]:
         """Whoever saved them, and when."""
@@ -197,7 +204,7 @@ class OfflineMetadata:
 
     def _read(self, kind: str, name: str) -> Any:
         data = self._tier.load_record((kind, self._store.endpoint, name), renew=self.is_prefetching)
-        return json.loads(data.decode()) if data else None
+        return _parse(data.decode())[0] if data else None
 
     def _write(self, kind: str, name: str, value: object) -> None:
         """An empty value deletes the record."""
@@ -207,16 +214,12 @@ class OfflineMetadata:
 
 def _decode(kind: str, name: str, rows: list[list[Any]]) -> tuple[Entry, ...]:
     entries = []
-    for size, version, mtime, is_dir, is_implied, is_link, version_id, streamed, ranges, *listed in rows:
-        head = listed[0] if kind == LISTING else name, size, version, mtime, is_dir, is_implied, is_link
-        entries.append(Entry(*head, version_id=version_id, is_streamed=streamed, has_ranges=ranges))
+    for size, version, mtime, is_dir, implied, is_link, version_id, streamed, ranges, *listed in rows:
+        own = listed[0] if kind == LISTING else name
+        entries.append(
+            Entry(own, size, version, mtime, is_dir, implied, is_link, False, version_id, streamed, ranges)
+        )
     return tuple(entries)
-
-
-@functools.lru_cache(maxsize=256)
-def _places_above(parent: str) -> tuple[str, ...]:
-    """The directory and all above it, under the names that their `VOID` records have."""
-    return tuple(each for each in _with_ancestors(parent) if each != "/")
 
 
 def _with_ancestors(name: str) -> list[str]:
