@@ -22,7 +22,7 @@ from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import Tree, check_depth
 from warmfs.client.namespace.walk import OnError, Walk
 from warmfs.client.pinned import PinnedFiles
-from warmfs.client.read import columns, lookup
+from warmfs.client.read import columns, hits, lookup
 from warmfs.client.read.file import Reader, StreamReader
 from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
@@ -69,6 +69,7 @@ class Client:
         self.stats = Stats(driver.protocol[0].removeprefix("warm") or "warm")
         self._find_shared = find_shared
         self._usual = Session(driver.make_store(self.options, self.stats), self.options, self.stats)
+        self.trusts_disk = bool(self._usual.disk and self.options.metadata_ttl)  # Hits need no request.
         self._handler_sessions: dict[int, Session] = {}
         self._transactions = Transactions()
 
@@ -160,6 +161,10 @@ class Client:
         """Without `detect_directories`, a directory counts as missing, which saves a request on a miss."""
         return (await lookup.cat(self._session, name, [lookup.to_slice(start, end)], detect_directories))[0]
 
+    def cat_cached(self, name: str) -> bytes | None:
+        """All of a small file, if the disk cache has it and may serve it with no request."""
+        return hits.cat(self._session, name)
+
     async def cat_many(
         self,
         names: Sequence[str],
@@ -190,9 +195,9 @@ class Client:
 
         A writer joins the current transaction, unless `autocommit`. `fs` is the filesystem that it shows.
         """
-        transaction = self._transactions.current() if autocommit is not True else None
+        transaction = self._transactions.current() if mode != "r" and autocommit is not True else None
         native_threads.note_opening()
-        opened = run(self._begin(name, mode, attributes))
+        opened = self._open_cached(name, mode) or run(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
             autocommit = transaction is None if autocommit is None else autocommit
             writer = Writer(fs, opened, mode + "b", autocommit=autocommit)
@@ -215,7 +220,9 @@ class Client:
         from warmfs.client.async_files import AsyncReader, AsyncWriter  # asyncio is slow to import.
         from warmfs.runtime.aio import in_asyncio
 
-        opened = await in_asyncio(self._begin(name, mode, attributes))
+        opened: Source | ObjectUpload | None = self._open_cached(name, mode)
+        if opened is None:
+            opened = await in_asyncio(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
             return AsyncWriter(fs, opened, mode + "b", self._transactions.current())
         return AsyncReader(opened if isinstance(opened, Stream) else Reader(self, opened, fs), opened.entry)
@@ -576,6 +583,9 @@ class Client:
         if depth not in self._handler_sessions:
             self._handler_sessions[depth] = HandlerSession(self._usual, self.driver.make_store)
         return self._handler_sessions[depth]
+
+    def _open_cached(self, name: str, mode: str) -> Source | None:
+        return hits.open_version(self._session, name) if self.trusts_disk and mode == "r" else None
 
     async def _begin(self, name: str, mode: str, attributes: Attributes) -> Source | ObjectUpload:
         if mode == "r":

@@ -104,7 +104,12 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         """fsspec's caching filesystems call this."""
         return self.client.open(*self._opening(path, mode[0], kwargs), autocommit=autocommit, fs=self)
 
-    @operation
+    def _cat_cached(self, path: Any, start: Any = None, end: Any = None, **kwargs: Any) -> bytes | None:
+        if self.client.trusts_disk and start is None and end is None and not kwargs:
+            return self.client.cat_cached(self._name(path))
+        return None
+
+    @conventions.operation_after(_cat_cached)
     async def cat_file(
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:

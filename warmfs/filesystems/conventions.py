@@ -62,6 +62,21 @@ def operation(method: Callable[P, Work[R]]) -> Callable[P, R]:
     return driven
 
 
+def operation_after(
+    shortcut: Callable[..., R | None],
+) -> Callable[[Callable[P, Work[R]]], Callable[P, R]]:
+    """An `operation` that first gives its arguments to `shortcut`, which may have the answer at hand."""
+
+    def decorate(method: Callable[P, Work[R]]) -> Callable[P, R]:
+        @functools.wraps(method)
+        def driven(*given: P.args, **named: P.kwargs) -> R:
+            return shortcut(*given, **named) or run(method(*given, **named))
+
+        return driven
+
+    return decorate
+
+
 def coroutine_of(method: Callable[..., R]) -> Callable[..., Work[R]]:
     """What an `operation` drives. It takes the filesystem first."""
     unwrapped: Any = method

@@ -88,10 +88,15 @@ class Tree:
 
         return await self.each(look_up, names)
 
-    def trusted_stat(self, name: str) -> Entry | None:
+    def trusted_stat(self, name: str, *, keep: bool = True) -> Entry | None:
+        """`keep` says whether one that was saved on disk is then kept in memory."""
         if not self._is_cached:
             return None
-        found = self._stats.get(name) or self._recall(self._stats, name, OfflineMetadata.stat)
+        found = self._stats.get(name)
+        if not found and keep:
+            found = self._recall(self._stats, name, OfflineMetadata.stat)
+        elif not found and self.offline and (saved := self.offline.stat(name)):
+            found = saved.entries
         return found[0] if found else None
 
     async def fresh_stat(self, name: str) -> Entry:

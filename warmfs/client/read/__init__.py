@@ -1,6 +1,7 @@
 """Reading. A name is looked up to get a version, and every byte of a version comes from `read_ranges`.
 
 lookup        from a name to its current version; `cat` and direct reads
+hits          small objects that the disk cache serves with no request
 versions      one version and its blocks in RAM; extents, and how they merge into requests
 ranges        `read_ranges`: RAM, then disk, then the store
 disk          downloads that pass through the disk cache, and are shared between processes

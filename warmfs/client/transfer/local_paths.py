@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-from warmfs.cache.disk import Claimant, DiskObject, DiskTier, Hold, view_bytes
+from warmfs.cache.disk import PAGE_BYTES, Claimant, DiskObject, DiskTier, Hold, view_bytes
 from warmfs.client.namespace.glob import Place, Purpose, Selector
 from warmfs.client.read.lookup import look_up_to_keep
 from warmfs.client.read.ranges import Policy, Source, read_ranges, retry_read
@@ -143,8 +143,11 @@ class _LocalPath:
             return path or await self._blocking(disk.assemble_local_copy, _chunks(source), hold), True
 
     async def _pin(self, disk: DiskObject) -> str | None:
-        is_there = self._tier.is_present(disk.sums_name)
-        return await self._blocking(disk.pin_local_copy, self._hold) if is_there else None
+        if not self._tier.is_present(disk.sums_name):
+            return None
+        if 0 <= disk.size <= PAGE_BYTES:  # Checking it takes less than handing it to another thread.
+            return disk.pin_local_copy(self._hold)
+        return await self._blocking(disk.pin_local_copy, self._hold)
 
     async def _folder(self, name: str, choice: Choice) -> str:
         session, check_folder = self._session, self._tier.watch_writes()
