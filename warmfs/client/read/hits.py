@@ -23,9 +23,8 @@ def open_version(session: Session, name: str) -> ObjectVersion | None:
     entry = _entry_of(session, name)
     if not entry or entry.is_streamed or entry.size > _HELD_BYTES:
         return None
-    if not (content := session.read_small_from_disk(entry)):
+    if not (content := session.read_small_from_disk(entry, is_served=False)):
         return None
-    session.stats.counts.bytes_served -= entry.size  # They count as they are read.
     version = ObjectVersion(session, entry)
     version.content = content
     return version
