@@ -30,7 +30,7 @@ def run(repeats: int) -> list[str]:
         (folder := Path(scratch, "files")).mkdir()
         write_files(folder, FILES)
         with origin.running(folder) as endpoint:
-            bench = DatasetBench(Site("origin", endpoint), folder, min(repeats, 3))
+            bench = DatasetBench(Site("origin", endpoint), folder, repeats)
             return [*bench.cold(), *bench.warm()]
 
 
@@ -63,7 +63,7 @@ class DatasetBench:
         helped = {f"s3torchconnector, {style}, with threads": job | THREADS for style, job in theirs.items()}
         ours = {f"warmfs, {style}": {"client": "ours", "style": style} for style in STYLES}
         ours["warmfs, map, filling a disk cache"] = ours["warmfs, map"] | {"cache": str(self._cache)}
-        runs = self._medians(plain | helped | ours)
+        runs = self._medians(plain | helped | ours, min(self._repeats, 2))  # A round takes a minute.
         bests = [max(runs[label]["speed"] for label in peers) for peers in (plain, helped)]
         titles = "Samples a second", "CPU µs a sample", "Times its best", "Times its best with threads"
         table(f"A cold epoch of {FILES:,} files of {FILE_BYTES // 1024} KiB, 2 workers", *titles)
@@ -75,14 +75,15 @@ class DatasetBench:
     def warm(self) -> Iterator[str]:
         """Each epoch is a new process, which has only the disk cache and the saved snapshot."""
         cached = {"client": "ours", "cache": str(self._cache), "kept": str(self._kept)}
-        self.once(cached | {"style": "map"})
+        self.once(cached | {"style": "map"})  # It lists the files, and saves the snapshot.
         os.sync()
         table("A warm epoch", "Client", "Samples a second", "CPU µs a sample", "Times local", "Requests")
         for is_delivered, title in SAMPLES.items():
             jobs = {"local files": {"client": "local"}} | {
                 f"warmfs, {s}": cached | {"style": s} for s in STYLES
             }
-            runs = self._medians({label: job | {"is_delivered": is_delivered} for label, job in jobs.items()})
+            jobs = {label: job | {"is_delivered": is_delivered} for label, job in jobs.items()}
+            runs = self._medians(jobs, min(self._repeats, 3))
             for label, run in runs.items():
                 ratio = run["speed"] / runs["local files"]["speed"]
                 row(
@@ -106,8 +107,8 @@ class DatasetBench:
         with ProcessPoolExecutor(1, self._processes) as process:
             return process.submit(_measure, job).result()
 
-    def _medians(self, jobs: dict[str, dict]) -> dict[str, Run]:
-        rounds = [[self.once(job) for job in jobs.values()] for _ in range(self._repeats)]
+    def _medians(self, jobs: dict[str, dict], repeats: int) -> dict[str, Run]:
+        rounds = [[self.once(job) for job in jobs.values()] for _ in range(repeats)]
         return {
             label: {field: statistics.median(run[field] for run in runs) for field in runs[0]}
             for label, runs in zip(jobs, zip(*rounds, strict=True), strict=True)
