@@ -1,6 +1,7 @@
 import pytest
 
 import warmfs
+from tests.helpers import run_python
 from warmfs.data import Snapshot, samples
 from warmfs.data.samples import Fetcher, LooseFiles, decoded
 
@@ -26,6 +27,18 @@ def test_hits_are_read_in_place_and_a_miss_starts_fetching_again(url, files, col
     assert len(asked) == 40
     assert len(list(fetcher)) == 19
     assert len(ranges) == 40
+
+
+def test_a_fetcher_that_is_left_over_ends_with_the_program_in_silence():
+    script = """
+        import os, warmfs
+        from warmfs.data import Snapshot, samples
+        from warmfs.runtime import cancellation
+        warmfs.filesystem("memory").pipe({f"/data/{number}": b"x" for number in range(99)})
+        next(fetcher := samples.Fetcher(samples.LooseFiles(Snapshot.take("memory://data")), range(99)))
+        os.kept = fetcher, cancellation  # Python clears that module before this one.
+    """
+    assert run_python(script).stderr == ""
 
 
 def test_an_error_comes_in_its_place(fs, root, url, files, cold):

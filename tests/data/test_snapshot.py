@@ -146,6 +146,15 @@ def test_prefetching_holds_no_object_for_each_file(url, fs, root, cold):
         tracemalloc.stop()
 
 
+def test_workers_download_a_small_file_once(url, files, cold, tmp_path):
+    snapshot = Snapshot.take(url, **cold(cache_dir=tmp_path))
+    for wait in [start_fork(lambda: snapshot.read_many(files)) for _ in range(3)]:
+        wait()
+    found = snapshot.stats()
+    assert (found.bytes_fetched, found.disk_misses) == (sum(map(len, files.values())), len(files))
+    assert snapshot.read_many(files) == list(files.values())
+
+
 def test_names_start_below_a_folder_with_a_question_mark(fs, root, url):
     fs.pipe(f"{root}/why?/a", b"a")
     assert list(Snapshot.take(f"{url}/why?")) == ["a"]

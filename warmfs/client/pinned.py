@@ -17,7 +17,7 @@ from warmfs.cache.disk import Claimant, digest_of
 from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.read.lookup import Lookup, look_up, to_slice
-from warmfs.client.read.ranges import Policy, Source, read_bytes, read_ranges, retry_read
+from warmfs.client.read.ranges import Policy, Source, fetch_small, read_bytes, read_ranges, retry_read
 from warmfs.client.read.verification import Verification, can_verify, conflict, is_small
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
@@ -161,20 +161,24 @@ class PinnedFiles:
             spans = [part.span for part in parts_of[number]]
 
             async def attempt() -> list[bytes]:
+                entry = self.entry_of(number)
+                is_whole = spans == [WHOLE] and not entry.is_streamed
+                if is_whole and (data := await fetch_small(ObjectVersion(session, entry))):
+                    self.grants.add(number)
+                    return [data]
+                is_new = number not in self.grants
                 lookup = await self.look_up(number, NOTHING if is_sparse else spans[0])
                 with lookup, contextlib.closing(source := lookup.source):
                     found = await read_bytes(source, spans, policy, lookup)
                 if is_sparse and not all(map(Part.matches, parts_of[number], found)):
-                    Verification.of(version := ObjectVersion(session, source.entry)).fail(version)
+                    Verification.of(version := ObjectVersion(session, entry)).fail(version)
                     raise conflict(version)
-                return found
-
-            try:
-                is_new = number not in self.grants
-                found = await retry_read(attempt, after=(DamagedDownload,))
                 if is_new:
                     await self.keep_checksum(number)
                 return found
+
+            try:
+                return await retry_read(attempt, after=(DamagedDownload,))
             except OSError as error:
                 return [self.explained(number, error)] * len(spans)
 

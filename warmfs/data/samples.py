@@ -1,8 +1,9 @@
 """Numbered samples, each a file or a range of one, and fetching them ahead in a known order."""
 
 import os
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from warmfs.client import Part, PinnedFiles
@@ -126,9 +127,9 @@ class Fetcher(Iterator[tuple[int, Result]]):
         self._top_up()
         return self._ready.popleft()
 
-    def __del__(self) -> None:
-        self._scope.cancel()
-        if self._chunks and not self.is_inherited:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._chunks and not (is_finalizing() or self.is_inherited):
+            self._scope.cancel()
             wake_background()
 
     def _top_up(self) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from warmfs.cache.disk import LARGE_BLOCK_BYTES
+from warmfs.cache.disk import LARGE_BLOCK_BYTES, Claimant
 from warmfs.cache.pool import Block
 from warmfs.client.read.disk import Busy, DiskDownload
 from warmfs.client.read.streams import Stream
@@ -108,6 +108,26 @@ async def read_bytes(
         raise os_error(errno.ENOMEM, version.url, cause) from None
     await read_ranges(version, ranges, [builder.view for builder in builders], policy, lookup)
     return [builder.finish() for builder in builders]
+
+
+async def fetch_small(version: ObjectVersion) -> bytes | None:
+    """All of a known version of less than a block, by the shortest way. None if a cache may have it."""
+    disk, counts = version.disk, version.session.stats.counts
+    if not (0 < version.size < version.block_size and is_small(version)) or version.pool.file(version.key):
+        return None
+    with contextlib.ExitStack() as holding:
+        if disk:
+            claimant = holding.enter_context(contextlib.closing(Claimant(disk.tier.claims)))
+            if not claimant.take(disk.block_name(0)) or disk.may_have(0) or disk.is_being_assembled():
+                return None
+        with contextlib.closing(await version.download(0, version.size)) as download:
+            data = await _read_small(version, download, Policy(uses_ram=False) if disk else USUAL)
+        if disk:
+            counts.ram_misses += 1
+            counts.disk_misses += 1
+            if not disk.store(0, memoryview(data)):
+                version.pool.keep_small(version.key, data)
+    return data
 
 
 async def fetch_ahead(
