@@ -28,7 +28,7 @@ from warmfs.client.drivers import (
 from warmfs.client.namespace.glob import Place, Purpose, Selection
 from warmfs.client.namespace.inventory import Filters, Inventory, batched
 from warmfs.client.namespace.walk import Visit, Walk
-from warmfs.client.pinned import WHOLE, Part, PinnedFiles
+from warmfs.client.pinned import Part, PinnedFiles
 from warmfs.client.read.lookup import WholeCheck, to_slice
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
@@ -53,7 +53,6 @@ from warmfs.stores.base import (
 )
 
 __all__ = [
-    "WHOLE",
     "Attributes",
     "AzureDriver",
     "Client",
