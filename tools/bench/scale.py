@@ -49,7 +49,13 @@ class ScaleBench:
         _table(f"{OBJECTS:,} / {FACTOR * OBJECTS:,} objects, no link")
         for layout, title in LAYOUTS.items():
             patterns = {"flat": ["*.bin"], "nested": ["*/*.bin"], "marked": ["**/*.bin"]}[layout]
-            jobs = [("ls", {}), ("find", {}), *(("glob", {"pattern": each}) for each in patterns), ("rm", {})]
+            jobs = [
+                ("ls", {}),
+                ("find", {}),
+                ("walk", {}),
+                *(("glob", {"pattern": each}) for each in patterns),
+                ("rm", {}),
+            ]
             runs = []
             for count in _sizes(OBJECTS):
                 with running_module("tools.bench.catalogue", f"{layout}:{count}") as endpoint:

@@ -74,6 +74,11 @@ def find(fs, layout: str, count: int) -> Check:
     return lambda _: found == _files(layout, count)
 
 
+def walk(fs, layout: str, count: int) -> Check:
+    found = [f"{folder}/{name}" for folder, _, names in fs.walk(_ROOT) for name in names]
+    return lambda _: found == _files(layout, count)
+
+
 def glob(fs, layout: str, count: int, pattern: str) -> Check:
     found = fs.glob(f"{_ROOT}/{pattern}")
     return lambda _: found == [name for name in _files(layout, count) if name.endswith(".bin")]

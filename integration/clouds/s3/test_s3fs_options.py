@@ -29,7 +29,9 @@ def test_encryption_and_class_reach_every_new_object(proxy, connect, bucket, roo
     fs.mkdir(f"{root}/directory")
     with fs.open(f"{root}/small", "ab") as file:
         file.write(b"y")
-    assert [request.headers["x-amz-acl"] for request in creations(proxy)] == ["private"] * 5
+    assert [request.headers["x-amz-acl"] for request in creations(proxy)] == [
+        "private"
+    ] * 6  # One is a probe.
     for key in bucket.keys(key_of(root)):
         found = bucket.client.head_object(Bucket=bucket.name, Key=key)
         assert {name: found[name] for name in extra if name != "ACL"}.items() <= extra.items()
