@@ -43,12 +43,14 @@ class FileKey(NamedTuple):
 
     @property
     def pieces(self) -> "FileKey":
-        """The key for parts of its blocks that are cached by themselves. They are dropped with it."""
-        return FileKey(name_of_pieces(self.name), self.version, self.size)
+        """The key for its ranges that are cached apart from its blocks. They are dropped with it."""
+        return FileKey(PiecesName(self.name), self.version, self.size)
 
 
-def name_of_pieces(name: Hashable) -> Hashable:
-    return name, "pieces"
+class PiecesName(NamedTuple):
+    """Pieces may be longer than a block. Their memory is never refilled, so a reader may keep a view."""
+
+    of: Hashable
 
 
 class CachedFile:
@@ -226,7 +228,7 @@ class BlockPool:
                 self._order.refresh(existing)
             return existing
         order = self._order
-        cost = length and min(length + _RECORD_BYTES, self.block_size)
+        cost = length and max(min(length + _RECORD_BYTES, self.block_size), length)
         order.traffic += cost
         order.release_forgotten()
         returning = order.recall(hash((key, index)))
@@ -382,7 +384,7 @@ class BlockPool:
     @_atomic
     def drop(self, name: Hashable) -> None:
         """Drop a file's newest version, blocks in flight included."""
-        for each in (name, name_of_pieces(name)):
+        for each in (name, PiecesName(name)):
             if key := self._newest.get(each):
                 self._drop_file(self._files[key])
 
@@ -469,7 +471,8 @@ class BlockPool:
         """Evict until `most` is charged. Returns a victim's memory, if one had a whole block of it."""
         memory = None
         while self._charged > most and (victim := self._order.next_victim(spare_since, hot_too=hot_too)):
-            if victim.data is not None and len(victim.data) == self.block_size:
+            is_piece = isinstance(victim.file.key.name, PiecesName)
+            if victim.data is not None and len(victim.data) == self.block_size and not is_piece:
                 memory = victim.data
             if victim.used and not self._order.is_spent(victim):
                 self._order.remember(hash((victim.file.key, victim.index)), victim.cost)

@@ -123,6 +123,16 @@ def test_a_chunk_that_is_read_in_small_steps_is_fetched_ahead_to_its_end(opened,
     assert file.fs.stats().bytes_fetched <= end - start + 2 * BLOCK
 
 
+def test_a_chunk_that_was_lent_stays_as_it_is_when_the_cache_turns_over(make_fs, root, parquet):
+    (fs := make_fs(cache_block_size=BLOCK, cache_bytes=16 * BLOCK)).pipe(f"{root}/a.parquet", parquet)
+    with fs.open(f"{root}/a.parquet") as file:
+        lent = [(file.seek(start), file.read_buffer(1000)) for start, _ in chunks_of(parquet).values()]
+        file.seek(0)
+        assert b"".join(iter(lambda: file.read(BLOCK), b"")) == parquet
+    assert all(view == parquet[start : start + 1000] for start, view in lent)
+    assert fs.stats().ram_bytes <= 16 * BLOCK
+
+
 def test_a_reader_from_the_start_is_left_to_the_blocks(opened, parquet):
     with opened(parquet) as file:
         assert b"".join(iter(lambda: file.read(10_000), b"")) == parquet

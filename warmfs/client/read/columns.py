@@ -26,7 +26,7 @@ from warmfs.client.session import Session
 from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
 from warmfs.runtime.background import spawn
-from warmfs.runtime.buffers import BytesBuilder, Target, allocate, ready_for_filling, scatter
+from warmfs.runtime.buffers import Target, allocate, ready_for_filling, scatter
 from warmfs.runtime.cancellation import Scope
 from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.parallel import SingleFlight, both
@@ -39,6 +39,7 @@ _EXTENSIONS = ".parquet", ".parq", ".pq"
 _MAX_FOOTER_BYTES = 4 * MIB  # Parsing one takes about a fifth of a second for each MiB.
 _MAX_REMEMBERED_CHUNKS = 50_000
 _MAX_PROBES = 256
+_BLOCKS_PER_PIECE = 2
 _REQUESTS_PER_READ = 16  # The reader asks for nothing else meanwhile, so a large read is spread widely.
 _CHUNK_FACTOR = 8  # Times what has been read of a chunk may be fetched ahead in it.
 _WORTH_A_CHECKSUM_BYTES = 2 * MIB
@@ -64,11 +65,6 @@ def may_be_table(session: Session, name: str) -> bool:
     if size is None:
         return name.endswith(_EXTENSIONS)
     return size > session.pool.block_size and posixpath.splitext(name)[1] in ("", *_EXTENSIONS)
-
-
-def tail_pieces(version: ObjectVersion) -> list[Span]:
-    """A small object has none, since it is fetched and checked whole."""
-    return [] if is_small(version) else _cut([max(version.size - TAIL_BYTES, 0), version.size], version)
 
 
 def prepare(session: Session, name: str, pieces: FileKey) -> None:
@@ -97,7 +93,7 @@ class ColumnReader:
         self._layout: Layout | None = None
         self._scan: ColumnScan | None = None
         self._prefetcher: Prefetcher | None = None
-        self._passed_to = 0  # Where the last read that it did not take has ended.
+        self._passed = range(0)  # Where a read would continue one that it did not take.
         self._has_read_gaps = False
         pieces = self._pool.file(version.key.pieces)
         self._is_planned = bool(pieces and any(block.served for block in pieces.ready.copy().values()))
@@ -112,10 +108,10 @@ class ColumnReader:
         version = self._version
         is_in_ram = len(self._pool.ready_blocks(version.key)) * version.block_size >= version.size
         is_unknown = self._layout is not None and not self._layout.chunks
-        # Hits since the last read may have taken it further.
-        is_reading_on = self._passed_to and 0 <= start - self._passed_to <= max(version.block_size, MIB)
+        is_reading_on = self._passed.start <= start < self._passed.stop
         if not start or is_reading_on or is_in_ram or is_unknown or handler_depth():
-            self._passed_to = end if end > len(MAGIC) else 0
+            # Hits may take it further before the next call. A look at the magic starts no sequence.
+            self._passed = range(start, end + max(version.block_size, MIB) if end > len(MAGIC) else 0)
             return False
         return True
 
@@ -132,17 +128,18 @@ class ColumnReader:
                 self._scan.note_read(start, end)
         return start >= self._cuts[0]
 
-    async def read(self, start: int, end: int, into: memoryview | None, checker: Checker) -> bytes:
-        builder = BytesBuilder(end - start if into is None else 0)
-        target = Target(start, end, builder.view if into is None else into)
-        await both(lambda: self._fill(target), lambda: self._read_ahead(start, end, checker))
+    async def read(self, start: int, end: int, into: memoryview | None, checker: Checker) -> memoryview:
+        """Returns the buffer that it has filled, or without one a view that may be of the cache itself."""
+        view, _ = await both(
+            lambda: self._get(start, end, into), lambda: self._read_ahead(start, end, checker)
+        )
         if checker.is_due(end - start):
-            await checker.check([target])
+            await checker.check([Target(start, end, view)])
         self._version.note_served(end, end - start)
         if self._scan and self._scan.has_read_all and not self._has_read_gaps:
             self._has_read_gaps = True
             await self._check_gaps(checker)
-        return builder.finish()
+        return view
 
     def stop(self) -> None:
         with self._lock:
@@ -154,7 +151,7 @@ class ColumnReader:
 
     async def _find_footer(self) -> None:
         size = self._version.size
-        trailer = bytes(await self._bytes(size - TRAILER_BYTES, size))
+        trailer = bytes(await self._get(size - TRAILER_BYTES, size))
         if (start := _footer_start(trailer, size)) is None:
             self._layout = read_layout(b"", 0)
         elif start < self._cuts[0]:
@@ -163,7 +160,7 @@ class ColumnReader:
     async def _find_layout(self) -> None:
         version, cuts = self._version, self._cuts
         if not (layout := _known_layout(version.key)):
-            footer = await self._bytes(cuts[0], version.size)
+            footer = await self._get(cuts[0], version.size)
             layout = await _parse(self._pool, version.key, bytes(footer))
         with self._lock:
             if not self._layout and layout and layout.chunks:
@@ -171,14 +168,8 @@ class ColumnReader:
                 self._scan = ColumnScan(layout, version, is_planned=self._is_planned)
             self._layout = self._layout or layout or read_layout(b"", 0)
 
-    async def _bytes(self, start: int, end: int) -> memoryview:
-        await self._fill(Target(start, end, view := allocate(end - start)))
-        return view
-
-    async def _fill(self, target: Target) -> None:
-        version, (start, end, place) = self._version, target
-        assert isinstance(place, memoryview)
-        ready_for_filling(place)
+    async def _get(self, start: int, end: int, into: memoryview | None = None) -> memoryview:
+        version = self._version
         file = self._pool.file(version.key.pieces)
         if file and file.is_unchecked and version.disk and version.disk.seal:
             self._pool.drop(file.key.name)  # They came before the seal, and nothing else would check them.
@@ -191,36 +182,38 @@ class ColumnReader:
             await version.session.each(lambda request: fetch_ahead(paged, request), requests)
         finally:
             self._pool.abandon(claims)
-        lost = []
-        for (low, high), each in zip(pieces, found, strict=True):
-            block = each.block if isinstance(each, Extent) else each
-            if block:
-                await block.wait()
-            if not (block and self._copy(block, low, target)):
-                lost.append((max(low, start), min(high, end)))
-        if lost:
-            buffers = [place[low - start : high - start] for low, high in lost]
+        held = [await self._take(each, start <= low) for (low, _), each in zip(pieces, found, strict=True)]
+        if into is None and len(held) == 1 and held[0]:
+            view = held[0][start - pieces[0][0] : end - pieces[0][0]].toreadonly()
+        else:
+            ready_for_filling(view := allocate(end - start) if into is None else into)
+            lost = []
+            for (low, high), data in zip(pieces, held, strict=True):
+                if data:
+                    scatter(low, data, [Target(start, end, view)])
+                else:  # Blocks have it, or there was no room for it.
+                    lost.append((max(low, start), min(high, end)))
+            buffers = [view[low - start : high - start] for low, high in lost]
             policy = Policy(keeps_in_ram=False, request_bytes=request_bytes, is_verified=False)
             await read_ranges(paged, lost, buffers, policy)
             version.session.stats.counts.bytes_served -= sum(map(len, buffers))  # `read` counts them all.
         version.has_bypassed_ram = True  # Pieces are no part of the copy that its blocks make.
         version.has_downloaded |= paged.has_downloaded
+        return view
 
-    def _copy(self, block: Block, piece_start: int, target: Target) -> bool:
-        """The block is that piece, or the whole one around it."""
-        if (data := block.data) is None:
-            return False
-        is_whole = block.file.key == self._version.key
-        scatter(block.index * self._pool.block_size if is_whole else piece_start, data, [target])
-        if block.data is not data:  # It was evicted during the copy.
-            return False
-        if target.start <= piece_start or not block.served:  # Reading on through it is one use.
-            self._pool.use(block)
-        counts = self._version.session.stats.counts
-        counts.ram_hits += block.served
-        counts.ram_misses += not block.served
-        block.served = True
-        return True
+    async def _take(self, claimed: Extent | Block | None, is_from_start: bool) -> memoryview | None:
+        """A piece's data, once it has come."""
+        if not (block := claimed.block if isinstance(claimed, Extent) else claimed):
+            return None
+        await block.wait()
+        if (data := block.data) is not None:
+            if is_from_start or not block.served:  # Reading on through it is one use.
+                self._pool.use(block)
+            counts = self._version.session.stats.counts
+            counts.ram_hits += block.served
+            counts.ram_misses += not block.served
+            block.served = True
+        return data
 
     async def _read_ahead(self, start: int, end: int, checker: Checker) -> None:
         with self._lock:
@@ -255,17 +248,20 @@ class ColumnReader:
 
         async def check(gap: Span) -> None:
             if checker.is_due(0):
-                await checker.check([Target(*gap, await self._bytes(*gap))])
+                await checker.check([Target(*gap, await self._get(*gap))])
 
         if sum(end - start for start, end in gaps) <= max(version.size // 10, _MAX_FOOTER_BYTES):
             await version.session.each(check, gaps)
 
     def _pieces(self, start: int, end: int) -> list[Span]:
-        """Those that hold these bytes."""
-        cuts, size = self._cuts, self._version.block_size
+        """Those that hold these bytes. A long chunk is cut at even steps from its start."""
+        cuts, step = self._cuts, max(_BLOCKS_PER_PIECE * self._version.block_size, TAIL_BYTES)
         edges = cuts[bisect.bisect_right(cuts, start) - 1 : bisect.bisect_left(cuts, end) + 1]
-        edges[0], edges[-1] = max(edges[0], start - start % size), min(edges[-1], end + -end % size)
-        return _cut(edges, self._version)
+        return [
+            (at, min(at + step, high))
+            for low, high in itertools.pairwise(edges)
+            for at in range(max(low, start - (start - low) % step), min(high, end), step)
+        ]
 
     def _paged(self) -> ObjectVersion:
         """The version, with a disk cache that fetches single pages."""
@@ -275,12 +271,6 @@ class ColumnReader:
         paged.disk = copy.copy(disk)
         paged.disk.block_size = PAGE_BYTES
         return paged
-
-
-def _cut(edges: list[int], version: ObjectVersion) -> list[Span]:
-    """The spans between the edges, cut again so that each lies in one block."""
-    size = version.block_size
-    return list(itertools.pairwise(sorted({*edges, *range(edges[0] + -edges[0] % size, edges[-1], size)})))
 
 
 def _footer_start(trailer: bytes | None, size: int) -> int | None:

@@ -9,8 +9,8 @@ import contextlib
 import errno
 import io
 import operator
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from warmfs.cache.disk import BLOCK_BYTES, DiskStream
 from warmfs.cache.pool import Block
@@ -23,7 +23,7 @@ from warmfs.client.read.versions import ObjectVersion
 from warmfs.errors import object_changed, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
-from warmfs.runtime.buffers import Target, as_bytes
+from warmfs.runtime.buffers import BytesBuilder, Target, allocate, as_bytes
 from warmfs.runtime.interpreter import IS_FREE_THREADED
 from warmfs.runtime.loop import Work, run
 from warmfs.stores.base import is_changed
@@ -31,6 +31,8 @@ from warmfs.stores.checksums import DamagedDownload
 
 if TYPE_CHECKING:
     from warmfs.client.client import Client
+
+T = TypeVar("T")
 
 _LINE_BUFFER_BYTES = 16 * KIB
 # A file streams from disk once it has read so much in sequence. A larger read has several threads of its own.
@@ -168,6 +170,26 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             self._position = start
             raise
 
+    @property
+    def read_buffer(self) -> Callable[[int], bytes | memoryview]:
+        """pyarrow prefers this to `read`, and so takes a cached chunk without a copy.
+
+        Only a Parquet file has it, since a wrapper that decodes what it reads may pass attributes on.
+        """
+        if not self._columns or self.cache is not None:
+            raise AttributeError("read_buffer")
+        return self._read_buffer
+
+    def _read_buffer(self, size: int, /) -> bytes | memoryview:
+        start, end = self._advance(size)
+        try:
+            if start < end and self._columns and self._columns.takes(start, end):
+                return run(self._read_columns(self._columns, start, end))
+            return self._read(start, end) if start < end else b""
+        except BaseException:
+            self._position = start
+            raise
+
     def read1(self, size: int | None = -1, /) -> bytes:
         return self.read(self._block_size if size is None or size < 0 else size)
 
@@ -264,7 +286,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             self._stats.counts.bytes_served += end - start
             return content[start:end]
         if self._columns and self._columns.takes(start, end):
-            return run(self._read_columns(self._columns, start, end))
+            return run(self._copy_columns(self._columns, start, end))
         if self._source.disk and (pieces := self._from_chunks(start, end)):
             whole = cast(bytes, pieces[0].obj)
             return whole if len(whole) == len(pieces[0]) == end - start else b"".join(pieces)
@@ -330,49 +352,57 @@ class Reader(_FsspecFile, io.BufferedIOBase):
                 into[:] = data
             return data
         if self._columns and self._columns.takes(start, end):
-            return await self._read_columns(self._columns, start, end, into)
-        self._observe(start, end)
-        data = await self._fetch(start, end, into)
-        self._note_read(start, end)
-        return data
+            return await self._copy_columns(self._columns, start, end, into)
+        return await self._read_blocks(start, end, into)
 
     def _find_columns(self) -> None:
         self._columns = open_columns(self._source)
         self._ahead.has_columns = bool(self._columns)
 
-    async def _read_columns(
+    async def _copy_columns(
         self, columns: ColumnReader, start: int, end: int, into: memoryview | None = None
     ) -> bytes:
+        builder = BytesBuilder(end - start if into is None else 0)
+        await self._read_columns(columns, start, end, builder.view if into is None else into)
+        return builder.finish()
+
+    async def _read_columns(
+        self, columns: ColumnReader, start: int, end: int, into: memoryview | None = None
+    ) -> memoryview:
         if not await columns.observe(start, end):
-            self._observe(start, end)
-            data = await self._fetch(start, end, into)
-        else:
-            data = await self._fetch(start, end, into, columns)
+            await self._read_blocks(start, end, into := allocate(end - start) if into is None else into)
+            return into
+        view = await self._retrying(start, end, lambda: columns.read(start, end, into, self._checker))
         self._is_unread = False
         if self._is_ready:
             self._cached = self._checker.checked_blocks()
+        return view
+
+    async def _read_blocks(self, start: int, end: int, into: memoryview | None = None) -> bytes:
+        self._observe(start, end)
+        data = await self._fetch(start, end, into)
+        self._note_read(start, end)
         return data
 
-    def _fetch(
-        self, start: int, end: int, into: memoryview | None = None, columns: ColumnReader | None = None
-    ) -> Work[bytes]:
-        source, may_retry = self._source, self._may_retry(start, end)
-
-        async def attempt() -> bytes:
-            if may_retry:
-                self._checker.stop()
-                self._checker, self._lines = FileChecker(source), b""
-            if columns:
-                return await columns.read(start, end, into, self._checker)
+    def _fetch(self, start: int, end: int, into: memoryview | None = None) -> Work[bytes]:
+        async def read() -> bytes:
             policy = Policy(
                 streak=self._ahead.streak, checker=None if end - start == self.size else self._checker
             )
             if into is None:
-                return (await read_bytes(source, [slice(start, end)], policy))[0]
-            await read_ranges(source, [(start, end)], [into], policy)
+                return (await read_bytes(self._source, [slice(start, end)], policy))[0]
+            await read_ranges(self._source, [(start, end)], [into], policy)
             return b""
 
-        return retry_read(attempt, after=(DamagedDownload,)) if may_retry else attempt()
+        return self._retrying(start, end, read)
+
+    def _retrying(self, start: int, end: int, read: Callable[[], Work[T]]) -> Work[T]:
+        def attempt() -> Work[T]:
+            self._checker.stop()
+            self._checker, self._lines = FileChecker(self._source), b""
+            return read()
+
+        return retry_read(attempt, after=(DamagedDownload,)) if self._may_retry(start, end) else read()
 
     def _may_retry(self, start: int, end: int) -> bool:
         """Whether damage can be mended by downloading again, since no earlier read matters."""

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
-from warmfs.cache.pool import Block, FileKey, name_of_pieces
+from warmfs.cache.pool import Block, FileKey, PiecesName
 from warmfs.client.read import columns
 from warmfs.client.read.coverage import Coverage
 from warmfs.client.read.disk import FirstBlockClaim
@@ -109,7 +109,7 @@ async def open_version(session: Session, name: str) -> Source:
     if 2 * size == MIB and not session.options.cache_block_size:
         size = MIB  # Readers often begin with a MiB, which should take no second round trip.
     first: Span | None = (-columns.TAIL_BYTES, 0) if columns.may_be_table(session, name) else (0, size)
-    if pieces := session.pool.newest(name_of_pieces(session.cache_name(name))):
+    if pieces := session.pool.newest(PiecesName(session.cache_name(name))):
         columns.prepare(session, name, pieces)
     if pieces or not session.has_ram_cache:
         first = None
@@ -117,14 +117,14 @@ async def open_version(session: Session, name: str) -> Source:
         if (download := lookup.download) and isinstance(version := lookup.source, ObjectVersion):
             claims: list[Block] = []
             try:
-                if download.position:
-                    found = [version.claim_piece(*piece, claims) for piece in columns.tail_pieces(version)]
+                if download.position:  # A small object is fetched and checked whole.
+                    tail = [] if is_small(version) else [(download.position, version.size)]
+                    found = [version.claim_piece(*piece, claims) for piece in tail]
                 else:
                     count = -(-min(version.size, size, download.end) // version.block_size)
                     found = [version.claim(index, claims) for index in range(count)]
-                # There are two blocks at most, or else a short tail, and so one request.
-                extents = (each for each in found if isinstance(each, Extent))
-                for request in merge(extents, max_gap=columns.TAIL_BYTES):
+                # There are two blocks at most, and so one request.
+                for request in merge(each for each in found if isinstance(each, Extent)):
                     await fetch_ahead(version, request, download)
             finally:
                 version.pool.abandon(claims)

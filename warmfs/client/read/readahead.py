@@ -17,6 +17,7 @@ from warmfs.errors import logger
 from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
 from warmfs.runtime.background import spawn
+from warmfs.runtime.buffers import allocate
 from warmfs.runtime.cancellation import Cancelled, Scope, raise_if_cancelled
 from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.loop import Task
@@ -286,8 +287,13 @@ class Prefetcher:
             return False
         claims: list[Block] = []
         try:
-            found = [self._version.claim_piece(*piece, claims, ahead=True) for piece in pieces]
-            for request in merge((each for each in found if isinstance(each, Extent)), _PIECES_REQUEST_BYTES):
+            lacking = [piece for piece in pieces if not self._version.has_blocks(*piece)]
+            found = [self._version.claim_piece(*piece, claims, ahead=True) for piece in lacking]
+            extents = [each for each in found if isinstance(each, Extent)]
+            for block, (start, end, _) in zip(claims, extents, strict=True):
+                # The requests are short, but the system puts their buffers side by side.
+                block.memory = block.memory or allocate(end - start, huge_pages=True)
+            for request in merge(extents, _PIECES_REQUEST_BYTES):
                 self._submit(request)
         except BaseException:
             self._pool.abandon(block for block in claims if not block.prioritize)

@@ -3,7 +3,7 @@
 `ObjectVersion` serves cache hits, claims missing blocks, and tells the pool how each block was used. What is
 missing is described as extents, which `merge` groups into requests.
 
-A piece is a part of a block that is cached by itself, for a reader who is known not to want the rest.
+A piece is a range that is cached by itself, for a reader who is known not to want the rest of its blocks.
 """
 
 import bisect
@@ -129,12 +129,16 @@ class ObjectVersion:
     def claim_piece(
         self, start: int, end: int, claims: list[Block], *, ahead: bool = False
     ) -> Extent | Block | None:
-        """As `claim`. The answer is the whole block instead, if that is cached or on its way."""
-        if whole := self.pool.find(self.key, start // self.block_size):
-            return whole
+        """As `claim`. The answer is also None if its blocks are all cached or on their way."""
+        if self.has_blocks(start, end):
+            return None
         index, count = start << _PIECE_SHIFT | end - start, len(claims)
         block = self.pool.claim(self.key.pieces, index, end - start, claims, ahead=ahead)
         return Extent(start, end, block) if len(claims) > count else block
+
+    def has_blocks(self, start: int, end: int) -> bool:
+        indexes = range(start // self.block_size, -(-end // self.block_size))
+        return all(self.pool.find(self.key, index) for index in indexes)
 
     def peek(self, start: int, end: int) -> bytes | None:
         """These bytes, if RAM has them all. It does not count as a use of their blocks."""
