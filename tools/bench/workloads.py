@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 
 from tools.bench.clients import CLIENTS
 from tools.bench.data import COLUMNS, MIB, PIECES
-from tools.bench.sites import Site, crc, was_uploaded
+from tools.bench.sites import Site, was_uploaded
 from tools.bench.timing import Clock
+from warmfs.runtime import hashing
 
 READ_BYTES, COLD_READS = 4096, 50
 CHOSEN_COLUMNS = [COLUMNS[3], COLUMNS[14]]  # Apart, so that no two chunks can share a request for free.
@@ -209,8 +210,9 @@ def local_target() -> Iterator[Path]:
 
 
 def _checksum(file: BinaryIO, checksum: int = 0) -> int:
+    """The engine's CRC keeps the GIL. Beside a busy thread, taking that back would cost 5 ms a read."""
     while len(data := file.read(MIB)):
-        checksum = crc(data, checksum)
+        checksum = hashing.crc("crc32c", memoryview(data), before=checksum)
     return checksum
 
 
