@@ -743,3 +743,12 @@ def test_an_unchecked_download_does_not_replace_a_checked_one(proxy, later, dire
         damage(proxy, times=1)
         assert file.read() != SMALL
     assert later().cat(path) == SMALL
+
+
+@only("gcs")
+def test_a_small_object_that_others_left_in_pieces_is_checked(proxy, later, connect, direct, root, tmp_path):
+    path, middle = stored(direct, root, SEVERAL_BLOCKS), 192 * KIB
+    damage(proxy, times=1)
+    assert later().cat_file(path, 0, middle) != SEVERAL_BLOCKS[:middle]
+    later().cat_file(path, middle)
+    assert connect(cache_dir=tmp_path, clock=warmfs.FakeClock()).cat(path) == SEVERAL_BLOCKS

@@ -108,6 +108,11 @@ class DiskObject(DiskName):
     def _copy_name(self) -> str:
         return f"{self.identity.hex()}.whole{extension_of(self._base_name)}"
 
+    @property
+    def is_in_pieces(self) -> bool:
+        """Whether the last read was of a block that holds only a part of the object."""
+        return self._block_sizes[0] < self.size
+
     def read(self, start: int, view: memoryview, *, renew: bool = False) -> int | None:
         """The count of bytes, short only at the object's end; None unless all are there and sound."""
         done = 0

@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from warmfs.cache.disk import BlockWriter, Claimant, DiskName
 from warmfs.client.read.streams import Stream
-from warmfs.client.read.verification import Verification, conflict, is_small, verify_whole
+from warmfs.client.read.verification import Verification, can_verify, conflict, is_small, verify_whole
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.options import KIB
 from warmfs.runtime.buffers import OnLanded, Target, allocate, scatter, split_direct
 from warmfs.stores.base import Download
+from warmfs.stores.checksums import DamagedDownload
 
 T = TypeVar("T")
 
@@ -134,7 +135,24 @@ class DiskDownload(Download):
 
     async def _read(self, offset: int, target: memoryview) -> bool:
         read = functools.partial(self._disk.read, offset, target, renew=self.is_wanted)
-        return await self._on_disk(read) == len(target)
+        if await self._on_disk(read) != len(target):
+            return False
+        is_unchecked = self._disk.is_in_pieces and is_small(self._version) and can_verify(self._version)
+        return not is_unchecked or await self._read_from_pieces(offset, target)
+
+    async def _read_from_pieces(self, offset: int, target: memoryview) -> bool:
+        """A process with smaller blocks has stored this small object, so no one reply has checked it."""
+        version, whole = self._version, allocate(self._version.size)
+        if await self._on_disk(self._disk.read, 0, whole) != len(whole):
+            return False
+        verification = Verification.of(version)
+        try:
+            await verify_whole(version, await verification.ask(version, may_be_offline=True), whole)
+        except DamagedDownload:
+            verification.fail(version)
+            return False
+        target[:] = whole[offset:][: len(target)]
+        return True
 
     def _claim_following(self, first: int) -> None:
         size, end = self._disk.block_size, min(self.end, self._version.size)
