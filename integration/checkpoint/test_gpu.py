@@ -15,7 +15,7 @@ from warmfs.checkpoint import (
     manifest,
     restore,
     save_safetensors,
-    snapshot,
+    staging,
 )
 
 pytestmark = pytest.mark.full
@@ -63,7 +63,7 @@ def gpus(request, torch, monkeypatch):
     monkeypatch.setattr(manifest, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(cuda, "BUFFER_BYTES", 2048)
     monkeypatch.setattr(fetch, "_SMALL_BATCH_BYTES", 2048)
-    monkeypatch.setattr(snapshot, "_COPY_BYTES", 4096)
+    monkeypatch.setattr(staging, "_COPY_BYTES", 4096)
     cuda.gpu_of.cache_clear()
     yield Gpus(torch, FakeCuda(monkeypatch) if request.param == "fake" else None)
     cuda.gpu_of.cache_clear()
@@ -222,7 +222,7 @@ def test_one_huge_tensor_passes_through_a_few_pinned_buffers(torch, gpus, manage
 
 
 @only_fake
-def test_the_snapshot_is_pinned_once_and_freed_by_close(torch, gpus, manager):
+def test_the_staged_copy_is_pinned_once_and_freed_by_close(torch, gpus, manager):
     weights = gpus.put(torch.randn(16_000))
     gpus.fake.copies.clear()
     for step in range(3):

@@ -13,7 +13,7 @@ import pytest
 from tests.checkpoint.states import assert_same
 from tests.helpers import run_python
 from warmfs.checkpoint import CheckpointManager, processes
-from warmfs.checkpoint.template import Template
+from warmfs.checkpoint.state.template import Template
 
 pytestmark = pytest.mark.full
 

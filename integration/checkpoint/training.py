@@ -32,8 +32,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 
 import warmfs
 from tools.isolation import isolate
-from warmfs.checkpoint import CheckpointManager, huggingface, named
-from warmfs.checkpoint.lightning import WarmCallback, WarmCheckpointIO, open_checkpoint
+from warmfs.checkpoint import CheckpointManager, huggingface
+from warmfs.checkpoint.lightning import WarmCallback, WarmCheckpointIO, open_checkpoint, saves
 
 PATIENCE_SECONDS = 60  # After which a rank has hung.
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -135,7 +135,7 @@ class Rank:
                 self.net = torch.nn.Sequential(*layers)
 
             def training_step(self, batch, index):
-                me.meet_fate(self.global_step + 1, named.wait_for_all)
+                me.meet_fate(self.global_step + 1, saves.wait_for_all)
                 loss = self.net(batch + random.random() + np.random.rand()).square().mean()
                 me.note(self.current_epoch * 4 + index + 1, loss.item())
                 self.log("steps", float(self.global_step))

@@ -6,8 +6,9 @@ import pytest
 import warmfs
 from tests.checkpoint.states import assert_same, assert_tidy, flip, shard_with
 from tests.helpers import WAIT, in_threads
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, load_safetensors, run
-from warmfs.checkpoint.run import Run
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, load_safetensors
+from warmfs.checkpoint.run import folder
+from warmfs.checkpoint.run.folder import Run
 
 pytestmark = pytest.mark.needs("writing")
 
@@ -46,7 +47,7 @@ def test_saving_replacing_rewinding_and_retention(connect, state, fs, root):
 
 def test_a_long_run_is_listed_in_part_and_many_folders_at_once(connect, fs, root, monkeypatch):
     for name, small in {"_FEW": 2, "_PAGE": 3, "_RECENT": 1}.items():
-        monkeypatch.setattr(run, name, small)
+        monkeypatch.setattr(folder, name, small)
     manager = connect(keep_last=3, keep_best=1, best_metric="loss", best_mode="min")
     for step in range(7, 13):
         manager.save(step, b"state", {"loss": step})

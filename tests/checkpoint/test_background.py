@@ -5,7 +5,7 @@ import pytest
 
 from tests.checkpoint.states import assert_same, state_of
 from tests.helpers import WAIT, in_threads, run_python, start_fork
-from warmfs.checkpoint import CheckpointManager, background, snapshot
+from warmfs.checkpoint import CheckpointManager, background, staging
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def test_the_state_is_saved_as_it_was_at_the_call(manager, gate, fs):
 
 
 def test_the_buffer_is_reused_and_only_once_it_is_free(manager, monkeypatch):
-    sizes, allocate = [], snapshot.allocate
+    sizes, allocate = [], staging.allocate
     monkeypatch.setattr(
-        snapshot, "allocate", lambda size, **named: sizes.append(size) or allocate(size, **named)
+        staging, "allocate", lambda size, **named: sizes.append(size) or allocate(size, **named)
     )
     for step in range(5):
         manager.save(step, state_of(step, frozen=False), wait=False)
@@ -132,7 +132,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_save(manager, gate, reques
     assert_same(manager.restore(), state_of(1))
 
 
-def test_threads_take_turns_with_the_snapshot(connect):
+def test_threads_take_turns_with_the_staged_copy(connect):
     manager = connect()
     in_threads(4, lambda each: manager.save(1, [np.full(50_000, each)] * 2, wait=False, overwrite=True))
     manager.wait()

@@ -21,7 +21,8 @@ import numpy as np
 import pytest
 
 from tests.checkpoint.states import assert_same, folder, sealed
-from warmfs.checkpoint import DamagedCheckpointError, codecs, register_type
+from warmfs.checkpoint import DamagedCheckpointError, register_type
+from warmfs.checkpoint.state import codecs
 
 W = np.arange(3.0)
 Pair = namedtuple("Pair", "left right")

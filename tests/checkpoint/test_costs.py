@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.checkpoint.states import assert_tidy, folder, shards, state_of
-from warmfs.checkpoint import run
+from warmfs.checkpoint.run import folder as run_folder
 from warmfs.client import drivers
 from warmfs.stores import memory
 from warmfs.stores.base import Page, SupportsListingAfter
@@ -31,7 +31,7 @@ class PagedStore(memory.MemoryStore, SupportsListingAfter):
 @pytest.fixture
 def paged(monkeypatch):
     monkeypatch.setattr(drivers, "MemoryStore", PagedStore)
-    monkeypatch.setattr(run, "_PAGE", PAGE - 10)
+    monkeypatch.setattr(run_folder, "_PAGE", PAGE - 10)
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import pytest
 
 from tests.checkpoint.states import assert_same, folder, sealed
 from tests.helpers import MIB, run_python
-from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, destinations, errors, limits
+from warmfs.checkpoint import CheckpointManager, DamagedCheckpointError, errors
+from warmfs.checkpoint.state import destinations, limits
 
 PRIME = sys.hash_info.modulus
 LONG = {
@@ -54,7 +55,7 @@ def test_a_background_save_has_its_own_copy_of_long_lists(manager, requests):
 
 
 def test_very_many_short_bytes_take_no_tensor_each(manager, monkeypatch):
-    monkeypatch.setattr("warmfs.checkpoint.state._MANY_TENSORS", 10)
+    monkeypatch.setattr("warmfs.checkpoint.state.encoder._MANY_TENSORS", 10)
     monkeypatch.setattr(limits, "MAX_TENSORS", 10)
     manager.save(1, state := [bytes([each]) for each in range(99)])
     assert manager.restore() == state

@@ -13,7 +13,7 @@ import pytest
 from tests.checkpoint.states import assert_same, flip, folder, shard_with, shards, state_of
 from tests.helpers import MIB, in_threads
 from warmfs.checkpoint import DamagedCheckpointError, restore
-from warmfs.checkpoint.tree import children_of
+from warmfs.checkpoint.state.tree import children_of
 from warmfs.stores.blocking import BytesDownload
 
 W, B, M = np.arange(6.0).reshape(2, 3), np.ones(3, np.float32), np.full(4, 7)

@@ -10,7 +10,7 @@ import warmfs
 from tests.checkpoint.states import assert_same, assert_tidy, folder, sealed, shards, state_of
 from warmfs.checkpoint import CheckpointManager
 from warmfs.checkpoint.manifest import VERSION
-from warmfs.checkpoint.names import TEMP_TAG
+from warmfs.checkpoint.run.names import TEMP_TAG
 from warmfs.runtime.loop import run
 
 pytestmark = pytest.mark.usefixtures("small_pieces")

@@ -6,11 +6,19 @@ from typing import Any, NamedTuple
 
 from warmfs.checkpoint import fetch
 from warmfs.checkpoint.errors import UNREADABLE, brief
-from warmfs.checkpoint.retention import Retention, RetentionPolicy
-from warmfs.checkpoint.run import Run, Step
-from warmfs.checkpoint.state import key_text
-from warmfs.checkpoint.survey import Summary
-from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, NumpyScalar, Typed, children_of, content_of
+from warmfs.checkpoint.run.folder import Run, Step
+from warmfs.checkpoint.run.retention import Retention, RetentionPolicy
+from warmfs.checkpoint.run.survey import Summary
+from warmfs.checkpoint.state.encoder import key_text
+from warmfs.checkpoint.state.tree import (
+    ArrayRef,
+    BytesRef,
+    ChunkedRef,
+    NumpyScalar,
+    Typed,
+    children_of,
+    content_of,
+)
 from warmfs.client import Client
 from warmfs.errors import os_error
 from warmfs.runtime import loop

@@ -1,6 +1,6 @@
 """The order of one manager's saves, and saving in the background.
 
-Saves run one at a time. A background save works on a snapshot of the arrays, on a thread of its own. Its
+Saves run one at a time. A background save works on a staged copy of the arrays, on a thread of its own. Its
 failure is kept until a call can raise it; if none does, the process ends with status 1. A signal handler
 cannot wait for the call that it has interrupted, so its save runs beside the others.
 """
@@ -21,10 +21,10 @@ from typing import Any
 
 from warmfs.checkpoint.arrays import TensorData
 from warmfs.checkpoint.processes import JointSave
-from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.run.folder import Run
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
-from warmfs.checkpoint.snapshot import Snapshot
-from warmfs.checkpoint.state import Encoder
+from warmfs.checkpoint.staging import Staging
+from warmfs.checkpoint.state.encoder import Encoder
 from warmfs.errors import describe, logger
 from warmfs.runtime import forks, loop, signals
 from warmfs.runtime.parallel import Latch
@@ -70,8 +70,8 @@ class SaveQueue:
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
         self._background = SaveThread()
-        self._snapshot = Snapshot()
-        self._lock = forks.Lock()  # Guards the snapshot, and keeps saves from threads in order.
+        self._staging = Staging()
+        self._lock = forks.Lock()  # Guards the staged copy, and keeps saves from threads in order.
         self.after_fork()
         forks.reset_in_children(self)
 
@@ -104,14 +104,14 @@ class SaveQueue:
         self._background.raise_failure()
 
     def close(self) -> None:
-        if signals.handler_depth():  # The interrupted call may be filling the snapshot.
+        if signals.handler_depth():  # The interrupted call may be filling the staged copy.
             self.wait()
             return
         with self._lock:
             try:
                 self.wait()
             finally:
-                self._snapshot.free()
+                self._staging.free()
 
     def _save_in_turn(self, save: _Save, state: Any, *, wait: bool) -> bool:
         """Returns whether it goes on in the background."""
@@ -123,7 +123,7 @@ class SaveQueue:
                 if wait:
                     self._store(save, may_change=True)
                     return False
-                save.tensors = self._snapshot.take(self._saver.run.client.workers, save.tensors)
+                save.tensors = self._staging.take(self._saver.run.client.workers, save.tensors)
                 subject = f"The background save of step {save.request.step} to {self._saver.run.url!r}"
                 self._background.start(subject, lambda: self._store(save, may_change=False))
                 save.caller = None

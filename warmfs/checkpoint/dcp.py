@@ -26,10 +26,10 @@ from warmfs.checkpoint.errors import MAX_DIMENSIONS, Malformed, brief, dimension
 from warmfs.checkpoint.fetch import read_tensors
 from warmfs.checkpoint.logs import log_restore
 from warmfs.checkpoint.manifest import Shard
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
-from warmfs.checkpoint.state import Encoder
-from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef, Typed
+from warmfs.checkpoint.state.encoder import Encoder
+from warmfs.checkpoint.state.tree import ArrayRef, BytesRef, ChunkedRef, Typed
 from warmfs.errors import logger
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.loop import signal_safe

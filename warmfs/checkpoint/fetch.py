@@ -12,7 +12,7 @@ from typing import NamedTuple
 from warmfs.checkpoint.arrays import Body, Index
 from warmfs.checkpoint.errors import brief, damaged
 from warmfs.checkpoint.manifest import Shard, Tensor, checksum
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
 from warmfs.client import Client, Entry
 from warmfs.errors import ObjectChangedError, object_changed
 from warmfs.options import KIB, MIB

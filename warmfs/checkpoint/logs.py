@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
 from warmfs.errors import logger
 from warmfs.options import size_text
 

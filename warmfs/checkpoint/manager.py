@@ -9,20 +9,20 @@ from typing import Any, Self
 
 from warmfs.api import locate
 from warmfs.checkpoint.background import SaveQueue
-from warmfs.checkpoint.destinations import parse_float_type
 from warmfs.checkpoint.errors import brief
 from warmfs.checkpoint.fetch import verify
-from warmfs.checkpoint.names import LAST_STEP
 from warmfs.checkpoint.preemption import Preemption
 from warmfs.checkpoint.processes import restore_jointly
 from warmfs.checkpoint.restore import restore
-from warmfs.checkpoint.retention import Retention, RetentionPolicy
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
+from warmfs.checkpoint.run.names import LAST_STEP
+from warmfs.checkpoint.run.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.safetensors.export import Export
 from warmfs.checkpoint.safetensors.weights import locate_near, read_config
 from warmfs.checkpoint.save import Saver, SaveRequest
-from warmfs.checkpoint.state import parse_only
-from warmfs.checkpoint.template import Template
+from warmfs.checkpoint.state.destinations import parse_float_type
+from warmfs.checkpoint.state.encoder import parse_only
+from warmfs.checkpoint.state.template import Template
 from warmfs.errors import os_error
 from warmfs.options import parse_flag, parse_one, parse_seconds, refuse_near_misses
 from warmfs.runtime.loop import signal_safe

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from warmfs.checkpoint import errors, limits
+from warmfs.checkpoint import errors
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief, count, dimensions, expect, field
-from warmfs.checkpoint.tree import TreeParser, float_node, version_of
+from warmfs.checkpoint.state import limits
+from warmfs.checkpoint.state.tree import TreeParser, float_node, version_of
 from warmfs.options import MIB
 
 FORMAT = "warmfs-checkpoint"

@@ -17,7 +17,7 @@ from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from warmfs.checkpoint.ranks import current_ranks
-from warmfs.checkpoint.state import Encoder
+from warmfs.checkpoint.state.encoder import Encoder
 from warmfs.errors import describe, logger
 from warmfs.runtime import forks
 

@@ -21,10 +21,10 @@ from warmfs.checkpoint.arrays import TensorData, adapter_for, library_of, librar
 from warmfs.checkpoint.errors import brief, damaged
 from warmfs.checkpoint.manifest import Dtype, Shard, Tensor, checksum
 from warmfs.checkpoint.ranks import jax_service
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
 from warmfs.checkpoint.save import Attempt
-from warmfs.checkpoint.template import Template
-from warmfs.checkpoint.tree import MAX_DEPTH, is_bulk
+from warmfs.checkpoint.state.template import Template
+from warmfs.checkpoint.state.tree import MAX_DEPTH, is_bulk
 from warmfs.errors import describe, object_changed, os_error
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.parallel import try_to_start

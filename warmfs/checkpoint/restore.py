@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmfs.checkpoint.arrays import Body, FlatBody, adapter_for
-from warmfs.checkpoint.decoder import Decoder
-from warmfs.checkpoint.destinations import Destinations
 from warmfs.checkpoint.errors import parsing
 from warmfs.checkpoint.fetch import copy_body, read_tensors
-from warmfs.checkpoint.limits import pausing_collector
 from warmfs.checkpoint.logs import log_restore
-from warmfs.checkpoint.run import Run, Step
-from warmfs.checkpoint.state import select
-from warmfs.checkpoint.template import Mode, Place, Template
+from warmfs.checkpoint.run.folder import Run, Step
+from warmfs.checkpoint.state.decoder import Decoder
+from warmfs.checkpoint.state.destinations import Destinations
+from warmfs.checkpoint.state.encoder import select
+from warmfs.checkpoint.state.limits import pausing_collector
+from warmfs.checkpoint.state.template import Mode, Place, Template
 from warmfs.options import MIB
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.memory import spare_bytes

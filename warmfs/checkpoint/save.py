@@ -23,7 +23,8 @@ from warmfs.checkpoint.errors import UNREADABLE, brief
 from warmfs.checkpoint.fetch import BadBlock, fetch, shard_file
 from warmfs.checkpoint.logs import log_save
 from warmfs.checkpoint.manifest import Shard, Tensor, build_manifest, checksum
-from warmfs.checkpoint.names import (
+from warmfs.checkpoint.run.folder import Notices, Run, Step
+from warmfs.checkpoint.run.names import (
     TEMP_TAG,
     attempts_of,
     new_attempt,
@@ -31,8 +32,7 @@ from warmfs.checkpoint.names import (
     shard_name,
     would_replace,
 )
-from warmfs.checkpoint.retention import Retention
-from warmfs.checkpoint.run import Notices, Run, Step
+from warmfs.checkpoint.run.retention import Retention
 from warmfs.checkpoint.safetensors.header import build_header
 from warmfs.client import Client, Entry, IfAbsent, IfVersion, WriteSpec, validator_of
 from warmfs.errors import ObjectChangedError, logger, os_error

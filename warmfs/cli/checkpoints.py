@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from warmfs.checkpoint.admin import Admin, Node, StepInfo
-from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.run.folder import Run
 from warmfs.checkpoint.safetensors.export import Export
 from warmfs.checkpoint.safetensors.weights import read_documents
 from warmfs.cli.arguments import Location, locate

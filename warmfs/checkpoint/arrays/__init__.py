@@ -29,7 +29,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 import numpy as np
 
 from warmfs.checkpoint.manifest import Tensor
-from warmfs.checkpoint.tree import ArrayRef
+from warmfs.checkpoint.state.tree import ArrayRef
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.parallel import Workers

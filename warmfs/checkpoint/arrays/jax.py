@@ -21,7 +21,7 @@ from warmfs.checkpoint import manifest
 from warmfs.checkpoint.arrays import ArrayInfo, Body, Index, Overlap, Unsupported
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Incompatible, brief
-from warmfs.checkpoint.tree import ArrayRef
+from warmfs.checkpoint.state.tree import ArrayRef
 from warmfs.options import MIB
 from warmfs.runtime import buffers
 from warmfs.runtime.interpreter import RLock

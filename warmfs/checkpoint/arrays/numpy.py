@@ -8,7 +8,7 @@ import numpy as np
 from warmfs.checkpoint import arrays
 from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported
 from warmfs.checkpoint.errors import Incompatible, Malformed, brief
-from warmfs.checkpoint.tree import ArrayRef, NumpyScalar
+from warmfs.checkpoint.state.tree import ArrayRef, NumpyScalar
 from warmfs.errors import needing_extra
 from warmfs.runtime.interpreter import shared_view
 

@@ -8,7 +8,7 @@ import torch
 from warmfs.checkpoint import arrays
 from warmfs.checkpoint.arrays import ArrayInfo, Body, FlatBody, Index, StridedBody, Unsupported, cuda
 from warmfs.checkpoint.errors import Incompatible, brief
-from warmfs.checkpoint.tree import ArrayRef
+from warmfs.checkpoint.state.tree import ArrayRef
 from warmfs.runtime import forks
 from warmfs.runtime.buffers import ANY_BYTES, advise_huge_pages
 from warmfs.runtime.interpreter import shared_view

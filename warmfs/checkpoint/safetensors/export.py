@@ -21,12 +21,12 @@ from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Malformed, brief, parsing
 from warmfs.checkpoint.fetch import read_tensors
 from warmfs.checkpoint.manifest import BYTE, Dtype
-from warmfs.checkpoint.run import Run, Step
+from warmfs.checkpoint.run.folder import Run, Step
 from warmfs.checkpoint.safetensors import weights
 from warmfs.checkpoint.safetensors.header import FLOAT4, WRITABLE, parse_cast
 from warmfs.checkpoint.safetensors.weights import ADAPTER_CONFIG, CONFIG, DOCUMENTS, Weight
 from warmfs.checkpoint.safetensors.write import ModelWriter, Written
-from warmfs.checkpoint.tree import ArrayRef, ChunkedRef, children_of
+from warmfs.checkpoint.state.tree import ArrayRef, ChunkedRef, children_of
 from warmfs.client import Client, Place
 from warmfs.options import MIB
 from warmfs.runtime.buffers import allocate

@@ -15,12 +15,12 @@ from warmfs.checkpoint.arrays import Body, Index, adapter_for, library_of_device
 from warmfs.checkpoint.errors import DamagedCheckpointError, Malformed, brief, parsing
 from warmfs.checkpoint.fetch import MAX_GAP, BadBlock, Block, File, fetch
 from warmfs.checkpoint.manifest import Dtype, Tensor
-from warmfs.checkpoint.run import read_document
+from warmfs.checkpoint.run.folder import read_document
 from warmfs.checkpoint.safetensors import folders
 from warmfs.checkpoint.safetensors.header import FLOAT4, Header, Stored, cast_type, header_size, parse_cast
 from warmfs.checkpoint.safetensors.slices import Rule, Slicer
-from warmfs.checkpoint.state import parse_only, select
-from warmfs.checkpoint.tree import LIBRARIES, ArrayRef
+from warmfs.checkpoint.state.encoder import parse_only, select
+from warmfs.checkpoint.state.tree import LIBRARIES, ArrayRef
 from warmfs.client import Client, Entry, Place, WholeCheck, is_changed, retry_read
 from warmfs.errors import MISSING, is_refusal, object_changed, os_error
 from warmfs.options import KIB, MIB, one_of, parse_flag, parse_one, parse_text, size_text

@@ -10,10 +10,10 @@ from warmfs.api import Location, driver_of, locate
 from warmfs.checkpoint.arrays import Index
 from warmfs.checkpoint.errors import Malformed, brief
 from warmfs.checkpoint.manifest import METADATA_KEY, Dtype, Tensor
-from warmfs.checkpoint.run import read_document
+from warmfs.checkpoint.run.folder import read_document
 from warmfs.checkpoint.safetensors.header import FLOAT4, WRITABLE, cast_type
-from warmfs.checkpoint.state import key_text
-from warmfs.checkpoint.tree import children_of
+from warmfs.checkpoint.state.encoder import key_text
+from warmfs.checkpoint.state.tree import children_of
 from warmfs.client import Client, WebDriver, WrappedDriver
 from warmfs.options import MIB
 from warmfs.runtime import loop

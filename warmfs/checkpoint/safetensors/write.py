@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from warmfs.checkpoint.errors import Malformed
-from warmfs.checkpoint.run import read_document
+from warmfs.checkpoint.run.folder import read_document
 from warmfs.checkpoint.safetensors import folders
 from warmfs.checkpoint.safetensors.folders import EXTENSION
 from warmfs.checkpoint.safetensors.header import MAX_HEADER_BYTES, build_header

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from warmfs.checkpoint import limits
 from warmfs.checkpoint.errors import Malformed, brief, dimensions, expect, field
+from warmfs.checkpoint.state import limits
 
 if TYPE_CHECKING:
     from warmfs.checkpoint.manifest import Tensor

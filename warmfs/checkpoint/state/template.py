@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmfs.checkpoint import codecs
 from warmfs.checkpoint.arrays import library_of
-from warmfs.checkpoint.standard import Codec
-from warmfs.checkpoint.state import Path, Selection, path_text
-from warmfs.checkpoint.tree import (
+from warmfs.checkpoint.state import codecs
+from warmfs.checkpoint.state.encoder import Path, Selection, path_text
+from warmfs.checkpoint.state.standard import Codec
+from warmfs.checkpoint.state.tree import (
     MAX_DEPTH,
     SCALARS,
     NamedItems,

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from warmfs.checkpoint.errors import UNREADABLE
-from warmfs.checkpoint.names import MANIFEST, attempt_of
-from warmfs.checkpoint.run import Notices, Run, StepListing
+from warmfs.checkpoint.run.folder import Notices, Run, StepListing
+from warmfs.checkpoint.run.names import MANIFEST, attempt_of
 from warmfs.client import Entry
 
 Metrics = Mapping[str, float]

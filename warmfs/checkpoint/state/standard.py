@@ -20,10 +20,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from warmfs.checkpoint import limits
 from warmfs.checkpoint.arrays import Unsupported
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import Incompatible, brief, expect
+from warmfs.checkpoint.state import limits
 
 _MAX_TERM_BITS = 4096  # Making a fraction or a range takes the square of this.
 _FACTORIES = {

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress, groupby, islice
 from typing import NamedTuple, TypeVar
 
-from warmfs.checkpoint import manifest, names
+from warmfs.checkpoint import manifest
 from warmfs.checkpoint.errors import UNREADABLE, DamagedCheckpointError, Malformed, parsing
 from warmfs.checkpoint.manifest import SHARD_NAME, Manifest
-from warmfs.checkpoint.names import LAST_STEP, MANIFEST, TEMP_TAG, attempt_of, attempts_of, folder_name
+from warmfs.checkpoint.run import names
+from warmfs.checkpoint.run.names import LAST_STEP, MANIFEST, TEMP_TAG, attempt_of, attempts_of, folder_name
 from warmfs.client import (
     Client,
     Condition,

@@ -22,10 +22,10 @@ from warmfs.checkpoint.arrays import (
 from warmfs.checkpoint.errors import Malformed, brief
 from warmfs.checkpoint.fetch import read_tensors
 from warmfs.checkpoint.manifest import BYTE, Shard, Tensor
-from warmfs.checkpoint.run import Run, Step
-from warmfs.checkpoint.state import Path, path_text
-from warmfs.checkpoint.template import Template
-from warmfs.checkpoint.tree import ArrayRef, BytesRef, ChunkedRef
+from warmfs.checkpoint.run.folder import Run, Step
+from warmfs.checkpoint.state.encoder import Path, path_text
+from warmfs.checkpoint.state.template import Template
+from warmfs.checkpoint.state.tree import ArrayRef, BytesRef, ChunkedRef
 from warmfs.errors import os_error
 from warmfs.options import MIB, size_text
 from warmfs.runtime import loop

@@ -18,7 +18,7 @@ _COPY_BYTES = 32 * MIB  # What is copied at a time. A GPU needs as much for a te
 _HEADROOM = 1.25  # For a state that grows a little. Memory that is never touched costs nothing.
 
 
-class Snapshot:
+class Staging:
     """Its memory is reused, since touching or pinning new memory takes longer than the copy."""
 
     def __init__(self) -> None:

@@ -19,9 +19,16 @@ from typing import Any, NamedTuple
 
 from warmfs.checkpoint.errors import DamagedCheckpointError
 from warmfs.checkpoint.logs import log_removal
-from warmfs.checkpoint.names import LAST_STEP, MANIFEST, TEMP_TAG, attempt_of, step_of_shard, would_replace
-from warmfs.checkpoint.run import Notices, RootListing, Run, StepListing
-from warmfs.checkpoint.survey import Folder, Metrics, Summary, Survey
+from warmfs.checkpoint.run.folder import Notices, RootListing, Run, StepListing
+from warmfs.checkpoint.run.names import (
+    LAST_STEP,
+    MANIFEST,
+    TEMP_TAG,
+    attempt_of,
+    step_of_shard,
+    would_replace,
+)
+from warmfs.checkpoint.run.survey import Folder, Metrics, Summary, Survey
 from warmfs.client import IfVersion, PendingUpload, is_changed
 from warmfs.errors import logger, object_changed, os_error
 from warmfs.options import one_of, parse_all, parse_count, parse_text

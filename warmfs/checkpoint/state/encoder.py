@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from warmfs.checkpoint import codecs, limits, manifest
+from warmfs.checkpoint import manifest
 from warmfs.checkpoint.arrays import (
     ArrayInfo,
     Body,
@@ -28,8 +28,9 @@ from warmfs.checkpoint.arrays import (
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
 from warmfs.checkpoint.errors import MAX_DIMENSIONS, brief
 from warmfs.checkpoint.manifest import Dtype, Tensor
-from warmfs.checkpoint.standard import Codec
-from warmfs.checkpoint.tree import MAPPINGS, MAX_DEPTH, SCALARS, children_of, float_node, is_namedtuple
+from warmfs.checkpoint.state import codecs, limits
+from warmfs.checkpoint.state.standard import Codec
+from warmfs.checkpoint.state.tree import MAPPINGS, MAX_DEPTH, SCALARS, children_of, float_node, is_namedtuple
 from warmfs.runtime.interpreter import shared_view
 
 Path = tuple[Any, ...]  # The keys that lead to a value.

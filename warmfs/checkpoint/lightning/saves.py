@@ -15,12 +15,12 @@ from typing import Any
 from warmfs.api import Location, driver_of, locate
 from warmfs.checkpoint.background import SaveThread
 from warmfs.checkpoint.manager import CheckpointManager
-from warmfs.checkpoint.names import MANIFEST
-from warmfs.checkpoint.retention import Retention, RetentionPolicy
-from warmfs.checkpoint.run import Run
+from warmfs.checkpoint.run.folder import Run
+from warmfs.checkpoint.run.names import MANIFEST
+from warmfs.checkpoint.run.retention import Retention, RetentionPolicy
 from warmfs.checkpoint.save import Attempt, Saver, SaveRequest
-from warmfs.checkpoint.snapshot import Snapshot
-from warmfs.checkpoint.state import Encoder
+from warmfs.checkpoint.staging import Staging
+from warmfs.checkpoint.state.encoder import Encoder
 from warmfs.client import Entry, Place
 from warmfs.errors import MISSING, logger, os_error
 from warmfs.runtime import forks, loop
@@ -52,9 +52,9 @@ class NamedCheckpoints:
 
     def after_fork(self) -> None:
         self._last_task: Latch | None = None
-        self._snapshots = defaultdict[int, Snapshot](Snapshot)
-        self._users: dict[int, Latch] = {}  # The task that reads each snapshot.
-        self._last_save = (-1, 0)  # Its step, and its snapshot.
+        self._stagings = defaultdict[int, Staging](Staging)
+        self._users: dict[int, Latch] = {}  # The task that reads each staged copy.
+        self._last_save = (-1, 0)  # Its step, and its staged copy.
         self._has_failed = False  # Whether the latest save to end has. Only the tasks use it.
 
     def locate(self, path: Any) -> Location:
@@ -65,11 +65,11 @@ class NamedCheckpoints:
         client, place, _ = location = self.locate(path)
         encoder = Encoder()
         trees = encoder.encode_state(state)
-        # A step's second save takes a snapshot of its own, so as not to wait for the upload of the first.
+        # A step's second save takes a staged copy of its own, so as not to wait for the upload of the first.
         index = (self._last_save[1] + 1) % _MAX_SNAPSHOTS if step == self._last_save[0] else 0
         self._last_save = step, index
         _wait_for(self._users.get(index))
-        tensors = self._snapshots[index].take(client.workers, encoder.tensors)
+        tensors = self._stagings[index].take(client.workers, encoder.tensors)
         with contextlib.suppress(OSError):  # Whoever chooses a free name must see that this one is taken.
             loop.run(client.mkdir(place.name, exist_ok=True))
 
@@ -133,7 +133,7 @@ class NamedCheckpoints:
                 self._remove_now(f"{folder}/{name}")
 
     def close(self) -> None:
-        """Wait, free the snapshots, and raise any failure."""
+        """Wait, free the staged copies, and raise any failure."""
         self._background.join()
         self.after_fork()
         self._background.raise_failure()

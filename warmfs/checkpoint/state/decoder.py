@@ -10,15 +10,15 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from warmfs.checkpoint import codecs, limits
 from warmfs.checkpoint.arrays import Unsupported, library_of
 from warmfs.checkpoint.arrays import numpy as numpy_adapter
-from warmfs.checkpoint.destinations import Deferred, Destinations
 from warmfs.checkpoint.errors import Malformed, brief
-from warmfs.checkpoint.standard import Codec, refill
-from warmfs.checkpoint.state import Path, path_text
-from warmfs.checkpoint.template import Mode, Place, Template
-from warmfs.checkpoint.tree import (
+from warmfs.checkpoint.state import codecs, limits
+from warmfs.checkpoint.state.destinations import Deferred, Destinations
+from warmfs.checkpoint.state.encoder import Path, path_text
+from warmfs.checkpoint.state.standard import Codec, refill
+from warmfs.checkpoint.state.template import Mode, Place, Template
+from warmfs.checkpoint.state.tree import (
     SCALARS,
     BytesRef,
     NamedItems,

@@ -1,4 +1,4 @@
-"""Checkpoints for PyTorch Lightning, as `lightning` or `pytorch_lightning`. Importing this imports them.
+"""The plug-in and the callback for Lightning.
 
 Lightning's `ModelCheckpoint` still chooses what to save, its name, and what to remove. The plug-in stores
 each checkpoint. It never sees the `Trainer`, so a callback does the rest: resuming, and preemption.
@@ -17,13 +17,13 @@ from typing import Any
 import torch
 
 from warmfs import api
-from warmfs.checkpoint import codecs
-from warmfs.checkpoint.named import NamedCheckpoints, wait_for_all
+from warmfs.checkpoint.lightning.replay import Replay
+from warmfs.checkpoint.lightning.saves import NamedCheckpoints, wait_for_all
 from warmfs.checkpoint.preemption import Sigterm, is_main_thread
 from warmfs.checkpoint.ranks import current_ranks
-from warmfs.checkpoint.replay import Replay
-from warmfs.checkpoint.state import Encoder
-from warmfs.checkpoint.tree import children_of, is_namedtuple
+from warmfs.checkpoint.state import codecs
+from warmfs.checkpoint.state.encoder import Encoder
+from warmfs.checkpoint.state.tree import children_of, is_namedtuple
 from warmfs.errors import logger
 from warmfs.urls import LOCAL_SCHEMES, plain_scheme, split_scheme, to_url
 

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from warmfs.checkpoint import standard
 from warmfs.checkpoint.arrays import Unsupported, library_of
 from warmfs.checkpoint.errors import brief
-from warmfs.checkpoint.standard import Codec, refill
-from warmfs.checkpoint.tree import MAPPINGS, SCALARS, is_array, is_namedtuple
+from warmfs.checkpoint.state import standard
+from warmfs.checkpoint.state.standard import Codec, refill
+from warmfs.checkpoint.state.tree import MAPPINGS, SCALARS, is_array, is_namedtuple
 
 T = TypeVar("T")
 
