@@ -70,6 +70,8 @@ def test_a_whole_walk_costs_about_as_much_as_find(make_fs, root, fill, pages, na
         lambda fs, root: fs.glob(f"{root}/*/*"),
         lambda fs, root: fs.glob(f"{root}/*/[0-9]"),
         lambda fs, root: fs.glob(f"{root}/**/?"),
+        lambda fs, root: fs.glob(f"{root}/*/**/?"),
+        lambda fs, root: fs.cat(f"{root}/*", recursive=True),
         lambda fs, root: fs.find(root, maxdepth=2),
         lambda fs, root: fs.du(root, total=False, maxdepth=2),
         lambda fs, root: files_in(fs.walk(root, maxdepth=2)),
@@ -95,7 +97,8 @@ def test_listing_ahead_changes_no_result(make_fs, root, fill, monkeypatch, seed)
             visits.append((directory, dict(folders), files))
             if folders and prunes.random() < seed / 50:
                 folders.popitem()
-        patterns = [fs.glob(f"{root}/{each}", detail=True) for each in ("*/*", "a*/a*/*", "*/b/*")]
+        patterns = [fs.glob(f"{root}/{each}", detail=True) for each in ("*/*", "a*/a*/*", "*/b/*", "*/**")]
+        patterns.append(fs.expand_path(f"{root}/*", recursive=True))
         return visits, patterns, fs.find(root, maxdepth=2, withdirs=True, detail=True)
 
     fill(name() for _ in range(200))

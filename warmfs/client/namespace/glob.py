@@ -7,6 +7,7 @@ path up as a name first, and takes it for a pattern only if nothing has that nam
 import contextlib
 import enum
 import errno
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -210,18 +211,23 @@ class Selector:
         if maxdepth is None and self.recursive:  # Listing the outermost matches covers the rest.
             entered = {entry.name for entry in matches if entry.is_real_directory}
             matches = [entry for entry in matches if entered.isdisjoint(ancestors_of(entry.name))]
-        groups = await tree.each(lambda entry: self._with_contents(entry, maxdepth and maxdepth - 1), matches)
+        depth = maxdepth and maxdepth - 1
+        below = [prefix_of(e.name) for e in matches if e.is_directory and self.recursive and depth != 0]
+        ahead = await list_together(tree, os.path.commonprefix(below), matches, below, None)  # noqa: RUF071
+        groups = await tree.each(lambda entry: self._with_contents(entry, depth, ahead), matches)
         entries = list({(e.name, e.is_directory): e for group in groups for e in group}.values())
         return Selection(name, None, entries, fixed_directory(pattern, prefix))
 
-    async def _with_contents(self, entry: Entry, depth: int | None) -> list[Entry]:
+    async def _with_contents(
+        self, entry: Entry, depth: int | None, ahead: Lookahead | None = None
+    ) -> list[Entry]:
         if (
             not (self.recursive and entry.is_directory)
             or depth == 0
             or (entry.is_link and self.purpose.deletes)
         ):
             return [entry]
-        found = await _find(self.tree, prefix_of(entry.name), depth, self.purpose)
+        found = await _find(self.tree, prefix_of(entry.name), depth, self.purpose, ahead)
         if not entry.is_implied:  # A listing may not know of the marker that a stat has found.
             found = [entry if other.is_implied and other.name == entry.name else other for other in found]
         return found or [entry]
@@ -261,7 +267,7 @@ async def _candidates(
     directory = prefix + skipped
     segment, _, deeper = pattern[len(skipped) :].partition("/")
     if segment == "**":
-        return await _find(tree, directory, depth, purpose)
+        return await _find(tree, directory, depth, purpose, ahead)
     is_at_hand = ahead and directory in ahead
     matches = re.compile(glob_translate(segment)).match
     listed = await tree.listing(directory if is_at_hand else prefix + fixed, ahead=ahead)
@@ -269,17 +275,16 @@ async def _candidates(
     if not deeper:
         return level
     below = [prefix_of(e.name) for e in level if e.is_directory and not (e.is_link and purpose.deletes)]
-    if "**" not in deeper:
-        ahead = await list_together(tree, prefix + fixed, listed, below, ahead)
+    ahead = await list_together(tree, prefix + fixed, listed, below, ahead)
     listings = await tree.each(lambda other: _candidates(tree, other, deeper, depth, purpose, ahead), below)
     return [entry for listing in listings for entry in listing]
 
 
 async def _find(
-    tree: Tree, prefix: str, maxdepth: int | None, purpose: Purpose, nesting: int = 0
+    tree: Tree, prefix: str, maxdepth: int | None, purpose: Purpose, ahead: Lookahead | None, nesting: int = 0
 ) -> list[Entry]:
     """As `tree.find`, but a reader also enters links. One that leads back to a directory above it raises."""
-    listed = await tree.find(prefix, maxdepth)
+    listed = await tree.find(prefix, maxdepth, ahead)
     if purpose not in (Purpose.READING, Purpose.PREFETCHING):
         return listed
     found: list[Entry] = []
@@ -291,6 +296,6 @@ async def _find(
                 continue
             refuse_link_loop(tree.store, entry.name, nesting)
             # One at a time, so that a loop is met before its branches multiply.
-            below = await _find(tree, prefix_of(entry.name), depth, purpose, nesting + 1)
+            below = await _find(tree, prefix_of(entry.name), depth, purpose, None, nesting + 1)
             found += (other for other in below if other.name != entry.name)
     return found

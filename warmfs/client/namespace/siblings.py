@@ -83,9 +83,17 @@ class Lookahead:
     def is_outdated(self) -> bool:
         return self._is_void or abs(self._tree.clock.now_seconds() - self._listed_at) >= self._max_age
 
-    def take(self, prefix: str) -> Answer | None:
+    def take(self, prefix: str, *, recursive: bool) -> Answer | None:
         found = self._listings.pop(prefix, None)
-        return found if found and prefix not in self._changed and not self.is_outdated else None
+        if not found or prefix in self._changed or self.is_outdated:
+            return None
+        entries = list(found.entries)
+        below = {entry.name + "/" for entry in entries if entry.is_directory} - {prefix} if recursive else ()
+        for other in below:
+            if not (inner := self.take(other, recursive=True)):
+                return None
+            entries += inner.entries
+        return found._replace(entries=tuple(entries))
 
     def forget(self, name: str, *, under: bool) -> None:
         if under or len(self._changed) > _MAX_CHANGES:

@@ -165,7 +165,7 @@ class Tree:
         if self.offline and (answer := self.offline.listing(prefix, recursive=recursive)):
             tickets = [ticket._replace(asked_at=answer.asked_at) for ticket in tickets]
             entries = answer.entries
-        elif ahead and (answer := ahead.take(prefix)):
+        elif ahead and (answer := ahead.take(prefix, recursive=recursive)):
             tickets = [ticket._replace(asked_at=answer.asked_at) for ticket in tickets]
             entries = merge_directories(answer.entries)
         else:
@@ -182,8 +182,8 @@ class Tree:
         return entries
 
     def has_listing(self, prefix: str) -> bool:
-        """Whether `listing` would need no request."""
-        if self._listings[False].get(prefix):
+        """Whether a listing of it is cached."""
+        if any(cache.get(prefix) for cache in self._listings.values()):
             return True
         return bool(self.offline and self.offline.listing(prefix, recursive=False))
 
@@ -194,9 +194,11 @@ class Tree:
             return None
         return sorted((entry for entry in entries if entry.name != name), key=_by_name)
 
-    async def find(self, prefix: str, maxdepth: int | None = None) -> list[Entry]:
+    async def find(
+        self, prefix: str, maxdepth: int | None = None, ahead: Lookahead | None = None
+    ) -> list[Entry]:
         """All that starts with `prefix`, and its directory, in order of name. Nothing if there is none."""
-        return _with_implied(await self._descend(prefix, maxdepth), directory_of(prefix))
+        return _with_implied(await self._descend(prefix, maxdepth, ahead), directory_of(prefix))
 
     # Keeping the caches true
 
@@ -273,7 +275,7 @@ class Tree:
         self, prefix: str, maxdepth: int | None, ahead: Lookahead | None = None
     ) -> list[Entry]:
         if maxdepth is None and "/" in prefix:  # No one listing spans buckets.
-            return list(await self.listing(prefix, recursive=True))
+            return list(await self.listing(prefix, recursive=True, ahead=ahead))
         entries = list(await self.listing(prefix, ahead=ahead))
         if maxdepth != 1:
             below = [prefix_of(entry.name) for entry in entries if entry.is_real_directory]
