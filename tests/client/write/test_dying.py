@@ -341,3 +341,21 @@ for name, *how in [("a", fail, ValueError), ("b", fail_in_finally, 1), ("good", 
 main("parent", fail, SystemExit(1))
 """
     assert run_program(script) == (["good"], 3)
+
+
+@pytest.mark.parametrize(("ending", "written"), [("1 / 0", ["begun at exit"]), ("", ["a", "begun at exit"])])
+def test_fsspecs_local_copy_is_closed_at_exit_by_the_same_rule(run_program, ending, written):
+    script = f"""
+import fsspec
+cached = fsspec.filesystem("simplecache", target_protocol="warmfile", cache_storage=sys.argv[1] + "-copies")
+
+def begin(name):
+    file = cached.open(f"{{sys.argv[1]}}/{{name}}", "wb")
+    file.write(b"ha")
+    return file
+
+atexit.register(begin("a").close)
+atexit.register(lambda: begin("begun at exit").close())
+{ending}
+"""
+    assert run_program(script) == (written, 2 - len(written))

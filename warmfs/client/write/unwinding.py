@@ -137,7 +137,7 @@ class Watch:
 
 def note_local_file(name: str) -> None:
     """fsspec's caches write to a local file. All that shows of its opening is that they parse its name."""
-    for error in _in_flight(frames.outwards(sys._getframe(1))):
+    for error in [*_in_flight(frames.outwards(sys._getframe(1))), *_fatal_errors()]:
         vars(error).setdefault(_OPENED_SINCE, set()).add(name)
 
 
@@ -146,9 +146,17 @@ def leaving_local_file(local_names: object, names: object) -> str | None:
     stack = list(frames.outwards(sys._getframe(1)))
     if not (isinstance(names, list) and any(_is_closing(frame, local_names) for frame in stack)):
         return None
-    older = [each for each in _in_flight(stack) if vars(each).get(_OPENED_SINCE, set()).issuperset(names)]
-    errors = _passing_through(older)
+    known = [*_in_flight(stack), *(fatal := _fatal_errors())]
+    older = [each for each in known if vars(each).get(_OPENED_SINCE, set()).issuperset(names)]
+    errors = _passing_through(older) or [each for each in fatal if not _is_among(each, older)]
     return f"it was closed while {describe(errors[0])} was on its way out" if errors else None
+
+
+def _fatal_errors() -> list[BaseException]:
+    """In an exit handler: the exception that has ended the program."""
+    main, error = threading.main_thread(), getattr(sys, "last_value", None)
+    is_exiting = error is not None and threading.current_thread() is main and not main.is_alive()
+    return [error] if error is not None and is_exiting and not hasattr(sys, "ps1") else []
 
 
 def _is_closing(frame: FrameType, local_names: object) -> bool:
