@@ -211,7 +211,7 @@ class Client:
         """A blocking file over a version that has been looked up."""
         reader = StreamReader(self, opened, fs) if isinstance(opened, Stream) else Reader(self, opened, fs)
         native_threads.track(reader)
-        return add_layers(reader, compression, text)
+        return add_layers(reader, compression, text) if compression or text is not None else reader
 
     async def open_async(
         self, name: str, mode: str = "r", attributes: Attributes = _NO_ATTRIBUTES, *, fs: Any = None

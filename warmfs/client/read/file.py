@@ -73,6 +73,8 @@ class _FsspecFile:
         return f"<warmfs reader of {self._source.url!r}>"
 
     def _fetch_range(self, start: int, end: int) -> bytes:
+        if isinstance(self._source, ObjectVersion) and self._source.content:
+            return self._source.content[start:end]
         return run(read_bytes(self._source, [slice(start, end)]))[0]
 
 

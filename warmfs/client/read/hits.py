@@ -23,14 +23,13 @@ def open_version(session: Session, name: str) -> ObjectVersion | None:
     entry = _entry_of(session, name)
     if not entry or entry.is_streamed or entry.size > _HELD_BYTES:
         return None
-    if not (content := session.read_small_from_disk(entry, is_served=False)):
-        return None
-    version = ObjectVersion(session, entry)
-    version.content = content
-    return version
+    content = session.read_small_from_disk(entry, is_served=False)
+    return ObjectVersion(session, entry, content) if content else None
 
 
 def _entry_of(session: Session, name: str) -> Entry | None:
+    if not session.options.metadata_ttl:
+        return None
     if signals.are_handled() and signals.count_interrupted():  # The interrupted call may hold locks.
         return None
     if session.pool.newest(session.cache_name(name)):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Self
 
 from warmfs.cache.pool import Block, FileKey, PiecesName
-from warmfs.client.read import columns
+from warmfs.client.read import columns, hits
 from warmfs.client.read.coverage import Coverage
 from warmfs.client.read.disk import FirstBlockClaim
 from warmfs.client.read.ranges import USUAL, Policy, Source, fetch_ahead, read_bytes, read_ranges, retry_read
@@ -20,13 +20,12 @@ from warmfs.client.read.verification import Verification, can_verify, is_small
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, merge
 from warmfs.client.session import Session
 from warmfs.errors import os_error
-from warmfs.options import KIB, MIB
+from warmfs.options import MIB
 from warmfs.runtime.loop import Event, Work
 from warmfs.stores.base import UNKNOWN_SIZE, Download, Entry, is_private
 from warmfs.stores.checksums import Span
 
 _WHOLE = slice(None, None)
-_HELD_BYTES = 256 * KIB  # An open file keeps all of such an object, if it is on disk.
 
 
 class Lookup:
@@ -103,8 +102,6 @@ async def look_up_to_keep(session: Session, name: str) -> Lookup:
 
 async def open_version(session: Session, name: str) -> Source:
     """For a file that is being opened. If none of it is cached, its start is fetched, or a table's tail."""
-    if session.disk and (small := _open_from_disk(session, name)):
-        return small
     size = session.pool.block_size
     if 2 * size == MIB and not session.options.cache_block_size:
         size = MIB  # Readers often begin with a MiB, which should take no second round trip.
@@ -129,22 +126,6 @@ async def open_version(session: Session, name: str) -> Source:
             finally:
                 version.pool.abandon(claims)
         return lookup.source
-
-
-def _open_from_disk(session: Session, name: str) -> ObjectVersion | None:
-    """A small object with its content, if that is on disk alone and `metadata_ttl` spares the lookup."""
-    entry = session.tree.trusted_stat(name)
-    if entry is None or entry.is_streamed or not 0 < entry.size <= _HELD_BYTES:
-        return None
-    version = ObjectVersion(session, entry)
-    if not (version.disk and is_small(version)) or session.pool.newest(version.key.name):
-        return None
-    if not (content := version.disk.read_pages(0, entry.size)):
-        return None
-    version.content, counts = content, session.stats.counts
-    counts.ram_misses += 1
-    counts.disk_hits += 1
-    return version
 
 
 async def _look_up(
@@ -251,20 +232,12 @@ def cat(
         first = slice(groups[0].start, groups[0].end) if groups else slice(0, 0)
 
     async def attempt() -> list[bytes]:
-        if session.disk and first is _WHOLE and policy.uses_disk and (data := _trusted_hit(session, name)):
+        if session.disk and first is _WHOLE and policy.uses_disk and (data := hits.cat(session, name)):
             return [data]
         with await look_up(session, name, first, detect_directories=detect_directories) as lookup:
             return await read_bytes(lookup.source, spans, policy, lookup)
 
     return retry_read(attempt)
-
-
-def _trusted_hit(session: Session, name: str) -> bytes | None:
-    """All of a small object that is on disk alone, while `metadata_ttl` spares the lookup."""
-    entry = session.tree.trusted_stat(name)
-    if entry is None or session.pool.newest(session.cache_name(name)):
-        return None
-    return session.read_small_from_disk(entry)
 
 
 async def cat_many(
