@@ -61,24 +61,20 @@ class DiskBench:
         labels = {"local": "a local file", "warmfs-off": "warmfs, no `cache_dir`"}
         clients, stream = ["local", *PEERS, "warmfs"], "read(1 MiB)"
 
-        def cold(client: str) -> Run:
-            with _cache_folder() as cache:
-                return self._run(f"read:{stream}", client, cache)
-
         def warm(client: str) -> Run:
             trusting = client.replace("warmfs", "warmfs-trusting")
             return self._run(f"read:{','.join(READS)}", trusting, caches[client])
 
         with contextlib.ExitStack() as cleanup:
             caches = {client: cleanup.enter_context(_cache_folder()) for client in clients}
-            # The peers take seconds to fill their folders, and no goal rests on that, so it is timed once.
-            colds = {client: self._run(f"read:{stream}", client, cache) for client, cache in caches.items()}
+            # Filling a folder takes seconds, so it is timed once.
+            colds = {client: self._run(f"read:{stream}", client, caches[client]) for client in clients[1:]}
             os.sync()
-            runs = self._medians(warm, clients)
-        colds |= self._medians(cold, ["warmfs-off", "warmfs"], repeats=min(self._repeats, 3))
-        runs = {
+            runs = self._medians(warm, clients, repeats=min(self._repeats, 3))
+        colds["warmfs-off"] = self._run(f"read:{stream}", "warmfs-off", "")
+        runs = {"local": runs["local"]} | {
             client: runs.get(client, {}) | {"cold": colds[client][stream]}
-            for client in ("local", *PEERS, "warmfs-off", "warmfs")
+            for client in (*PEERS, "warmfs-off", "warmfs")
         }
         local, off, ours = runs["local"], runs["warmfs-off"], runs["warmfs"]
         table("One process", "Cold s", *(f"Warm `{way}`" for way in READS), "Warm CPU s", "Warm requests")
@@ -171,7 +167,7 @@ class DiskBench:
                 for process in running:
                     process.stdout.readline()
                 if stage == "ready" and workload.startswith("read:"):
-                    touch_memory((processes + 2) * OBJECT_BYTES)
+                    touch_memory((processes + 1 if "read()" in workload else 2) * OBJECT_BYTES)
                 report = requests.get(f"{self._endpoint}/report").json()
                 for process in running:
                     with contextlib.suppress(BrokenPipeError):

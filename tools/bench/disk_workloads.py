@@ -9,6 +9,7 @@ import logging
 import os
 import random
 import shutil
+import statistics
 import sys
 import time
 import uuid
@@ -27,6 +28,7 @@ OBJECT = "object"
 READS = {"read(64 KiB)": 64 * 1024, "read(1 MiB)": MIB, "read()": -1}
 HIT_WAYS = ("cat_file", "open().read()")
 HITS, EVICTIONS = 1000, 1000
+WARM_PASSES = 5  # One is over in 50 ms, and so is noisy.
 
 
 def connect(client: str, endpoint: str, cache: str) -> fsspec.AbstractFileSystem:
@@ -59,13 +61,16 @@ def read_object(ways: str, client: str, endpoint: str, folder: Path, cache: str)
     pause()
     result, data, cpu = {}, None, time.process_time()
     for way in ways.split(","):
-        started, size = time.perf_counter(), READS[way]
-        with open_object() as file:
-            if size < 0:
-                data = file.read()
-            while file.read(size):
-                pass
-        result[way] = time.perf_counter() - started
+        size, times = READS[way], []
+        for _ in range(WARM_PASSES if size > 0 and "," in ways else 1):
+            started = time.perf_counter()
+            with open_object() as file:
+                if size < 0:
+                    data = file.read()
+                while file.read(size):
+                    pass
+            times.append(time.perf_counter() - started)
+        result[way] = statistics.median(times)
     result["cpu"] = time.process_time() - cpu
     pause()
     with open(folder / OBJECT, "rb") as stored:

@@ -95,7 +95,7 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         if not _MODE.fullmatch(mode):
             problem = io.UnsupportedOperation if "+" in mode else ValueError
             raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
-        compression = get_compression(url_of(path), compression)
+        compression = None if compression is None else get_compression(url_of(path), compression)
         text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
         opening = self._opening(path, mode.strip("bt"), kwargs)
         return self.client.open(*opening, compression=compression, text=text, autocommit=autocommit, fs=self)
@@ -560,6 +560,8 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         if arguments:
             kept = self.client.driver.write_parsers
             arguments = conventions.without_own_options(arguments, self.storage_options, kept)
+        elif mode == "r":
+            return self._name(path), mode, {}
         name = (
             self._name_to_read(path, arguments) if mode == "r" else self.client.file_name_of(self._text(path))
         )

@@ -36,7 +36,7 @@ from warmfs.cache.disk.locks import Claims, LockFile
 from warmfs.cache.disk.pins import Pins
 from warmfs.cache.disk.quota import FolderLimits, Ledger, Limits
 from warmfs.cache.disk.space import NoRoom, Space
-from warmfs.clock import Clock
+from warmfs.clock import SYSTEM_CLOCK, Clock
 from warmfs.errors import os_error
 from warmfs.runtime.background import Periodic
 
@@ -150,7 +150,9 @@ class DiskTier:
 
     def terms(self) -> tuple[int, float, int]:
         """For the engine: whose files it may serve, how old they may be, and the time of their use."""
-        return self.folder.user, self.clock.now_seconds() - self.limits.max_age, time.time_ns()
+        used_at = time.time_ns()
+        now = used_at / 1e9 if self.clock is SYSTEM_CLOCK else self.clock.now_seconds()
+        return self.folder.user, now - self.limits.max_age, used_at
 
     def touch(self, descriptor: int, status: os.stat_result, *, renew: bool) -> None:
         fetched_at = int(self.clock.now_seconds() * 1e9) if renew else status.st_mtime_ns

@@ -41,6 +41,11 @@ _BYTES_AFTER_MISS = 32 * MIB  # Read-ahead is left in charge for so long.
 _NO_CHUNK = 0, 0, b""
 
 
+def _settable(attribute: Any) -> Any:
+    """`blockcache::` sets `closed`, after closing the file."""
+    return property(attribute.__get__, lambda file, value: None)
+
+
 class _FsspecFile:
     """What fsspec and its users expect of a file, beyond Python's `io`."""
 
@@ -61,14 +66,6 @@ class _FsspecFile:
     def full_name(self) -> str:
         return str(self.fs.unstrip_protocol(self._source.entry.name)) if self.fs else self._source.url
 
-    @property
-    def closed(self) -> bool:
-        return bool(super().closed)  # type: ignore[misc]
-
-    @closed.setter
-    def closed(self, value: bool) -> None:
-        """`blockcache::` sets it, after closing the file."""
-
     def __repr__(self) -> str:
         return f"<warmfs reader of {self._source.url!r}>"
 
@@ -82,6 +79,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
     # For speed.
     __slots__ = ("_block_size", "_cached", "_chunk", "_is_ready", "_position", "_stats", "_unobserved")
 
+    closed = _settable(io.BufferedIOBase.closed)
     _source: ObjectVersion
     _stream: DiskStream | None = None
     _columns: ColumnReader | None = None
@@ -433,6 +431,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
 
 class StreamReader(_FsspecFile, io.BufferedReader):
+    closed = _settable(io.BufferedReader.closed)
     _source: Stream
 
     def __init__(self, client: "Client", stream: Stream, fs: Any, position: int | None = None) -> None:
