@@ -152,13 +152,24 @@ def proxied(moto):
     writer.rm(path)
 
 
+def test_pyarrow_is_told_of_a_file_that_is_missing_or_is_a_folder(tmp_path):
+    from pyarrow.fs import FSSpecHandler, PyFileSystem
+
+    arrow = PyFileSystem(FSSpecHandler(fs := warmfs.filesystem("file")))
+    for opener in (arrow.open_input_file, arrow.open_input_stream):
+        for path, error in [(tmp_path / "missing", FileNotFoundError), (tmp_path, IsADirectoryError)]:
+            with pytest.raises(error):
+                opener(str(path))
+            assert not fs.isfile(path)
+
+
 def test_each_call_of_pyarrows_is_one_request_and_so_is_each_chunk(proxied):
     proxy, fs, path = proxied
     read_table(fs, path, TWO)
-    # `info`, `isfile`, an open that brings the footer, `isfile`, and an open.
-    assert [each.method for each in proxy.requests] == ["HEAD", "HEAD", "GET", "HEAD", "HEAD", *["GET"] * 4]
+    # `info`, an open that brings the footer, and an open.
+    assert [each.method for each in proxy.requests] == ["HEAD", "GET", "HEAD", *["GET"] * 4]
     read_table(fs, path, TWO)
-    assert [each.method for each in proxy.requests[9:]] == ["HEAD"] * 5
+    assert [each.method for each in proxy.requests[7:]] == ["HEAD"] * 3
 
 
 @pytest.mark.parametrize("reader", READERS)

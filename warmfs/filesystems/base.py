@@ -262,7 +262,7 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         name = self._refreshed(self._name_to_read(path, kwargs), refresh, kwargs)
         return await self.client.exists(name, has_slash=_has_slash(path))
 
-    @operation
+    @conventions.operation_after(conventions.is_left_to_open)
     async def isfile(self, path: Any) -> bool:
         return await self.client.is_file(self._name(path), has_slash=_has_slash(path))
 

@@ -49,6 +49,7 @@ _CALL_HINTS = {
     "timeout",
 }
 _SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
+_OPENERS_OF_PYARROW = ("FSSpecHandler.open_input_file", "FSSpecHandler.open_input_stream")
 VERSION_ARGUMENTS = ("version_id", "generation")
 
 
@@ -169,6 +170,12 @@ def is_called_by_a_mapper() -> bool:
     return "fsspec.mapping" in itertools.takewhile(
         lambda name: name.startswith(("warmfs.", "fsspec.")), modules
     )
+
+
+def is_left_to_open(*_: Any, **__: Any) -> bool:
+    """pyarrow asks `isfile` only to raise what its next call, `open`, raises too. That costs a round trip."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code.co_qualname in _OPENERS_OF_PYARROW
 
 
 def listed_names(path: Any, entries: Sequence[Entry]) -> list[str]:
