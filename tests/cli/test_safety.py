@@ -1,6 +1,7 @@
 """What a listing, a link or a slip must never make `sync`, `cp` or `mv` do."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -165,3 +166,55 @@ def test_the_order_of_a_listing_does_not_matter(cli, url):
         open(f"to/{name}", "w").close()
     assert len(cli("sync", url, "to", "--delete").lines) == 1100
     assert contents("to") == files
+
+
+@pytest.mark.parametrize("size", [1, 300_000])
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_power_cut_leaves_no_name_without_its_bytes(cli, url, monkeypatch, command, size):
+    def watch(owner, name, describe):
+        def watched(*given, **named):
+            events.append(describe(*given))
+            return real(*given, **named)
+
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, watched)
+
+    fill(url, {"from/d/a": bytes(size), "other": b""})
+    events = []
+    watch(os, "fsync", lambda descriptor: os.fstat(descriptor).st_ino)
+    watch(os, "replace", lambda *names: "named")
+    watch(os, "link", lambda *names: "named")
+    watch(memory.MemoryStore, "delete", lambda *given: "deleted")
+    cli(*command.format(url=f"{url}/from").split())
+    assert events[:2] == [os.stat("to/d/a").st_ino, "named"]
+    if command.startswith("mv"):
+        assert {os.stat(each).st_ino for each in (".", "to", "to/d")} <= set(
+            events[: events.index("deleted")]
+        )
+
+
+@pytest.mark.parametrize("pattern", ["{here}/to/keep/*", "{url}/keep/*", "keep/"])
+@pytest.mark.parametrize("is_link", [False, True])
+def test_delete_spares_an_excluded_folder_however_it_is_named(cli, url, pattern, is_link):
+    fill(url, {"a": b"1"})
+    fill(".", {"to/extra": b"", "keep/mine": b"2"})
+    os.symlink("../keep", "to/keep") if is_link else os.rename("keep", "to/keep")
+    cli("sync", url, "to", "--delete", "--exclude", pattern.format(here=os.getcwd(), url=url))
+    assert (sorted(os.listdir("to")), os.listdir("to/keep")) == (["a", "keep"], ["mine"])
+
+
+def test_no_folder_makes_way_for_what_cannot_be_copied(cli):
+    fill(".", {"from/a": b"1", "to/pipe/mine": b"2"})
+    os.mkfifo("from/pipe")
+    assert cli.run("sync", "from", "to", "--delete").status == 1
+    assert contents("to") == {"a": b"1", "pipe/mine": b"2"}
+
+
+@pytest.mark.parametrize(
+    "ends", ["warm::file://{here}/a a", "a warm::file://{here}/a", "warm::file://{here}/a link/a"]
+)
+def test_a_file_is_not_moved_onto_itself_by_another_route(cli, ends):
+    fill(".", {"a": b"1"})
+    os.symlink(".", "link")
+    cli.run("mv", *ends.format(here=os.getcwd()).split())
+    assert Path("a").read_bytes() == b"1"

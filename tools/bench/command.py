@@ -169,6 +169,7 @@ class CommandBench:
     def _time(self, command: Sequence[object]) -> Cost:
         """The keys are `isolate`'s dummies, and the origin has set the certificates."""
         settings = {"AWS_REGION": "us-east-1", "XDG_CACHE_HOME": str(self._folder / "notes")}
+        os.sync()  # Or warmfs, which waits for the disk, would wait for what others have written.
         before, start = os.times(), time.perf_counter()
         done = subprocess.run(
             list(map(str, command)),

@@ -52,16 +52,19 @@ class Location(NamedTuple):
         typed_start, own_start = _starts(self.typed.rstrip("/"), self.name)
         return typed_start + name[len(own_start) :] if name.startswith(own_start) else full_url
 
-    def filters(self, rules: Rules, top: str | None = None) -> Filters:
-        """Patterns start below `top`, or this. People also begin one with `./`, or with the whole name."""
-        top = self.name if top is None else top
-        starts = prefix_of(self.client.url(top)), prefix_of(self.url_of(top)) if "://" in self.typed else ""
+    def filters(self, rules: Rules, top: str | None = None, target: "Location | None" = None) -> Filters:
+        """Patterns start below `top`, or this. People also begin one with `./`, or a side's whole name."""
+        starts = self._whole_names(self.name if top is None else top)
+        starts += target._whole_names(target.name) if target else []
 
         def relative(pattern: str) -> str:
-            pattern = pattern.removeprefix(starts[0]).removeprefix(starts[1])
+            pattern = pattern.removeprefix(next(filter(pattern.startswith, starts), ""))
             return pattern.removeprefix("./").removeprefix("/") + "*" * pattern.endswith("/")
 
         return Filters([(includes, relative(pattern)) for includes, pattern in rules])
+
+    def _whole_names(self, top: str) -> list[str]:
+        return [prefix_of(self.client.url(top)), *[prefix_of(self.url_of(top))] * ("://" in self.typed)]
 
     def admitting(self, rules: Rules, selection: Selection) -> Callable[[Entry], bool]:
         """A test for the selection's entries, which others pass. A named file goes by its last name."""

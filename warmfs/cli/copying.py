@@ -65,7 +65,7 @@ def cp(urls: Sequence[str], *, rules: Rules, recursive: bool, no_clobber: bool, 
             if dry_run:
                 _show_steps("Would copy", steps, spelling(group), target)
                 continue
-            copier = group[0].client.copier(to, overwrite=not no_clobber)._replace(is_durable=False)
+            copier = group[0].client.copier(to, overwrite=not no_clobber)
             with progress("Copying", *(step.source for step in steps)) as callback:
                 run(copier.copy(steps, Progress(callback)))
 
@@ -99,8 +99,8 @@ def sync(
         if not quiet:
             show(f"{'(dryrun) ' * dry_run}delete: {target.url_of(entry.name)}" for entry in entries)
 
-    copier = source.client.copier(target.client)._replace(is_durable=False)
-    rule, filters = Rule.SIZE if size_only else Rule.CONTENT, source.filters(rules)
+    copier = source.client.copier(target.client)
+    rule, filters = Rule.SIZE if size_only else Rule.CONTENT, source.filters(rules, target=target)
     with (
         Failures() as failures,
         Sync(copier, source.name, target.name, rule, failures.add, filters, delete, dry_run) as job,
@@ -168,7 +168,7 @@ def _copy_tree(
             error.filename = source.url + error.filename.removeprefix(source.client.url(source.name))
         failures.add(error)
 
-    copier = source.client.copier(target.client, overwrite=not no_clobber)._replace(is_durable=False)
+    copier = source.client.copier(target.client, overwrite=not no_clobber)
     rule = Rule.MISSING if no_clobber else Rule.ALL
     job = Sync(copier, source.name, top, rule, report, source.filters(rules))
     with Failures() as failures, job:

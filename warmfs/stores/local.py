@@ -45,6 +45,7 @@ _RIGHTS = 0o777
 _OWN_RIGHTS = stat.S_IRUSR | stat.S_IWUSR
 _ACCESS_LIST = "system.posix_acl_access"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SYNC_FILE_RANGE_WRITE = 2
 _publishing = forks.Lock()  # Makes checking a version and renaming one step, within this process.
 
 
@@ -284,9 +285,7 @@ class LocalUpload:
     def _sync_names(self) -> None:
         directory = os.path.dirname(self._target)
         for each in [directory, os.path.dirname(directory)] if self._durable and self._is_commit else []:
-            with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:  # Some mounts cannot.
-                cleanup.callback(os.close, descriptor := os.open(each, os.O_RDONLY))
-                os.fsync(descriptor)
+            sync_directory(each)
 
     def _check_target(self) -> None:
         """A rename would replace things that `open` refuses to, or must not be replaced."""
@@ -371,12 +370,6 @@ def read_file(path: str, most: int) -> tuple[Entry, memoryview | None]:
         return download.entry, data
 
 
-def write_file(spec: WriteSpec, data: memoryview) -> None:
-    """It appears whole, but may not have reached the disk."""
-    upload = LocalUpload(spec, durable=False)
-    write_whole(upload, lambda _: upload.start(data))
-
-
 def set_time(path: str, microseconds: int | None) -> Entry:
     """Set when a file was modified, if that is given and the mount allows. Returns the file as it is then."""
     if microseconds is not None:
@@ -421,6 +414,19 @@ def reserve_room(descriptor: int, start: int, end: int) -> None:
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))
 
 
+def start_writeback(descriptor: int) -> None:
+    """Have the disk begin on what has been written. An `fsync` would upload the whole file on some mounts."""
+    if sys.platform == "linux":
+        whole = ctypes.c_int64(0)
+        ctypes.CDLL(None).sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
+
+
+def sync_directory(path: str) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:  # Some mounts cannot.
+        cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        os.fsync(descriptor)
+
+
 def kernel_file_entry(name: str, path: str) -> Entry | None:
     """An entry called `name`, if `path` is a file that the kernel generates."""
     try:
@@ -448,6 +454,11 @@ def _to_entry(name: str, status: os.stat_result, *, is_link: bool = False) -> En
     # Tools such as `cp -p` and rsync put mtime back, but nothing can do that to ctime.
     version = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
     return Entry(name, status.st_size, version, status.st_mtime, is_link=is_link, mode=status.st_mode)
+
+
+def changed_at(file: Entry) -> int:
+    """The `ctime` in a local file's version, in nanoseconds."""
+    return 0 if file.is_streamed else int(file.version.rpartition("-")[2], 16)
 
 
 def _stat_entry(name: str) -> Entry:

@@ -60,7 +60,8 @@ class Network:
         return self.verify
 
     def has_proxies(self) -> bool:
-        return bool(getproxies() if self.proxies is None else self.proxies)
+        # `NO_PROXY` is among them as "no".
+        return bool(getproxies().keys() - {"no"} if self.proxies is None else self.proxies)
 
     def proxy_for(self, origin: str) -> urllib3.util.Url | None:
         url = self.has_proxies() and load_fallback().choose_proxy(origin, self.proxies)

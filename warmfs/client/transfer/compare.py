@@ -6,30 +6,34 @@ without them the checksums are compared, or else the bytes.
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import time
 import zlib
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
 
 from warmfs.client.namespace.inventory import as_bytes
 from warmfs.client.read.ranges import Policy, read_bytes
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
-from warmfs.errors import ObjectChangedError, logger
+from warmfs.errors import ObjectChangedError, logger, os_error
+from warmfs.options import MIB
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.parallel import both
 from warmfs.stores.base import Entry, SupportsChecksums, is_private
 from warmfs.stores.checksums import Checksum, tally_for
-
-if TYPE_CHECKING:
-    pass
+from warmfs.stores.local import changed_at, set_time
 
 _S3_ETAG = re.compile(r"[0-9a-f]{32}(-\d+)?")  # A digest of the content, or else random.
 _COARSEST_TICK_SECONDS = 2  # FAT's.
 _MICROSECONDS = 10**6
 _SAVE_SECONDS = 1.0  # A killed run has this much to work out again.
+_MOST_RECORDS, _MOST_BYTES = 256, 1024 * MIB  # Of all records together.
+_CHANGE_TICK_NANOSECONDS = 50 * 10**6  # Coarse enough to foresee the one in which a time will be set.
 _UNCACHED = Policy(uses_ram=False, uses_disk=False, is_verified=False)
 
 
@@ -42,8 +46,9 @@ class Record:
     def __init__(self, source: str, target: str, *, is_read_only: bool) -> None:
         import sqlite3  # Only the command needs it.
 
+        cache = os.environ.get("XDG_CACHE_HOME", "")
         folder = os.path.join(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "warmfs-sync"
+            cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "warmfs-sync"
         )
         name = hashlib.sha256(as_bytes(f"{source}\0{target}")).hexdigest()[:32]
         self._path = os.path.join(folder, f"{name}.sqlite")
@@ -51,10 +56,18 @@ class Record:
         self._is_read_only = is_read_only
         self._database: sqlite3.Connection | None = None
         self._save_at = time.monotonic() + _SAVE_SECONDS
-        if is_read_only and not os.path.exists(self._path):
+        if not os.path.isabs(folder) or (is_read_only and not os.path.exists(self._path)):
             return
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
+            if (
+                hasattr(os, "geteuid") and os.stat(folder).st_uid != os.geteuid()
+            ):  # Its owner could forge them.
+                raise os_error(errno.EACCES, folder, "It is another user's")
+            if not is_read_only:
+                os.chmod(folder, 0o700)
+                Path(self._path).touch(0o600)
+                _prune(Path(folder), spared=self._path)
             self._database = database = sqlite3.connect(self._path, timeout=0)
             database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Or each lookup would lock the file anew.
             database.execute("PRAGMA synchronous = OFF")
@@ -77,8 +90,14 @@ class Record:
             if time.monotonic() > self._save_at:
                 self._save()
 
-    def forget(self, path: str) -> None:
-        self._execute("DELETE FROM equal WHERE path = ?", as_bytes(path))
+    def keep_only(self, most: int, is_wanted: Callable[[str], object]) -> None:
+        """If there are notes on more than `most` files, drop those that are not wanted."""
+        if not self._is_read_only and self._execute(f"SELECT path FROM equal LIMIT 1 OFFSET {most}"):
+            assert self._database
+            self._database.create_function(
+                "is_wanted", 1, lambda path: bool(is_wanted(path.decode("utf-8", "surrogatepass")))
+            )
+            self._execute("DELETE FROM equal WHERE NOT is_wanted(path)")
 
     def __enter__(self) -> Self:
         return self
@@ -110,6 +129,17 @@ class Record:
                 os.unlink(self._path)
 
 
+def _prune(folder: Path, spared: str) -> None:
+    """Delete the records that were used longest ago. A run that has one open loses only its notes."""
+    with contextlib.suppress(FileNotFoundError):  # Another run is at it.
+        found = {path: path.stat() for path in folder.glob("*.sqlite*") if not str(path).startswith(spared)}
+        size = 0
+        for count, path in enumerate(sorted(found, key=lambda path: -found[path].st_mtime), 1):
+            size += found[path].st_size
+            if count >= _MOST_RECORDS or size > _MOST_BYTES:
+                path.unlink()
+
+
 def _is_settled(entry: Entry) -> bool:
     """Whether the next change must give another version. On a coarse disk, one within the tick does not."""
     is_coarse = bool(entry.mode) and entry.mtime is not None and entry.mtime % 1 == 0
@@ -117,15 +147,30 @@ def _is_settled(entry: Entry) -> bool:
     return bool(entry.version) and not is_private(entry.version) and not is_in_tick
 
 
-def stamp(source: Entry) -> int | None:
-    """The time for a local copy, in microseconds: its source's second, and a digest of the version."""
-    if source.mtime is None or not _is_settled(source):
-        return None
-    return int(source.mtime) * _MICROSECONDS + zlib.crc32(as_bytes(source.version)) % (_MICROSECONDS - 1) + 1
+def stamp(source: Entry, path: str) -> Entry:
+    """Give a local copy its time, and return it as it is then."""
+    for _ in range(2):  # The tick may end meanwhile.
+        wanted = _stamp(source, time.time_ns())
+        target = set_time(path, wanted)
+        if wanted is None or has_stamp(source, target):
+            break
+    return target
 
 
 def has_stamp(source: Entry, target: Entry) -> bool:
-    return target.mtime is not None and round(target.mtime * _MICROSECONDS) == stamp(source)
+    """For a local target."""
+    return round((target.mtime or 0) * _MICROSECONDS) == _stamp(source, changed_at(target))
+
+
+def _stamp(source: Entry, changed: int) -> int | None:
+    """In microseconds: the source's second, and a digest of its version and of the copy's `ctime`.
+
+    Whoever edits the copy can put its `mtime` back, but not its `ctime`.
+    """
+    if source.mtime is None or not _is_settled(source):
+        return None
+    digest = zlib.crc32(as_bytes(f"{source.version}\n{changed // _CHANGE_TICK_NANOSECONDS}"))
+    return int(source.mtime) * _MICROSECONDS + digest % (_MICROSECONDS - 1) + 1
 
 
 def has_same_etag(source: Entry, target: Entry) -> bool:

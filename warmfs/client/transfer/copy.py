@@ -6,11 +6,12 @@ bounded memory. Each target appears whole or not at all, and is of one version o
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmfs.client.namespace.directories import delete, is_only_a_marker, mark_directory
@@ -33,7 +34,8 @@ from warmfs.options import KIB, MIB, Options
 from warmfs.runtime.buffers import Target, scatter
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
-from warmfs.runtime.parallel import blocking, briefly
+from warmfs.runtime.loop import Event, sleep
+from warmfs.runtime.parallel import blocking, both, briefly
 from warmfs.runtime.stats import Stats
 from warmfs.stores.base import (
     Condition,
@@ -47,7 +49,14 @@ from warmfs.stores.base import (
     is_private,
 )
 from warmfs.stores.blocking import unblocked
-from warmfs.stores.local import LocalStore, LocalUpload, read_file, reserve_room, write_file
+from warmfs.stores.local import (
+    LocalStore,
+    LocalUpload,
+    read_file,
+    reserve_room,
+    start_writeback,
+    sync_directory,
+)
 from warmfs.urls import ancestors_of, prefix_of, url_of
 
 LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrency)
@@ -56,6 +65,7 @@ _CHUNK_BYTES = MIB
 _SMALL_BYTES = 256 * KIB  # Such a local file is read or written in one brief call.
 _COPIED_PART_BYTES = 128 * MIB
 _WINDOW_BLOCKS = 8192  # Of a download that are planned at once. The plan takes memory too.
+_WRITEBACK_SECONDS = 0.02
 _OPEN_TO_OTHERS = 0o055
 
 
@@ -63,7 +73,6 @@ class Copier(NamedTuple):
     source: Session
     target: Session
     condition: Condition = None
-    is_durable: bool = True  # If not, a download does not wait for the disk, as with `get`.
     tag: str = ""  # Of its temporary files.
 
     async def copy(self, steps: Sequence[Step], progress: Progress, *, ignore_missing: bool = False) -> None:
@@ -93,6 +102,9 @@ class Copier(NamedTuple):
         await make_directories(self.target, [step for step in steps if not step.source.is_link])
         copied = await order.run(move_one, progress, self.target.options.concurrency)
         files = [entry for entry in copied if not entry.is_directory]
+        if files and self.target.store.endpoint == LOCAL_FILES.endpoint:  # The names must be durable too.
+            folders = {folder for step in steps for folder in ancestors_of(step.target)}
+            await self.target.each(lambda folder: blocking(sync_directory, folder), list(folders))
         # Not every store honours a condition on a delete, so look again just before.
         current = zip(files, await self.source.fresh_tree.info_many([f.name for f in files]), strict=True)
         replaced = {
@@ -258,9 +270,9 @@ class Copier(NamedTuple):
 
     async def _relay(self, source: Entry, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
         """Copy through this process. Returns the version that was read."""
-        if self.target.store.endpoint == LOCAL_FILES.endpoint and not self.is_durable:
+        if self.target.store.endpoint == LOCAL_FILES.endpoint:
             try:
-                return await _download(self.source, source.name, spec, progress, pinned)
+                return await _download(self.source, source.name, spec, progress, pinned, durable=True)
             finally:
                 self.target.forget(spec.name)
         if self.source.store.endpoint == LOCAL_FILES.endpoint and 0 <= source.size <= _SMALL_BYTES:
@@ -476,28 +488,56 @@ async def _send_in_order(source: Stream, parts: MultipartUploader, progress: Pro
 
 
 async def _download(
-    session: Session, name: str, spec: WriteSpec, progress: Progress, pinned: str | None = None
+    session: Session,
+    name: str,
+    spec: WriteSpec,
+    progress: Progress,
+    pinned: str | None = None,
+    *,
+    durable: bool = False,
 ) -> Entry:
+    """With `durable`, the bytes are on the disk before the file has its name."""
     with await look_up(session, name, slice(0, REQUEST_BYTES)) as found:
         entry = found.source.entry
         _check_pinned(session.store, pinned, entry)
         progress.start(entry.known_size)
-        spec = spec._replace(mode=entry.mode)
-        if not entry.is_streamed and entry.size <= _SMALL_BYTES:
+        file, data = LocalUpload(spec._replace(mode=entry.mode), durable=False), b""
+        if is_small := not entry.is_streamed and entry.size <= _SMALL_BYTES:
             (data,) = await read_bytes(found.source, [slice(None)], lookup=found)
             progress.advance(len(data))
-            await briefly(write_file, spec, shared_view(data))
-            return entry
-        file = LocalUpload(spec, durable=False)
+        call = briefly if is_small else blocking
         try:
-            await blocking(file.start)
-            with file.writing() as descriptor:
-                await _write_out(found, descriptor, progress)
-            await blocking(file.complete)
+            await call(file.start, shared_view(data))
+            if durable or not is_small:
+                with file.writing() as descriptor:
+                    if not is_small:
+                        write = functools.partial(_write_out, found, descriptor, progress)
+                        await (_writing_back(descriptor, write) if durable else write())
+                    if durable:
+                        await blocking(os.fsync, descriptor)
+            await call(file.complete)
         except BaseException:
             file.abort()
             raise
         return entry
+
+
+async def _writing_back(descriptor: int, write: Callable[[], Awaitable[None]]) -> None:
+    """The disk works while the bytes arrive, which leaves little for the `fsync` at the end."""
+    done = Event()
+
+    async def fill() -> None:
+        try:
+            await write()
+        finally:
+            done.set()
+
+    async def write_back() -> None:
+        while not done.is_set:
+            await blocking(start_writeback, descriptor)
+            await sleep(_WRITEBACK_SECONDS)
+
+    await both(fill, write_back)
 
 
 async def _write_out(found: Lookup, descriptor: int, progress: Progress) -> None:

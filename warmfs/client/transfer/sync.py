@@ -27,7 +27,7 @@ from warmfs.options import MIB
 from warmfs.runtime.parallel import both, briefly, for_each
 from warmfs.runtime.slots import Slots, Ticket
 from warmfs.stores.base import Entry, SupportsCleanup
-from warmfs.stores.local import LocalStore, set_time
+from warmfs.stores.local import LocalStore
 from warmfs.urls import ancestors_of, is_root, parent_of, prefix_of
 
 _DELETED_AT_ONCE = 16_000
@@ -128,9 +128,7 @@ class Sync:
                     raise
                 self._fail(error)
             else:
-                on_deleted(files := [entry for entry in entries if not entry.is_real_directory])
-                for entry in files if self._record else ():
-                    self._record.forget(entry.name[len(self._prefix) :])  # type: ignore[union-attr]
+                on_deleted([entry for entry in entries if not entry.is_real_directory])
 
         is_early = True
         await delete_in_order(self._obstacles, remove)
@@ -142,6 +140,8 @@ class Sync:
                 with contextlib.suppress(PermissionError):
                     await delete_temp_files(self._to, self._untidy, self._destination.tag)
             await self._copy(on_copied, Progress(callback))
+        if self._record:
+            self._record.keep_only(len(self._sources), self._may_be_in_source)
         is_early = False
         if not self.has_failed:
             await delete_in_order(self._extra, remove)
@@ -185,6 +185,8 @@ class Sync:
                     self._untidy.append(entry)
                 if entry.is_link and path:
                     self._destination.links.add(path)
+                    if entry.is_directory and not self.filters.admit(path + "/"):
+                        continue
                 if not (path and self.filters) or self.filters.admit(path):
                     self._targets.add(entry)
 
@@ -298,7 +300,7 @@ class Sync:
     def _find_obstacles(self) -> None:
         """The extra entries that hold a name which the source needs. Only these are deleted beforehand."""
         sources, cleared = self._sources, self._destination.cleared
-        if self.has_failed or not self.deletes or any(_is_broken_link(entry) for entry in self._wanted):
+        if self.has_failed or not self.deletes or any(map(_is_special, self._wanted)):
             return
         for entry in self._extra:
             path = entry.name[len(self._prefix) :]
@@ -401,7 +403,7 @@ class Sync:
         steps, at_once = self._all_steps, copier.condition is None
         order = CommitOrder(self._from.tree, self._to.tree, steps, False, at_once, self._refused, on_error)
         await order.run(copy_one, progress, max(self._from.most_at_once, self._to.most_at_once))
-        if large and self._record:
+        if large and not self.rule.is_plain_copy:
             await self._abort_earlier_uploads(large)
 
     async def _remember(self, step: Step, copied: Entry, written: list[str]) -> None:
@@ -409,7 +411,7 @@ class Sync:
             return
         with contextlib.suppress(OSError):  # The next run will compare the content.
             if self._destination.is_local:
-                target = await briefly(set_time, step.target, compare.stamp(copied))
+                target = await briefly(compare.stamp, copied, step.target)
             else:
                 target = (
                     Entry(step.target, version=written[-1])
@@ -424,6 +426,9 @@ class Sync:
             with contextlib.suppress(OSError):  # It takes rights of its own.
                 pending = await store.pending_uploads(self._prefix)
                 await self._to.each(store.abort_upload, [each for each in pending if each.name in written])
+
+    def _may_be_in_source(self, path: str) -> bool:
+        return not self.filters.admit(path) or bool(self._sources.get(prefix_of(self.source) + path))
 
     def _step(self, source: Entry) -> Step:
         path = source.name[self._start :]
@@ -489,7 +494,7 @@ def _ticket(entry: Entry) -> Ticket:
 
 def _is_special(entry: Entry) -> bool:
     """A named pipe would block for ever."""
-    return bool(stat.S_IFMT(entry.mode)) and not stat.S_ISREG(entry.mode)
+    return stat.S_IFMT(entry.mode) not in (0, stat.S_IFREG, stat.S_IFDIR)
 
 
 def _is_broken_link(entry: Entry) -> bool:
