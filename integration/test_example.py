@@ -5,7 +5,9 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("local", [False, True], ids=["embedded server", "given URL"])
+@pytest.mark.parametrize(
+    "local", [False, pytest.param(True, marks=pytest.mark.full)], ids=["embedded server", "given URL"]
+)
 def test_the_example_trains_is_interrupted_and_resumes(request, tmp_path, local):
     command = [sys.executable, "-m", "examples.train", *([f"file://{tmp_path}"] if local else [])]
     output = subprocess.run(

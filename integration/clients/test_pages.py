@@ -166,6 +166,11 @@ def test_following_a_run(example, bucket):
         example("Follow a training run", serve=serve)
 
 
+def test_opening_a_models_folder(example, capsys):
+    example("Open a model's folder")
+    assert capsys.readouterr().out == "['config.json']\n"
+
+
 def test_working_offline(example, bucket, shard):
     example("Prefetch while you are online")
     bucket.proxy.reset()

@@ -39,7 +39,16 @@ class Failing:
             raise self._error
 
 
-@pytest.mark.parametrize("fault", ["refused", "lost reply", "death before", "death after", "interrupt"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "refused",
+        "lost reply",
+        pytest.param("death before", marks=pytest.mark.full),
+        "death after",
+        "interrupt",
+    ],
+)
 @pytest.mark.parametrize("save", SAVES)
 def test_a_failure_at_every_request(connect, requests, fs, root, clock, save, fault):
     arguments, contents, lasting = SAVES[save]

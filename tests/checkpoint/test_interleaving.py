@@ -99,7 +99,7 @@ def test_a_saver_commits_at_each_point_of_being_cleared(connect, requests, fs, r
     assert len(outcomes) == 2
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 20) for first in range(0, 60, 20)], ids=str)
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 60), marks=pytest.mark.full)], ids=str)
 def test_savers_and_retention_in_any_order(connect, requests, fs, root, clock, seeds):
     for seed in seeds:
         interleave(connect, requests, fs, root, clock, seed)

@@ -126,6 +126,7 @@ def page(token):
     return Response(200, f"<ListBucketResult>{more}</ListBucketResult>".encode())
 
 
+@pytest.mark.full
 @only_moto
 def test_empty_pages_do_not_end_a_listing(proxy, fs, direct, root):
     names = sorted(f"{root}/{index}" for index in range(1001))

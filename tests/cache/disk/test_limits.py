@@ -43,7 +43,7 @@ def shuffled(samples, seed):
     return random.Random(seed).sample(samples, len(samples))
 
 
-@pytest.mark.parametrize("was_full", [False, True])
+@pytest.mark.parametrize("was_full", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize(
     ("order", "least"), [(lambda samples, seed: samples, 0.40), (shuffled, 0.35)], ids=["ordered", "shuffled"]
 )
