@@ -140,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SECTIONS + ON_REQUEST, help="default: all but the last four")
     offered = f"for peers, minio and settings: {','.join(ROWS)}; for models: {','.join(models.ROWS)}"
-    offered += "; for checkpoints: "
+    offered += f"; for command: {','.join(command.ROWS)}; for checkpoints: "
     parser.add_argument("--rows", type=names, help=offered + ",".join(checkpoints.ROWS))
     parser.add_argument("--skip", type=names, default=[], help="whom to leave out, such as s3fs,ceiling")
     parser.add_argument("--repeats", type=int, default=5)

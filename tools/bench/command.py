@@ -116,8 +116,7 @@ class CommandBench:
     def memory(self) -> Iterator[str]:
         peaks = defaultdict(list)
         for count in (FILES, FACTOR * FILES):
-            source, copy = self._small_files(count, 1), self._folder / "copy"
-            self._empty(copy)
+            source, copy = self._small_files(count, 1), self._start_afresh()
             remote = REMOTE.replace("bench", "near")  # Without the link.
             for job, words in {
                 "`cp -r` up": ["cp", "-r", f"{source}/", remote],
@@ -139,7 +138,7 @@ class CommandBench:
 
     def _round(self, verb: str, source: Path, tuning: Tuning | None) -> Iterator[tuple[str, Cost]]:
         """Up, and down again. A tuning chooses s5cmd."""
-        self._empty(copy := self._folder / "copy")
+        copy = self._start_afresh()
         for way, ends in {"up": (source, REMOTE), "down": (REMOTE, copy)}.items():
             command = self._command(verb, *ends, tuning)
             touch_memory(GIB + 512 * MIB if source.name == "large" else 384 * MIB)
@@ -149,6 +148,8 @@ class CommandBench:
         names = [str(path.relative_to(source)) for path in source.rglob("*.bin")]
         if filecmp.cmpfiles(source, copy, names, shallow=False)[0] != names:
             sys.exit(f"{'s5cmd' if tuning else 'warmfs'} {verb} has made a wrong copy")
+        if source.name == "large":
+            shutil.rmtree(copy)
 
     def _command(self, verb: str, source: object, target: object, tuning: Tuning | None) -> list[object]:
         """Neither prints a line for each file."""
@@ -183,13 +184,14 @@ class CommandBench:
             sys.exit(done.stderr)
         return Cost(seconds, sum(after[2:4]) - sum(before[2:4]), done.stderr)
 
-    def _empty(self, copy: Path) -> None:
-        for folder in (copy, self._folder / "notes"):
-            shutil.rmtree(folder, ignore_errors=True)
+    def _start_afresh(self) -> Path:
+        """Returns a new folder. Old small files stay, since many deletes can slow ext4 down."""
+        shutil.rmtree(self._folder / "notes", ignore_errors=True)
         urllib.request.urlopen(
             urllib.request.Request(f"{self._endpoint}/", method="DELETE"),
             context=ssl.create_default_context(),
         ).close()
+        return Path(tempfile.mkdtemp(dir=self._folder))
 
     def _data(self, kind: str) -> Path:
         if kind == "small":
