@@ -156,8 +156,11 @@ def test_pyarrow_is_told_of_a_file_that_is_missing_or_is_a_folder(tmp_path):
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
     arrow = PyFileSystem(FSSpecHandler(fs := warmfs.filesystem("file")))
+    (table := tmp_path / "a.parquet").mkdir()
+    # Without an extension, pyarrow's own check raises.
+    missing = [tmp_path / "missing.parquet", tmp_path / "missing", tmp_path]
     for opener in (arrow.open_input_file, arrow.open_input_stream):
-        for path, error in [(tmp_path / "missing", FileNotFoundError), (tmp_path, IsADirectoryError)]:
+        for path, error in [(table, IsADirectoryError), *((each, FileNotFoundError) for each in missing)]:
             with pytest.raises(error):
                 opener(str(path))
             assert not fs.isfile(path)

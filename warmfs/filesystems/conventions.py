@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import posixpath
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
@@ -172,10 +173,14 @@ def is_called_by_a_mapper() -> bool:
     )
 
 
-def is_left_to_open(*_: Any, **__: Any) -> bool:
-    """pyarrow asks `isfile` only to raise what its next call, `open`, raises too. That costs a round trip."""
+def is_left_to_open(_: Any, path: Any) -> bool:
+    """pyarrow asks `isfile` only to raise what its next call, `open`, raises too. That costs a round trip.
+
+    A name with no extension is still looked up, since its size decides whether it is opened as a table.
+    """
     caller = sys._getframe(1).f_back
-    return caller is not None and caller.f_code.co_qualname in _OPENERS_OF_PYARROW
+    is_opening = caller is not None and caller.f_code.co_qualname in _OPENERS_OF_PYARROW
+    return is_opening and bool(posixpath.splitext(path)[1])
 
 
 def listed_names(path: Any, entries: Sequence[Entry]) -> list[str]:
