@@ -24,7 +24,7 @@ from tools.servers import find
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 FILES, PER_FOLDER, FACTOR = 10_000, 100, 10
 LEAST_SPEED, MOST_GROWTH = 1.0, 1.25
-ROWS = ["small", "large", "memory", "tuning"]
+ROWS = ["small", "large", "memory", "tuning"]  # The last two take minutes, and run only on request.
 REMOTE = "s3://bench/tree"
 _BEFORE_THE_ORIGINS_TIME = 1.7e9  # Or s5cmd, which goes by the clock, would always upload again.
 # ru_maxrss would start at the size of this process.
@@ -61,7 +61,7 @@ class Cost(NamedTuple):
 
 def run(repeats: int, rows: Sequence[str] | None = None, skipped: Sequence[str] = ()) -> list[str]:
     """Prints the tables, and returns the targets that were missed."""
-    rows, misses = rows or ROWS[:-1], []
+    rows, misses = rows or ROWS[:2], []
     if unknown := set(rows) - set(ROWS):
         sys.exit(f"No row {min(unknown)!r} here; choose from {', '.join(ROWS)}")
     with (
