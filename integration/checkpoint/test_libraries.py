@@ -15,14 +15,6 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture
-def torch():
-    import torch  # Not at the top: `make test` collects this file without PyTorch.
-
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
 def manager(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "BLOCK_BYTES", 256)
     with CheckpointManager(tmp_path, part_size=1001) as manager:

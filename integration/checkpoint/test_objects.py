@@ -19,14 +19,6 @@ pytestmark = pytest.mark.full
 
 
 @pytest.fixture
-def torch():
-    import torch  # Not at the top: `make test` collects this file without PyTorch.
-
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
 def manager(tmp_path):
     return CheckpointManager(tmp_path)
 

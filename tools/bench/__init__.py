@@ -21,8 +21,9 @@ memory       Growth of the process while 4 GiB pass through a small cache, and o
 slow_link    Transfers at 100 ms and 10 MB/s in total, with no retry and at most 5% of requests hedged.
 sharing      Eight processes read one cold object through a disk cache, and fetch at most 1.1 times its bytes.
 disk         A cold read through the disk cache takes at most twice as long as without it, and a warm one has
-             half the speed of a local file.
-disk_scale   Start-up and hits cost at most a quarter more with 100,000 cached objects than with 10,000.
+             0.8 times the speed of a local file.
+disk_scale   A hit is no slower than in fsspec's caches. Opening and evicting cost at most a quarter more
+             with 100,000 cached objects as with 10,000.
 eviction     Hit rates in training's loops.
 datasets     Epochs over 20,000 small files. A cold one has 3 times the speed of s3torchconnector's datasets,
              which are timed on 200 of them, and a warm one 0.8 times that of local files.

@@ -21,7 +21,7 @@ OBJECT_BYTES = SIZES[OBJECT]
 PEERS = ("simplecache", "filecache", "blockcache")
 COUNTS = (10_000, 100_000)
 MOST_FETCHED, LEAST_WARM_SPEED, MOST_COLD_TIME = 1.1, 0.8, 2
-MOST_GROWTH = 2  # With ten times the files. The longest of many calls is noisy.
+MOST_GROWTH, MOST_GROWTH_OF_LONGEST = 1.25, 2  # With ten times the files. A single call is noisy.
 
 Run = dict[str, float]
 
@@ -130,8 +130,9 @@ class DiskBench:
                 *(f"{run[field] * scale:.1f}" for run in (few, many)),
                 f"{many[field] / few[field]:.2f}x",
             )
-            if many[field] > MOST_GROWTH * few[field]:
-                self._misses.append(f"{label}: over {MOST_GROWTH}x as much with ten times the files")
+            most = MOST_GROWTH_OF_LONGEST if field == "longest" else MOST_GROWTH
+            if many[field] > most * few[field]:
+                self._misses.append(f"{label}: over {most}x as much with ten times the files")
 
     def _medians(self, run: Callable, keys: list, repeats: int = 0) -> dict:
         rounds = [[run(key) for key in keys] for _ in range(repeats or self._repeats)]

@@ -7,9 +7,7 @@ import contextlib
 import datetime
 import errno
 import functools
-import io
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -39,7 +37,6 @@ from warmfs.runtime.buffers import as_bytes
 from warmfs.runtime.stats import Statistics
 from warmfs.urls import another_store, is_universal_path, local_name, split_scheme, url_of
 
-_MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
 _ANY_ACCESS = 0o777  # The default of os.mkdir, which wrappers pass on. It restricts nothing.
 
 
@@ -92,9 +89,7 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         autocommit: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        if not _MODE.fullmatch(mode):
-            problem = io.UnsupportedOperation if "+" in mode else ValueError
-            raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
+        conventions.check_mode(mode)
         compression = None if compression is None else get_compression(url_of(path), compression)
         text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
         opening = self._opening(path, mode.strip("bt"), kwargs)

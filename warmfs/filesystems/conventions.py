@@ -1,8 +1,10 @@
 """How fsspec, and the libraries that use it, call a filesystem and what they expect back."""
 
 import functools
+import io
 import itertools
 import posixpath
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
@@ -50,6 +52,7 @@ _CALL_HINTS = {
     "timeout",
 }
 _SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
+_MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
 _OPENERS_OF_PYARROW = ("FSSpecHandler.open_input_file", "FSSpecHandler.open_input_stream")
 VERSION_ARGUMENTS = ("version_id", "generation")
 
@@ -158,6 +161,12 @@ def take_condition(mode: str, arguments: dict[str, Any]) -> Condition:
     """Takes adlfs's `overwrite` out of `arguments`."""
     check_choice("mode", mode, "overwrite", "create")
     return IfAbsent() if arguments.pop("overwrite", True) is False or mode == "create" else None
+
+
+def check_mode(mode: str) -> None:
+    if not _MODE.fullmatch(mode):
+        problem = io.UnsupportedOperation if "+" in mode else ValueError
+        raise problem(f"Cannot open in mode {mode!r}: use r, w, x or a, with b for bytes")
 
 
 def check_choice(name: str, value: str | None, *choices: str | None) -> None:
