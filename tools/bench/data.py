@@ -13,7 +13,8 @@ ROW_GROUPS, ROWS_PER_GROUP, COLUMNS = 16, 98_304, [f"column{index}" for index in
 
 
 def make(folder: Path, sets: Iterable[str]) -> None:
-    writers = {"model": _write_model, "table": _write_table} | dict.fromkeys(PIECES, _write_piece)
+    writers = {"model": _write_model, "table": _write_table, "table.parquet": _write_table}
+    writers |= dict.fromkeys(PIECES, _write_piece)
     if missing := [name for name in names(sets) if not (folder / name).exists()]:
         for name in missing:
             writers.get(name, _write_sized)(folder / name)

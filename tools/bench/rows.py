@@ -68,6 +68,10 @@ ON_ANY_S3 = _MOVING | {
     "parquet": Row("2 of 20 Parquet columns, 16 row groups", Work("parquet_scan", "table"), _PYARROW),
     "read_table": Row("The same columns by `read_table`", Work("parquet_table", "table"), _PYARROW),
     "pandas": Row("The same columns by `pandas.read_parquet`", Work("parquet_frame", "table"), _PYARROW),
+    "parquet_named": Row(
+        "The columns of a file named `.parquet`", Work("parquet_scan", "table.parquet"), _PYARROW
+    ),
+    "pandas_named": Row("Those by `pandas.read_parquet`", Work("parquet_frame", "table.parquet"), _PYARROW),
     "parquet_file": Row("The same columns by `ParquetFile`", Work("parquet_file", "table"), _PYARROW),
     "warm": Row("100,000 warm random 4 KiB reads", Work("warm_reads", "half"), [Rival("simplecache", 2)]),
 }

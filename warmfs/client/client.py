@@ -285,7 +285,7 @@ class Client:
         if len(files) == 1:
             await upload.put(session, *files[0], transaction)
         else:
-            await session.each_small(lambda file: upload.put(session, *file, transaction), files)
+            await session.each_small(lambda file: upload.put(session, *file, transaction, len(files)), files)
 
     async def put_direct(self, spec: WriteSpec, data: memoryview) -> None:
         """Write in one request, outside any transaction. Only the store judges the condition."""

@@ -105,3 +105,9 @@ def test_copied_parts_are_few_and_within_the_limits(size):
     assert sum(sizes) == size
     assert limits.min_part_size <= min(sizes) <= max(sizes) <= limits.max_part_size
     assert len(sizes) <= min(size // (128 * MIB), limits.max_parts // 2) + 1
+
+
+@pytest.mark.parametrize(("count", "is_kept"), [(16, True), (17, False)])
+def test_the_files_of_a_large_batch_are_not_kept(make_fs, root, count, is_kept):
+    (fs := make_fs()).pipe({f"{root}/{index}": b"old" for index in range(count)})
+    assert (append(fs, f"{root}/0", b"new") == 2, fs.cat(f"{root}/0")) == (is_kept, b"oldnew")

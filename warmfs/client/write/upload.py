@@ -35,6 +35,7 @@ from warmfs.stores.checksums import DamagedDownload
 # `bytes` of these sizes are sent uncopied. Holding on to more, for the sake of its last part, wastes memory.
 _BORROWED_SIZES = range(256 * KIB, 16 * MIB + 1)
 _MAX_VIEWS = 64  # In a part. Each takes a call to send, so more are better copied together.
+_MAX_REMEMBERED_BATCH = 16  # The files of a larger one are seldom appended to, and would slow it.
 _MAX_SHORT_BUFFER = MIB  # A first buffer grows up to this size, and then to that of a part.
 _NOTHING = memoryview(b"")
 _NO_SUCH_VERSION = "1"  # Well-formed on every store.
@@ -324,11 +325,13 @@ class _FirstPart:
     is_changed: bool = False
 
 
-async def put(session: Session, spec: WriteSpec, data: memoryview, transaction: Transaction | None) -> None:
-    """Write an object of any size."""
+async def put(
+    session: Session, spec: WriteSpec, data: memoryview, transaction: Transaction | None, batch: int = 1
+) -> None:
+    """Write an object of any size, as one of a `batch` of so many."""
     if transaction is None and len(data) <= session.first_part_size:
         try:
-            await _put_and_remember(session, spec, data)
+            await (_put_and_remember if batch <= _MAX_REMEMBERED_BATCH else put_object)(session, spec, data)
         except BaseException as error:
             log_discard(session.store.url(spec.name), describe(error))
             raise
