@@ -143,9 +143,9 @@ def test_a_table_that_was_replaced_is_read_anew(stored):
 
 
 @pytest.fixture
-def proxied(moto):
+def proxied(moto, request):
     """A table of two row groups on S3, and a cold filesystem that reaches it through a proxy."""
-    path = f"{moto.name}/{uuid.uuid4().hex}.parquet"
+    path = f"{moto.name}/{uuid.uuid4().hex}{getattr(request, 'param', '.parquet')}"
     (writer := cold("s3", endpoint_url=moto.endpoint)).pipe(path, table_file(2)[1])
     with fault_proxy.FaultProxy(moto.endpoint) as proxy:
         yield proxy, cold("s3", endpoint_url=proxy.url), path
@@ -156,16 +156,29 @@ def test_pyarrow_is_told_of_a_file_that_is_missing_or_is_a_folder(tmp_path):
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
     arrow = PyFileSystem(FSSpecHandler(fs := warmfs.filesystem("file")))
-    (table := tmp_path / "a.parquet").mkdir()
-    # Without an extension, pyarrow's own check raises.
-    missing = [tmp_path / "missing.parquet", tmp_path / "missing", tmp_path]
-    for opener in (arrow.open_input_file, arrow.open_input_stream):
-        for path, error in [(table, IsADirectoryError), *((each, FileNotFoundError) for each in missing)]:
-            with pytest.raises(error):
-                opener(str(path))
-            assert not fs.isfile(path)
+    (tmp_path / "a.parquet").mkdir()
+    (tmp_path / "file").touch()
+    for name in ("", "a.parquet", "a.parquet/", "missing.parquet", "missing", "file/below"):
+        path = f"{tmp_path}/{name}"
+        assert not fs.isfile(path)
+        for opener in (arrow.open_input_file, arrow.open_input_stream):
+            with pytest.raises(FileNotFoundError, match=tmp_path.name):
+                opener(path)
+    with pytest.raises(IsADirectoryError):
+        fs.open(tmp_path)
 
 
+def test_a_stream_with_no_extension_is_opened_by_its_start(stored):
+    from pyarrow.fs import FSSpecHandler, PyFileSystem
+
+    data, fs = table_file()[1], cold()
+    with PyFileSystem(FSSpecHandler(fs)).open_input_stream(stored(data, "000000_0")) as stream:
+        before = fs.stats().requests
+        assert stream.read(100) == data[:100]
+    assert fs.stats().requests == before == 1
+
+
+@pytest.mark.parametrize("proxied", [".parquet", ""], indirect=True)
 def test_each_call_of_pyarrows_is_one_request_and_so_is_each_chunk(proxied):
     proxy, fs, path = proxied
     read_table(fs, path, TWO)

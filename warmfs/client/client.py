@@ -129,12 +129,9 @@ class Client:
         return DiskLimits(disk.limit, disk.limits.max_age) if disk else None
 
     def connection(self, name: str) -> stores.ConnectionInfo:
-        store = self._session.store
-        return (
-            store.connection(name)
-            if isinstance(store, stores.SupportsDiagnostics)
-            else stores.ConnectionInfo()
-        )
+        if isinstance(store := self._session.store, stores.SupportsDiagnostics):
+            return store.connection(name)
+        return stores.ConnectionInfo()
 
     def statistics(self) -> Statistics:
         """The counters of `stats` as they are now, with the sizes of the caches."""
@@ -346,8 +343,12 @@ class Client:
             entry = await self._session.tree.info(name, has_slash=has_slash, or_directory=False)
         except MISSING:
             return False
-        columns.note_probe(self._session, entry)
+        columns.note_probe(self._session, name, entry.size)
         return not entry.is_directory
+
+    def expect_seeks(self, name: str) -> None:
+        """Say that this file is about to be opened by a reader who may begin at its end."""
+        columns.note_probe(self._session, name, math.inf)
 
     async def directory(self, name: str, *, fresh: bool = False) -> Entry | None:
         """The directory of that name, if there is one."""

@@ -1,6 +1,7 @@
 """fsspec's face of warmfs. It translates fsspec's calls into those of a `Client`, and decides nothing.
 
 base             `WarmFileSystem`, with all of fsspec's methods
+translation      its base class, which turns options, paths and arguments into the client's
 backends         its subclass for each kind of store
 conventions      how fsspec and the libraries above it pass arguments and expect results
 instances        one filesystem for each set of options

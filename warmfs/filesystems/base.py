@@ -6,60 +6,47 @@ An `operation` is written as a coroutine, and serves both this class and its asy
 import contextlib
 import datetime
 import errno
-import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from fsspec import AbstractFileSystem
 from fsspec.core import get_compression
 from fsspec.utils import isfilelike, tokenize
 
 from warmfs.client import (
-    Attributes,
-    Client,
-    Driver,
-    Entry,
     Place,
     TransactionBlock,
     Visit,
     Walk,
     WriteSpec,
-    is_private,
     is_upload_abandoned,
 )
 from warmfs.errors import MISSING, os_error
 from warmfs.filesystems import conventions
-from warmfs.filesystems.conventions import Details, check_choice, is_many, operation, refuse_arguments
-from warmfs.filesystems.instances import SharedInstances, forget_instances, shared_client
-from warmfs.options import is_unset
+from warmfs.filesystems.conventions import (
+    Details,
+    check_choice,
+    has_slash,
+    is_many,
+    operation,
+    refuse_arguments,
+)
+from warmfs.filesystems.instances import forget_instances
+from warmfs.filesystems.translation import Translator
 from warmfs.runtime.buffers import as_bytes
 from warmfs.runtime.stats import Statistics
-from warmfs.urls import another_store, is_universal_path, local_name, split_scheme, url_of
+from warmfs.urls import local_name, url_of
 
 _ANY_ACCESS = 0o777  # The default of os.mkdir, which wrappers pass on. It restricts nothing.
 
 
-class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore[misc]
+class WarmFileSystem(Translator):
     """An fsspec filesystem over one store, with a block cache. Safe to share between threads.
 
     A subclass names its `driver`, and needs nothing else.
     """
 
-    driver: ClassVar[type[Driver]]
-    protocol: ClassVar[tuple[str, ...]]
-    _strip_protocol = conventions.StripProtocol()
     _detect_directories = True  # Whether `cat` spends a request on telling a directory from nothing.
-
-    def __init_subclass__(cls) -> None:
-        if driver := vars(cls).get("driver"):
-            cls.protocol, cls.root_marker = driver.protocol, driver.root
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__()
-        self.client = Client(
-            self._make_driver(options), functools.partial(shared_client, type(self), options)
-        )
 
     @classmethod
     def clear_instance_cache(cls) -> None:
@@ -93,7 +80,14 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         compression = None if compression is None else get_compression(url_of(path), compression)
         text = None if "b" in mode else {"encoding": encoding, "errors": errors, "newline": newline}
         opening = self._opening(path, mode.strip("bt"), kwargs)
-        return self.client.open(*opening, compression=compression, text=text, autocommit=autocommit, fs=self)
+        try:
+            return self.client.open(
+                *opening, compression=compression, text=text, autocommit=autocommit, fs=self
+            )
+        except (IsADirectoryError, NotADirectoryError) as error:
+            if conventions.pyarrow_opener(1):  # Its `isfile` was left to this call.
+                raise os_error(errno.ENOENT, error.filename, error.strerror or "") from None
+            raise
 
     def _open(self, path: Any, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> Any:
         """fsspec's caching filesystems call this."""
@@ -250,16 +244,16 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
     @operation
     async def info(self, path: Any, refresh: bool = False, **kwargs: Any) -> Details:
         name = self._refreshed(self._name_to_read(path, kwargs), refresh, kwargs)
-        return self.details_of(await self.client.info(name, has_slash=_has_slash(path)))
+        return self.details_of(await self.client.info(name, has_slash=has_slash(path)))
 
     @operation
     async def exists(self, path: Any, refresh: bool = False, **kwargs: Any) -> bool:
         name = self._refreshed(self._name_to_read(path, kwargs), refresh, kwargs)
-        return await self.client.exists(name, has_slash=_has_slash(path))
+        return await self.client.exists(name, has_slash=has_slash(path))
 
     @conventions.operation_after(conventions.is_left_to_open)
     async def isfile(self, path: Any) -> bool:
-        return await self.client.is_file(self._name(path), has_slash=_has_slash(path))
+        return await self.client.is_file(self._name(path), has_slash=has_slash(path))
 
     @operation
     async def isdir(self, path: Any) -> bool:
@@ -330,9 +324,7 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         **kwargs: Any,
     ) -> Any:
         refuse_arguments(kwargs)
-        found = await self.client.glob(
-            self._name(path), maxdepth, has_slash=_has_slash(path), refresh=refresh
-        )
+        found = await self.client.glob(self._name(path), maxdepth, has_slash=has_slash(path), refresh=refresh)
         return self._report([entry for entry in found if withdirs or not entry.is_directory], detail)
 
     def walk(self, path: Any, maxdepth: int | None = None, *given: Any, **named: Any) -> Iterator[Visit]:
@@ -499,101 +491,3 @@ class WarmFileSystem(AbstractFileSystem, metaclass=SharedInstances):  # type: ig
         route = self._places(path1), self.client, self._places(path2)
         steps = await self.client.plan(*route, recursive=recursive, maxdepth=maxdepth, moving=True)
         await self.client.move(steps, self.client, callback=callback)
-
-    # From fsspec's options and paths to the client's, and back
-
-    @classmethod
-    def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that make one filesystem differ from another. It is made from these alone."""
-        return conventions.without_hints(options)
-
-    def _make_driver(self, options: Mapping[str, Any]) -> Driver:
-        return self.driver(options)
-
-    @classmethod
-    def _get_kwargs_from_urls(cls, path: Any) -> dict[str, Any]:
-        return cls.driver.options_in(path)
-
-    def _check_upath(self, path: Any) -> None:
-        """Raise if a `UPath` belongs to another filesystem."""
-        if split_scheme(path)[0] not in ("", *self.protocol):
-            raise another_store(path)
-
-    def _text(self, path: Any) -> str:
-        if type(path) is str:
-            return path
-        if is_universal_path(path):
-            self._check_upath(path)
-        return url_of(path)
-
-    def _name(self, path: Any) -> str:
-        return self.client.name_of(path if type(path) is str else self._text(path))
-
-    def _name_to_read(self, path: Any, arguments: dict[str, Any]) -> str:
-        """Takes the arguments that ask for a version out of `arguments`."""
-        name = self._name(path)
-        for version_id in [
-            arguments.pop(each) for each in conventions.VERSION_ARGUMENTS if each in arguments
-        ]:
-            if not is_unset(version_id):
-                name = self.client.name_of_version(name, str(version_id))
-        return name
-
-    def _places(self, paths: Any) -> Place | list[Place]:
-        return conventions.to_places(paths, self._name)
-
-    def _place_list(self, paths: Any) -> list[Place]:
-        places = self._places(paths)
-        places = [places] if isinstance(places, Place) else places
-        is_pattern = self.client.naming.is_pattern
-        if any(is_pattern(place.name) for place in places) and conventions.is_called_by_a_mapper():
-            return [place._replace(is_literal=True) for place in places]
-        return places
-
-    def _opening(self, path: Any, mode: str, arguments: dict[str, Any]) -> tuple[str, str, Attributes]:
-        """The first arguments of the client's `open`. Callers pass those of a write whatever the mode."""
-        if arguments:
-            kept = self.client.driver.write_parsers
-            arguments = conventions.without_own_options(arguments, self.storage_options, kept)
-        elif mode == "r":
-            return self._name(path), mode, {}
-        name = (
-            self._name_to_read(path, arguments) if mode == "r" else self.client.file_name_of(self._text(path))
-        )
-        return name, mode, self._attributes(arguments)
-
-    def _attributes(self, arguments: Mapping[str, Any]) -> Attributes:
-        """Refuses whatever else is among the `arguments`."""
-        refuse_arguments(arguments, self.client.driver.write_parsers)
-        return self.client.driver.attributes(arguments) if arguments else {}
-
-    def _refreshed(self, name: str, refresh: bool, arguments: Mapping[str, Any]) -> str:
-        refuse_arguments(arguments)
-        if refresh:
-            self.client.invalidate(name)
-        return name
-
-    async def _entry(self, path: Any) -> Entry:
-        return await self.client.info(self._name(path), has_slash=_has_slash(path))
-
-    def details_of(self, entry: Entry) -> Details:
-        """An entry as `info` gives it."""
-        kind = "directory" if entry.is_directory else "file"
-        details: Details = {"name": entry.name, "size": entry.known_size, "type": kind}
-        if entry.mtime is not None:
-            details["mtime"] = entry.mtime
-        if entry.version and not entry.is_directory and not is_private(entry.version):
-            details |= {"version": entry.version} | self._vendor_details(entry)
-        return details
-
-    def _vendor_details(self, entry: Entry) -> Details:
-        """A file's details again, under the keys that users of the store's usual library know."""
-        return {}
-
-    def _report(self, entries: list[Entry], detail: bool) -> Any:
-        by_name = {entry.name: entry for entry in entries}
-        return {name: self.details_of(entry) for name, entry in by_name.items()} if detail else list(by_name)
-
-
-def _has_slash(path: Any) -> bool:
-    return url_of(path).endswith("/")

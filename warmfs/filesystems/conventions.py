@@ -3,7 +3,6 @@
 import functools
 import io
 import itertools
-import posixpath
 import re
 import sys
 import traceback
@@ -53,33 +52,24 @@ _CALL_HINTS = {
 }
 _SWITCHES_LEFT_OFF = ("preserve_etag", "requester_pays", "versions")
 _MODE = re.compile(r"[rwxa][bt]?|[bt][rwxa]")
-_OPENERS_OF_PYARROW = ("FSSpecHandler.open_input_file", "FSSpecHandler.open_input_stream")
+_OPENS_TO_SEEK, _OPENS_TO_STREAM = "FSSpecHandler.open_input_file", "FSSpecHandler.open_input_stream"
 VERSION_ARGUMENTS = ("version_id", "generation")
 
 
-def operation(method: Callable[P, Work[R]]) -> Callable[P, R]:
-    """A blocking method that drives the coroutine."""
+def operation(
+    method: Callable[P, Work[R]], shortcut: Callable[..., R | None] | None = None
+) -> Callable[P, R]:
+    """A blocking method that drives the coroutine, unless the `shortcut` has the answer at hand."""
 
     @functools.wraps(method)
     def driven(*given: P.args, **named: P.kwargs) -> R:
-        return run(method(*given, **named))
+        return (shortcut and shortcut(*given, **named)) or run(method(*given, **named))
 
     return driven
 
 
-def operation_after(
-    shortcut: Callable[..., R | None],
-) -> Callable[[Callable[P, Work[R]]], Callable[P, R]]:
-    """An `operation` that first gives its arguments to `shortcut`, which may have the answer at hand."""
-
-    def decorate(method: Callable[P, Work[R]]) -> Callable[P, R]:
-        @functools.wraps(method)
-        def driven(*given: P.args, **named: P.kwargs) -> R:
-            return shortcut(*given, **named) or run(method(*given, **named))
-
-        return driven
-
-    return decorate
+def operation_after(shortcut: Callable[..., R | None]) -> Callable[[Callable[P, Work[R]]], Callable[P, R]]:
+    return functools.partial(operation, shortcut=shortcut)
 
 
 def coroutine_of(method: Callable[..., R]) -> Callable[..., Work[R]]:
@@ -143,6 +133,10 @@ def is_many(paths: Any) -> bool:
     return isinstance(paths, list | tuple | set | frozenset | Iterator | KeysView)
 
 
+def has_slash(path: Any) -> bool:
+    return url_of(path).endswith("/")
+
+
 def to_places(paths: Any, to_name: Callable[[Any], str]) -> Place | list[Place]:
     if is_many(paths):
         return [Place.of(path, to_name(path)) for path in paths]
@@ -182,14 +176,20 @@ def is_called_by_a_mapper() -> bool:
     )
 
 
-def is_left_to_open(_: Any, path: Any) -> bool:
-    """pyarrow asks `isfile` only to raise what its next call, `open`, raises too. That costs a round trip.
+def is_left_to_open(fs: Any, path: Any) -> bool:
+    """pyarrow asks `isfile` only to raise before its next call, `open`, would. That costs a round trip."""
+    if (opener := pyarrow_opener(2)) is None or has_slash(path):
+        return False
+    if opener == _OPENS_TO_SEEK:
+        fs.client.expect_seeks(fs._name(path))
+    return True
 
-    A name with no extension is still looked up, since its size decides whether it is opened as a table.
-    """
-    caller = sys._getframe(1).f_back
-    is_opening = caller is not None and caller.f_code.co_qualname in _OPENERS_OF_PYARROW
-    return is_opening and bool(posixpath.splitext(path)[1])
+
+def pyarrow_opener(depth: int) -> str | None:
+    """The method of pyarrow's that opens a file to read, if that is so many calls above the caller."""
+    caller = sys._getframe(depth).f_back
+    name = caller.f_code.co_qualname if caller else None
+    return name if name in (_OPENS_TO_SEEK, _OPENS_TO_STREAM) else None
 
 
 def listed_names(path: Any, entries: Sequence[Entry]) -> list[str]:

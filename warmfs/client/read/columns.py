@@ -31,7 +31,6 @@ from warmfs.runtime.cancellation import Scope
 from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.parallel import SingleFlight, both
 from warmfs.runtime.signals import handler_depth
-from warmfs.stores.base import Entry
 from warmfs.stores.checksums import Span
 
 TAIL_BYTES = 64 * KIB  # What pyarrow reads first, hoping that it holds the footer.
@@ -49,14 +48,14 @@ _layouts = cachetools.LRUCache[FileKey, Layout](
     _MAX_REMEMBERED_CHUNKS, lambda layout: min(len(layout.chunks) + 10, _MAX_REMEMBERED_CHUNKS)
 )
 _parsing = SingleFlight()
-_probed_sizes: dict[Hashable, int] = {}  # Only hints, which no lock guards.
+_probed_sizes: dict[Hashable, float] = {}  # Only hints, which no lock guards.
 
 
-def note_probe(session: Session, entry: Entry) -> None:
-    """Call when `isfile` finds a file, which pyarrow asks just before it opens one."""
+def note_probe(session: Session, name: str, size: float) -> None:
+    """Call for `isfile`, which pyarrow asks just before it opens a file. An unknown `size` is infinite."""
     if len(_probed_sizes) >= _MAX_PROBES:
         _probed_sizes.clear()
-    _probed_sizes[session.cache_name(entry.name)] = entry.size
+    _probed_sizes[session.cache_name(name)] = size
 
 
 def may_be_table(session: Session, name: str) -> bool:
