@@ -3,7 +3,7 @@
 import pytest
 
 import warmfs
-from integration.clouds.conftest import only
+from integration.clouds.conftest import key_of, only
 from tests.helpers import MIB, random_bytes
 from tools import fault_proxy as faults
 
@@ -83,7 +83,45 @@ def test_a_large_file_is_neither_downloaded_nor_sent_again(proxy, fs, bucket, di
     append(fs, path, b"1")
     proxy.reset()
     append(fs, path, b"2")
-    # A server that is not Amazon's is also asked for the tags, and for the version before the end.
-    assert len(proxy.requests) == {"s3": 5 + 2, "gs": 4, "az": 4}[bucket.protocol]
+    # A server that is not Amazon's is also asked for the version before the end.
+    assert len(proxy.requests) == {"s3": 5 + 1, "gs": 4, "az": 4}[bucket.protocol]
     assert (downloads(proxy), sum(len(request.body) for request in proxy.requests) < 2000) == ([], True)
     assert direct.cat(path) == old + b"12"
+
+
+def test_labels_that_were_set_since_the_write_are_kept(fs, bucket, root):
+    fs.pipe(path := f"{root}/a", b"old")
+    label(bucket, key_of(path))
+    append(fs, path, b"!")
+    assert labels(bucket, key_of(path)) == {"a": "b"}
+
+
+@pytest.mark.parametrize("size", [1, 9 * MIB])
+def test_labels_that_are_set_while_the_file_is_open_are_kept(fs, bucket, clock, root, size):
+    fs.pipe(path := f"{root}/a", bytes(size))
+    with fs.open(path, "ab") as file:
+        file.write(b"!")
+        label(bucket, key_of(path))
+        clock.sleep(2)
+    assert (labels(bucket, key_of(path)), fs.size(path)) == ({"a": "b"}, size + 1)
+
+
+def label(bucket, key):
+    """In a way that leaves the version as it is."""
+    if bucket.protocol == "s3":
+        tags = {"TagSet": [{"Key": "a", "Value": "b"}]}
+        bucket.client.put_object_tagging(Bucket=bucket.name, Key=key, Tagging=tags)
+    elif bucket.protocol == "az":
+        bucket.client.get_blob_client(key).set_blob_tags({"a": "b"})
+    else:
+        (blob := bucket.bucket.blob(key)).metadata = {"a": "b"}
+        blob.patch()
+
+
+def labels(bucket, key):
+    if bucket.protocol == "s3":
+        tags = bucket.client.get_object_tagging(Bucket=bucket.name, Key=key)["TagSet"]
+        return {tag["Key"]: tag["Value"] for tag in tags}
+    if bucket.protocol == "az":
+        return bucket.client.get_blob_client(key).get_blob_tags()
+    return {name: text for name, text in bucket.get(key).metadata.items() if not name.startswith("warmfs")}

@@ -118,6 +118,17 @@ def test_the_owner_and_group_stay_or_the_group_loses_its_rights(fs, tmp_path, mo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the attribute is Linux's")
+def test_an_append_keeps_extended_attributes(fs, tmp_path):
+    fs.pipe(path := str(tmp_path / "a"), b"old")
+    try:
+        os.setxattr(path, "user.owner", b"them")
+    except (AttributeError, OSError):
+        pytest.skip("this mount has no extended attributes")
+    with fs.open(path, "ab") as file:
+        file.write(b"!")
+    assert os.getxattr(path, "user.owner") == b"them"
+
+
 def test_an_access_list_stays(fs, tmp_path):
     path, name, nobody = make(tmp_path / "a", 0o600), "system.posix_acl_access", 2**32 - 1
     rules = [(1, 6, nobody), (2, 4, 1234), (4, 0, nobody), (16, 4, nobody), (32, 0, nobody)]

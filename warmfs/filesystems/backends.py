@@ -52,6 +52,10 @@ class BucketFileSystem(WarmFileSystem):
     writes and of S3's multipart uploads. An object that is stored with `Content-Encoding: gzip` is read as
     stored, so open it with `compression="gzip"`.
 
+    An append also keeps the tags, the storage class and the encryption key, as they are when its upload
+    starts, or a second before. A filesystem's tags are added to them. Access lists and object locks do not
+    pass to the new version.
+
     **Details.** `info` has `name`, `size`, `type`, `mtime` in whole seconds, and `version`. S3 adds `Key`,
     `Size`, `ETag`, `LastModified` and `VersionId`. GCS adds `generation` and `updated`, and Azure adds
     `etag`, `last_modified` and `version_id`. `checksum` and `ukey` change with the content, but are not the

@@ -342,6 +342,7 @@ class Permissions:
             self._replaced = os.stat(self._target)
 
     def _take_over(self, old: os.stat_result) -> None:
+        self._take_attributes()
         with contextlib.suppress(OSError):
             os.chown(self._temp, -1, old.st_gid)
             os.chown(self._temp, old.st_uid, -1)  # Only root may.
@@ -354,6 +355,14 @@ class Permissions:
             with contextlib.suppress(OSError):
                 os.setxattr(self._temp, _ACCESS_LIST, os.getxattr(self._target, _ACCESS_LIST))
         os.chmod(self._temp, mode)
+
+    def _take_attributes(self) -> None:
+        """Users' extended attributes are a local file's tags."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                for name in os.listxattr(self._target):
+                    if name.startswith("user."):
+                        os.setxattr(self._temp, name, os.getxattr(self._target, name))
 
 
 def make_private_directory(path: str, mode: int) -> None:

@@ -292,6 +292,9 @@ def test_tags_and_a_chosen_tier_survive_copies_moves_and_appends(fs, connect, bu
     assert [found(name) for name in ("copied", "replaced", "appended", "moved")] == [(tags, "Cool")] * 4
     connect(standard_blob_tier="Hot", tags={"own": "1"}).cp(f"{root}/moved", f"{root}/own")
     assert found("own") == ({"own": "1"}, "Hot")
+    with connect(tags={"own": "1"}).open(f"{root}/moved", "ab") as file:
+        file.write(b"!")
+    assert found("moved") == (tags | {"own": "1"}, "Cool")
 
 
 def test_tags_that_may_not_be_read_stop_no_copy(proxy, fs, bucket, root, caplog):

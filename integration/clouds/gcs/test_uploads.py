@@ -1,5 +1,6 @@
 """Multipart uploads, temporary objects, resumable sessions, rewrites and folders."""
 
+import json
 import threading
 
 import pytest
@@ -353,3 +354,19 @@ def test_an_append_through_a_session_writes_no_damaged_download_back(proxy, fs, 
     with pytest.raises(OSError, match="any proxy"):
         write(fs, f"{root}/a", "ab", b"new")
     assert direct.cat(f"{root}/a") == large
+
+
+def test_a_small_append_keeps_the_contexts(proxy, fs, root):
+    def with_contexts(request, forward):
+        reply = forward(request)
+        custom = {"a": {"value": "b", "createTime": "2026-01-01T00:00:00Z"}, "google:c": {"value": "d"}}
+        reply.body = json.dumps(json.loads(reply.body) | {"contexts": {"custom": custom}}).encode()
+        reply.headers["content-length"] = str(len(reply.body))
+        return reply
+
+    fs.pipe(f"{root}/a", b"old")
+    proxy.spoil(with_contexts, method="GET")
+    with fs.open(f"{root}/a", "ab") as file:
+        file.write(b"!")
+    assert b'"contexts": {"custom": {"a": {"value": "b"}}}' in proxy.requests[-1].body
+    proxy.reset()

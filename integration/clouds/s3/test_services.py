@@ -325,3 +325,61 @@ def test_an_append_keeps_the_metadata_and_tags_that_were_changed_since_the_write
     head, tags = bucket.client.head_object(**place), bucket.client.get_object_tagging(**place)["TagSet"]
     assert (head["ContentType"], fs.metadata(path)) == ("text/new", {"a": "b"})
     assert (tags, fs.stats().bytes_fetched) == ([{"Key": "c", "Value": "d"}], 0)
+
+
+def tag(bucket, path, **tags):
+    listed = [{"Key": key, "Value": value} for key, value in tags.items()]
+    bucket.client.put_object_tagging(Bucket=bucket.name, Key=key_of(path), Tagging={"TagSet": listed})
+
+
+def tags_after_an_append(fs, bucket, path):
+    with fs.open(path, "ab") as file:
+        file.write(b"!")
+    found = bucket.client.get_object_tagging(Bucket=bucket.name, Key=key_of(path))
+    return {tag["Key"]: tag["Value"] for tag in found["TagSet"]}
+
+
+def replying(server, without=""):
+    def fault(request, forward):
+        reply = forward(request)
+        reply.headers.pop(without, None)
+        reply.headers["server"] = server
+        return reply
+
+    return fault
+
+
+@pytest.mark.parametrize("server", ["other", "AmazonS3"])
+def test_an_append_keeps_tags_that_the_server_does_not_count(proxy, fs, bucket, root, server):
+    proxy.spoil(replying(server, without="x-amz-tagging-count"))
+    fs.pipe(path := f"{root}/a", b"old")
+    assert tags_after_an_append(fs, bucket, path) == {}
+    tag(bucket, path, a="b")
+    assert tags_after_an_append(fs, bucket, path) == {"a": "b"}
+
+
+def test_a_bucket_that_has_counted_tags_is_asked_only_for_those(proxy, fs, bucket, root):
+    proxy.spoil(replying("other"))
+    fs.pipe({f"{root}/tagged": b"old", f"{root}/plain": b"old"})
+    tag(bucket, f"{root}/tagged", a="b")
+    assert tags_after_an_append(fs, bucket, f"{root}/tagged") == {"a": "b"}
+    before = len(proxy.requests)
+    assert tags_after_an_append(fs, bucket, f"{root}/plain") == {}
+    assert proxy.methods()[before:] == ["HEAD", "PUT"]
+
+
+def test_an_append_adds_the_filesystems_tags_to_the_objects(connect, bucket, root):
+    (fs := connect(s3_additional_kwargs={"Tagging": "a=ours&b=ours"})).pipe(path := f"{root}/a", b"old")
+    tag(bucket, path, b="theirs", c="")
+    assert tags_after_an_append(fs, bucket, path) == {"a": "ours", "b": "ours", "c": ""}
+
+
+@pytest.mark.parametrize("is_head_refused", [False, True])
+def test_an_append_keeps_the_redirect_and_the_encryption(proxy, fs, bucket, root, is_head_refused):
+    given = {"WebsiteRedirectLocation": "/b", "ServerSideEncryption": "AES256", "ContentLanguage": "de"}
+    fs.pipe_file(path := f"{root}/a", b"old", **given)
+    if is_head_refused:
+        proxy.spoil(faults.error(403, ""), method="HEAD", times=1)
+    tags_after_an_append(fs, bucket, path)
+    found = bucket.client.head_object(Bucket=bucket.name, Key=key_of(path))
+    assert {name: found.get(name) for name in given} == given

@@ -37,6 +37,7 @@ _BORROWED_SIZES = range(256 * KIB, 16 * MIB + 1)
 _MAX_VIEWS = 64  # In a part. Each takes a call to send, so more are better copied together.
 _MAX_REMEMBERED_BATCH = 16  # The files of a larger one are seldom appended to, and would slow it.
 _MAX_SHORT_BUFFER = MIB  # A first buffer grows up to this size, and then to that of a part.
+_MAX_DESCRIPTION_SECONDS = 1
 _NOTHING = memoryview(b"")
 _NO_SUCH_VERSION = "1"  # Well-formed on every store.
 
@@ -60,6 +61,7 @@ class ObjectUpload:
         self._session = session
         self._spec = spec
         self._base = base
+        self._described_at = session.options.clock.now_seconds() if base else 0
         self._verifier = CopyVerifier(session, base) if base else None
         if self._verifier:
             spec = spec._replace(on_relayed=self._verifier.add)
@@ -184,7 +186,7 @@ class ObjectUpload:
         """Send everything without making it visible, so that no memory is held until `commit`."""
         async with self:
             if self._buffer is not None and self._filled:
-                self._send_copies(is_last=True)
+                await self._send_copies(is_last=True)
                 self._parts.send(*self._take_pieces())
             if self._first and self._first.is_changed:
                 self._parts.resend_first(self._first.buffer)
@@ -195,7 +197,12 @@ class ObjectUpload:
         async with self:
             if self._base and self.size == self._base_size:
                 await self._parts.abort()
-            elif not self._parts.count and self._before is not None and self.size <= self._part_size:
+            elif (
+                not self._parts.count
+                and self._before is not None
+                and self.size <= self._part_size
+                and (not self._base or await self._describe_again())
+            ):
                 await self._put(self._before)
             else:
                 await self._complete()
@@ -227,7 +234,7 @@ class ObjectUpload:
             await self._begin(wanted)
         assert self._buffer is not None
         if self._filled == self._part_size:
-            self._send_copies()
+            await self._send_copies()
             if self._is_seekable and not self._parts.count:
                 self._first = _FirstPart(self._buffer, self._borrowed)
                 self._parts.send(*self._take_pieces(), is_kept=True)
@@ -265,10 +272,27 @@ class ObjectUpload:
             position = offset + len(borrowed)
         return new
 
-    def _send_copies(self, *, is_last: bool = False) -> None:
+    async def _describe_again(self) -> bool:
+        """Tags and the like change without the version, so no condition guards them while a file is open.
+
+        Returns whether a put would keep them.
+        """
+        store, now = self._session.store, self._session.options.clock.now_seconds
+        if not isinstance(store, BucketStore):
+            return True
+        if now() - self._described_at > _MAX_DESCRIPTION_SECONDS:
+            current = described = None
+            with contextlib.suppress(FileNotFoundError):
+                current, described = await store.describe(self.name)
+            check_condition(self._spec.condition, current, self.url)
+            self._spec, self._described_at = self._spec._replace(base=described), now()
+        return self._spec.base is not None
+
+    async def _send_copies(self, *, is_last: bool = False) -> None:
         if self._base and not self._parts.count:
+            await self._describe_again()
             self._before = None
-            self._parts.spec = self._parts.spec._replace(has_one_new_part=is_last)
+            self._parts.spec = self._parts.spec._replace(base=self._spec.base, has_one_new_part=is_last)
             while self._copies:
                 self._parts.send_copy(self._base, self._copies.pop(0))
 

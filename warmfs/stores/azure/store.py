@@ -131,7 +131,9 @@ class AzureStore(BucketStore):
     async def _kept(self, name: str, headers: Mapping[str, str], *, is_append: bool) -> dict[str, str]:
         """What a copy or an append takes over from the blob that those headers describe."""
         with as_os_errors(name, pinned=name):
-            kept = await tier_and_tags_of(self._client, *self.split_version(name), headers)
+            kept = await tier_and_tags_of(
+                self._client, *self.split_version(name), headers, is_append=is_append
+            )
         scope = {SCOPE: headers[SCOPE]} if is_append and SCOPE in headers else {}
         return kept | settings_of(headers) | metadata_of(headers) | scope
 

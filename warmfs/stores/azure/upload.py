@@ -37,7 +37,7 @@ from warmfs.stores.base import (
 from warmfs.stores.buckets import BucketStore, guessed_type
 from warmfs.stores.rest.client import EMPTY, Request
 from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignoring
-from warmfs.stores.rest.formats import build_xml, content_md5, tags_as_header, to_etag
+from warmfs.stores.rest.formats import build_xml, content_md5, join_tags, tags_as_header, to_etag
 from warmfs.stores.rest.upload import commit
 from warmfs.stores.uploads import SequentialUpload, download_part, relay_part
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
@@ -440,16 +440,17 @@ def metadata_of(source: Mapping[str, str]) -> dict[str, str]:
 
 
 async def tier_and_tags_of(
-    client: AzureClient, name: str, version_id: str, source: Mapping[str, str]
+    client: AzureClient, name: str, version_id: str, source: Mapping[str, str], *, is_append: bool = False
 ) -> dict[str, str]:
-    """Not even Copy Blob keeps these. The filesystem's own options outrank them."""
+    """Not even Copy Blob keeps these. The filesystem's options outrank them, or add to an append's tags."""
     kept = {header: text for header, text in client.dialect.options.headers.items() if header in (TIER, TAGS)}
     if source.get(TIER) in _ONLINE_TIERS and source.get("x-ms-access-tier-inferred") != "true":
         kept.setdefault(TIER, source[TIER])
-    if TAGS in kept or source.get("x-ms-tag-count", "0") == "0":
+    if (TAGS in kept and not is_append) or source.get("x-ms-tag-count", "0") == "0":
         return kept
     request = Request("GET", name, {"comp": "tags"} | version_query(version_id), expects=("Tags",))
     with ignoring(403):
-        return kept | {TAGS: tags_as_header((await client.call(request)).document)}
+        tags = tags_as_header((await client.call(request)).document)
+        return kept | {TAGS: join_tags(tags, kept.get(TAGS, ""))}
     logger.warning("The tags of %r are not kept, since they may not be read", f"az://{name}")
     return kept

@@ -94,8 +94,14 @@ class Description(NamedTuple):
         """The description of an object with the same key and ACL, and no other metadata."""
         return self._replace(resource=_plain_resource(name))
 
-    def in_class_of(self, base: Resource) -> "Description":
+    def replacing(self, base: Resource) -> "Description":
+        """With what composing would keep by itself. Only Google may set its own contexts."""
         kept: Resource = {"storageClass": base["storageClass"]} if "storageClass" in base else {}
+        contexts = base.get("contexts", {}).get("custom", {}).items()
+        if own := {
+            key: {"value": each.get("value")} for key, each in contexts if not key.startswith("google:")
+        }:
+            kept["contexts"] = {"custom": own}
         return self._replace(resource=self.resource | kept)
 
     def with_checksum(self, checksum: int) -> Resource:
@@ -153,7 +159,7 @@ def upload_request(name: str, resource: Resource, query: Mapping[str, str], *pie
 
 
 async def put_object(client: GcsClient, spec: WriteSpec, data: memoryview) -> None:
-    description = Description.of(client, spec, base := dict(spec.base or {})).in_class_of(base)
+    description = Description.of(client, spec, base := dict(spec.base or {})).replacing(base)
     resource = description.with_checksum(await crc_of("crc32c", data))
     query = description.protection | condition_query(spec.condition)
     await commit_object(client, spec, upload_request(spec.name, resource, query, data), resource)

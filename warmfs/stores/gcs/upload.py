@@ -106,7 +106,7 @@ class Uploads:
                 else await self._start_any(hidden, bare)
             )
             return StagedUpload(self._client, spec, description, hidden, upload, base)
-        return await self._start_session(spec, description.in_class_of(base))
+        return await self._start_session(spec, description.replacing(base))
 
     async def _staging_name(self, spec: WriteSpec) -> str | None:
         """A name for the hidden object, if the upload can be staged."""

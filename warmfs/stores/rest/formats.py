@@ -7,7 +7,7 @@ import base64
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from urllib.parse import quote, unquote_plus, urlencode
+from urllib.parse import parse_qsl, quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from xml.sax.saxutils import escape
@@ -127,6 +127,11 @@ def tags_as_header(document: Element) -> str:
     """An object's tags, in the form in which a write sets them."""
     tags = [(tag.findtext("Key", ""), tag.findtext("Value", "")) for tag in document.iterfind("TagSet/Tag")]
     return urlencode(tags, quote_via=quote)
+
+
+def join_tags(*headers: str) -> str:
+    """Of two tags with one key, the later wins."""
+    return urlencode(dict(parse_qsl("&".join(headers), keep_blank_values=True)), quote_via=quote)
 
 
 def _parse(body: bytes) -> Element | None:

@@ -113,6 +113,7 @@ class S3Dialect(Dialect):
         self.is_known_server = False  # By what it calls itself.
         self.honours_if_match: bool | None = None  # On a PUT, once an append has tried it.
         self.has_sent_tags = False
+        self.buckets_counting_tags: set[str] = set()  # Their replies to a HEAD have shown it.
         self.checks_crc32c = self.service.checks_crc32c  # Of a whole object, once known.
         given = options.region_name and settings.region_name
         self.regions = Regions(given or endpoint.implied_region or settings.region_name or DEFAULT_REGION)

@@ -72,7 +72,8 @@ class Service:
     copies_parts: bool = True
     pins_copied_parts: bool = True
     has_tags: bool = True
-    counts_tags: bool = False  # In the reply to a HEAD.
+    counts_tags: bool = False  # In the reply to a HEAD, for one who may read them.
+    always_encrypts: bool = False
     lists_uploads_by_prefix: bool = False  # MinIO takes a prefix for a whole key.
 
 
@@ -86,6 +87,7 @@ AMAZON = Service(
     checks_crc32c=True,
     has_true_checksums=True,
     counts_tags=True,
+    always_encrypts=True,
     lists_uploads_by_prefix=True,
 )
 UNKNOWN = Service()

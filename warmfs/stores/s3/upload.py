@@ -6,6 +6,7 @@ honours it, and is otherwise checked just before the write.
 
 import dataclasses
 import errno
+import re
 import uuid
 from collections.abc import Mapping
 
@@ -16,10 +17,17 @@ from warmfs.runtime.hashing import crc_of
 from warmfs.runtime.parallel import SingleFlight
 from warmfs.runtime.slots import Slots, Ticket
 from warmfs.stores.base import Entry, IfVersion, Upload, WriteSpec
-from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type
+from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type, split_name
 from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
-from warmfs.stores.rest.formats import content_md5, encode_crc32c, parse_xml, tags_as_header, to_version
+from warmfs.stores.rest.formats import (
+    content_md5,
+    encode_crc32c,
+    join_tags,
+    parse_xml,
+    tags_as_header,
+    to_version,
+)
 from warmfs.stores.rest.upload import XmlMultipart, commit
 from warmfs.stores.rest.urls import with_query
 from warmfs.stores.s3.dialect import (
@@ -38,7 +46,8 @@ from warmfs.stores.uploads import download_part
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 _WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
-_TAG_COUNT = "x-amz-tagging-count"
+_TAGS, _TAG_COUNT = "x-amz-tagging", "x-amz-tagging-count"
+_COUNTING_SERVERS = re.compile(r"MinIO|Werkzeug/.*")  # The second is moto. Many borrow Amazon's name.
 _DESCRIPTIVE = (
     "cache-control",
     "content-disposition",
@@ -59,10 +68,8 @@ async def put_object(client: S3Client, spec: WriteSpec, data: memoryview, *, pro
     """If it `probes` whether the server honours `If-Match`, the caller has just checked the condition."""
     kept = {}
     if spec.base is not None:
-        # A server that does not count an object's tags is asked for them once it has been sent any.
-        has_tags = client.dialect.has_sent_tags or _TAG_COUNT in spec.base
         with as_os_errors(spec.name, pinned=spec.name):
-            kept = await _kept_headers(client, spec, (spec.name, ""), spec.base, asks_for_tags=has_tags)
+            kept = await _kept_headers(client, spec, (spec.name, ""), spec.base)
     headers = await _put_headers(client.dialect, spec, data, kept)
     write_id = uuid.uuid4().hex if spec.condition else ""
     if spec.condition:
@@ -87,7 +94,7 @@ async def copy_object(store: BucketStore, client: S3Client, source: Entry, targe
     # Encryption, class and access are the filesystem's to set; what describes the content is the source's.
     defaults = client.dialect.options.headers
     headers = {name: value for name, value in defaults.items() if not name.startswith(_DESCRIPTIVE)}
-    if "x-amz-tagging" in headers:
+    if _TAGS in headers:
         headers["x-amz-tagging-directive"] = "REPLACE"
     with as_os_errors(target, pinned=source.name):
         await client.call(_copy_request(store, client.dialect, source, target, {}, headers))
@@ -173,18 +180,15 @@ class MultipartUpload(Upload):
 
 
 async def _kept_headers(
-    client: S3Client,
-    spec: WriteSpec,
-    source: tuple[str, str],
-    head: Mapping[str, str],
-    *,
-    asks_for_tags: bool = True,
+    client: S3Client, spec: WriteSpec, source: tuple[str, str], head: Mapping[str, str]
 ) -> dict[str, str]:
     """What a copy or an append takes over from `source`, a name and a version's id."""
-    asked = {**client.dialect.options.headers, **spec.attributes}
-    kept = descriptive(head) | (_key_and_class(head, asked) if source == (spec.name, "") else {})
-    if asks_for_tags and "x-amz-tagging" not in asked:
-        kept |= await _tagging_of(client, *source, head)
+    dialect, is_append = client.dialect, source == (spec.name, "")
+    asked = {**dialect.options.headers, **spec.attributes}
+    kept = descriptive(head) | (_kept_by_append(dialect, head, asked) if is_append else {})
+    is_replaced = _TAGS in (spec.attributes if is_append else asked)
+    if not is_replaced and (tags := await _tags_of(client, *source, head)):
+        kept[_TAGS] = join_tags(tags, asked.get(_TAGS, ""))
     return kept
 
 
@@ -284,7 +288,7 @@ async def _put_headers(
 def _object_headers(dialect: S3Dialect, spec: WriteSpec, kept: Mapping[str, str]) -> dict[str, str]:
     guessed = guessed_type(spec.name, "content-type")
     headers = {**guessed, **dialect.options.headers, **kept, **spec.attributes}
-    if "x-amz-tagging" in headers:
+    if _TAGS in headers:
         dialect.has_sent_tags = True
     if dialect.service.inflates_gzip and "content-encoding" in headers:
         headers.setdefault("cache-control", "no-transform")
@@ -332,34 +336,41 @@ def _as_written(value: str) -> str:
         return value
 
 
-def _key_and_class(old: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
-    """What an append keeps besides. Under the bucket's default key, more people might read the object."""
-    names = ["x-amz-storage-class"]
-    if old.get(ENCRYPTION, "").startswith("aws:kms") and not any(n.startswith(ENCRYPTION) for n in asked):
+def _kept_by_append(dialect: S3Dialect, old: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
+    """Under the bucket's default key, or under none, more people might read the object."""
+    names = ["x-amz-storage-class", "x-amz-website-redirect-location"]
+    is_own_key = old.get(ENCRYPTION, "").startswith("aws:kms") or not dialect.service.always_encrypts
+    if is_own_key and not any(name.startswith(ENCRYPTION) for name in asked):
         names += [ENCRYPTION, f"{ENCRYPTION}-aws-kms-key-id", f"{ENCRYPTION}-bucket-key-enabled"]
-    return {name: old[name] for name in names if name in old and name not in asked}
+    return {name: _as_written(old[name]) for name in names if name in old and name not in asked}
 
 
-async def _tagging_of(
-    client: S3Client, name: str, version_id: str, head: Mapping[str, str]
-) -> dict[str, str]:
-    """The header that gives a new object the same tags. They are lost if they may not be read."""
-    count = head.get(_TAG_COUNT)
-    if (
-        not client.dialect.service.has_tags
-        or count == "0"
-        or (count is None and client.dialect.service.counts_tags)
-    ):
-        return {}
+def _may_have_tags(dialect: S3Dialect, bucket: str, head: Mapping[str, str]) -> bool:
+    """A reply without a count means none only from a server that is known to count them."""
+    if count := head.get(_TAG_COUNT):
+        if count != "0":
+            dialect.buckets_counting_tags.add(bucket)  # NooBaa counts them only in some.
+        return count != "0"
+    if dialect.service.counts_tags or bucket in dialect.buckets_counting_tags:
+        return False
+    # Old releases of these do not count them, and should at least keep our own.
+    return dialect.has_sent_tags or not _COUNTING_SERVERS.fullmatch(head.get("server", ""))
+
+
+async def _tags_of(client: S3Client, name: str, version_id: str, head: Mapping[str, str]) -> str:
+    """In the form of the header that sets them. They are lost if they may not be read."""
+    if not (client.dialect.service.has_tags and _may_have_tags(client.dialect, split_name(name)[0], head)):
+        return ""
     request = Request("GET", name, {"tagging": "", **version_query(version_id)})
 
     async def attempt() -> bytes:
         with await client.open_once(request) as reply:
-            is_object = reply.headers.get("etag") == head.get("etag") and count is None
+            is_object = reply.headers.get("etag") == head.get("etag") and _TAG_COUNT not in head
             return b"" if is_object else await reply.read_all()  # A server may ignore the query.
 
     document = None
     with ignoring(400, 403, 404, 405, 501):
         document = parse_xml(await client.retries("GET", name).run(attempt))
-    tags = "" if document is None else tags_as_header(document)
-    return {"x-amz-tagging": tags} if tags else {}
+    if document is None and _TAG_COUNT in head:
+        logger.warning("The tags of %r are not kept, since they may not be read", f"s3://{name}")
+    return "" if document is None else tags_as_header(document)
