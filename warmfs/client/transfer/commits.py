@@ -14,7 +14,7 @@ from warmfs.client.namespace.tree import Tree
 from warmfs.client.transfer.plan import Progress, Step
 from warmfs.errors import MISSING, ObjectChangedError, is_refusal, logger, object_changed
 from warmfs.runtime.parallel import for_each
-from warmfs.stores.base import Entry, is_changed
+from warmfs.stores.base import Entry, Store, is_changed, is_private
 from warmfs.urls import ancestors_of, parent_of
 
 R = TypeVar("R")
@@ -159,6 +159,11 @@ class CommitOrder:
             withheld = object_changed(self.source.store.url(name), cause)
             withheld.__cause__ = fault
             self._fail(withheld)
+
+
+def check_pinned(store: Store, pinned: str | None, found: Entry) -> None:
+    if is_changed(pinned, found) and not is_private(found.version):
+        raise object_changed(store.url(found.name))
 
 
 def is_shard(entry: Entry) -> bool:

@@ -6,36 +6,34 @@ bounded memory. Each target appears whole or not at all, and is of one version o
 
 import contextlib
 import errno
-import functools
 import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmfs.client.namespace.directories import delete, is_only_a_marker, mark_directory
 from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.tree import Tree
-from warmfs.client.read.lookup import Lookup, look_up
+from warmfs.client.read.lookup import look_up
 from warmfs.client.read.ranges import Policy, read_bytes, read_ranges, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import Checker
-from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
+from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
-from warmfs.client.transfer.commits import CommitOrder, is_commit_file
+from warmfs.client.transfer.commits import CommitOrder, check_pinned, is_commit_file
+from warmfs.client.transfer.download import CHUNK_BYTES, SMALL_BYTES, download_version
 from warmfs.client.transfer.plan import Planner, Progress, Step
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
 from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard, put_object
 from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, logger, object_changed, os_error
-from warmfs.options import KIB, MIB, Options
-from warmfs.runtime.buffers import Target, scatter
+from warmfs.options import MIB, Options
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
-from warmfs.runtime.loop import Event, sleep
-from warmfs.runtime.parallel import blocking, both, briefly
+from warmfs.runtime.parallel import blocking, briefly
 from warmfs.runtime.stats import Stats
 from warmfs.stores.base import (
     Condition,
@@ -46,26 +44,18 @@ from warmfs.stores.base import (
     SupportsRename,
     WriteSpec,
     is_changed,
-    is_private,
 )
 from warmfs.stores.blocking import unblocked
 from warmfs.stores.local import (
     LocalStore,
-    LocalUpload,
     read_file,
-    reserve_room,
-    start_writeback,
     sync_directory,
 )
 from warmfs.urls import ancestors_of, prefix_of, url_of
 
 LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrency)
 
-_CHUNK_BYTES = MIB
-_SMALL_BYTES = 256 * KIB  # Such a local file is read or written in one brief call.
 _COPIED_PART_BYTES = 128 * MIB
-_WINDOW_BLOCKS = 8192  # Of a download that are planned at once. The plan takes memory too.
-_WRITEBACK_SECONDS = 0.02
 _OPEN_TO_OTHERS = 0o055
 
 
@@ -253,7 +243,7 @@ class Copier(NamedTuple):
 
         async def copy_current() -> Entry:
             current = await target.store.stat(source.name)
-            _check_pinned(target.store, pinned, current)
+            check_pinned(target.store, pinned, current)
             return await copy_version(target, current, spec)
 
         try:
@@ -272,12 +262,12 @@ class Copier(NamedTuple):
         """Copy through this process. Returns the version that was read."""
         if self.target.store.endpoint == LOCAL_FILES.endpoint:
             try:
-                return await _download(self.source, source.name, spec, progress, pinned, durable=True)
+                return await download_version(self.source, source.name, spec, progress, pinned, durable=True)
             finally:
                 self.target.forget(spec.name)
-        if self.source.store.endpoint == LOCAL_FILES.endpoint and 0 <= source.size <= _SMALL_BYTES:
-            entry, data = await briefly(read_file, source.name, _SMALL_BYTES)
-            _check_pinned(LOCAL_FILES, pinned, entry)
+        if self.source.store.endpoint == LOCAL_FILES.endpoint and 0 <= source.size <= SMALL_BYTES:
+            entry, data = await briefly(read_file, source.name, SMALL_BYTES)
+            check_pinned(LOCAL_FILES, pinned, entry)
             if data is not None:
                 progress.start(len(data))
                 progress.advance(len(data))
@@ -289,7 +279,7 @@ class Copier(NamedTuple):
         first = slice(0, self.target.first_part_size)
         with await look_up(self.source, name, first) as found:
             source, checker = found.source, None
-            _check_pinned(self.source.store, pinned, source.entry)
+            check_pinned(self.source.store, pinned, source.entry)
             if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
                 checker = Checker(source, reads_all=True)
             (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
@@ -344,7 +334,7 @@ async def download(session: Session, steps: Sequence[Step], progress: Progress) 
         else:
             pinned = order.pinned_version(step.source)
             await retry_read(
-                lambda: _download(session, step.source.name, WriteSpec(step.target), branch, pinned)
+                lambda: download_version(session, step.source.name, WriteSpec(step.target), branch, pinned)
             )
 
     order = CommitOrder(session.tree, Tree(LOCAL_FILES, session.options), steps)
@@ -355,7 +345,7 @@ async def download(session: Session, steps: Sequence[Step], progress: Progress) 
 async def download_file(session: Session, name: str, path: str, progress: Progress) -> None:
     """Of a directory, only the directory itself is made."""
     try:
-        await retry_read(lambda: _download(session, name, WriteSpec(path), progress))
+        await retry_read(lambda: download_version(session, name, WriteSpec(path), progress))
     except IsADirectoryError:
         directory = None
         with contextlib.suppress(*MISSING):
@@ -368,7 +358,7 @@ async def download_file(session: Session, name: str, path: str, progress: Progre
 def download_into(target: IO[bytes], open_source: Callable[[], Any], progress: Progress) -> None:
     with open_source() as file:
         progress.start(file.size)
-        while chunk := file.read(_CHUNK_BYTES):
+        while chunk := file.read(CHUNK_BYTES):
             target.write(chunk)
             progress.advance(len(chunk))
 
@@ -416,11 +406,6 @@ def is_upload_abandoned(paths: Any, targets: Any) -> bool:
 
 def slash_after_file(url: str) -> OSError:
     return os_error(errno.EISDIR, url, "A file's name cannot end in a slash")
-
-
-def _check_pinned(store: Store, pinned: str | None, found: Entry) -> None:
-    if is_changed(pinned, found) and not is_private(found.version):
-        raise object_changed(store.url(found.name))
 
 
 async def _has_version(session: Session, step: Step) -> bool:
@@ -487,80 +472,6 @@ async def _send_in_order(source: Stream, parts: MultipartUploader, progress: Pro
             await parts.send_buffer(buffer, buffer[:filled])
 
 
-async def _download(
-    session: Session,
-    name: str,
-    spec: WriteSpec,
-    progress: Progress,
-    pinned: str | None = None,
-    *,
-    durable: bool = False,
-) -> Entry:
-    """With `durable`, the bytes are on the disk before the file has its name."""
-    with await look_up(session, name, slice(0, REQUEST_BYTES)) as found:
-        entry = found.source.entry
-        _check_pinned(session.store, pinned, entry)
-        progress.start(entry.known_size)
-        file, data = LocalUpload(spec._replace(mode=entry.mode), durable=False), b""
-        if is_small := not entry.is_streamed and entry.size <= _SMALL_BYTES:
-            (data,) = await read_bytes(found.source, [slice(None)], lookup=found)
-            progress.advance(len(data))
-        call = briefly if is_small else blocking
-        try:
-            await call(file.start, shared_view(data))
-            if durable or not is_small:
-                with file.writing() as descriptor:
-                    if not is_small:
-                        write = functools.partial(_write_out, found, descriptor, progress)
-                        await (_writing_back(descriptor, write) if durable else write())
-                    if durable:
-                        await blocking(os.fsync, descriptor)
-            await call(file.complete)
-        except BaseException:
-            file.abort()
-            raise
-        return entry
-
-
-async def _writing_back(descriptor: int, write: Callable[[], Awaitable[None]]) -> None:
-    """The disk works while the bytes arrive, which leaves little for the `fsync` at the end."""
-    done = Event()
-
-    async def fill() -> None:
-        try:
-            await write()
-        finally:
-            done.set()
-
-    async def write_back() -> None:
-        while not done.is_set:
-            await blocking(start_writeback, descriptor)
-            await sleep(_WRITEBACK_SECONDS)
-
-    await both(fill, write_back)
-
-
-async def _write_out(found: Lookup, descriptor: int, progress: Progress) -> None:
-    source, size = found.source, found.source.entry.size
-    if isinstance(source, Stream):
-        position = 0
-        while data := await source.read_some(position, _CHUNK_BYTES):
-            await blocking(scatter, position, data, [Target(position, position + len(data), descriptor)])
-            position += len(data)
-            progress.advance(len(data))
-        return
-    # The file is a copy already, so another in RAM is worth having only if it is small.
-    keeps = None if size <= REQUEST_BYTES else False
-    step = max(_WINDOW_BLOCKS * source.block_size // REQUEST_BYTES, 1) * REQUEST_BYTES
-    checker = Checker(source, reads_all=True)
-    policy = Policy(keeps_in_ram=keeps, checker=checker, on_progress=progress.advance)
-    for start in range(0, size, step):
-        window = start, min(start + step, size)
-        if size > REQUEST_BYTES:
-            await blocking(reserve_room, descriptor, *window)
-        await read_ranges(source, [window], [descriptor], policy, found)
-
-
 async def _upload(
     session: Session,
     path: str,
@@ -571,11 +482,11 @@ async def _upload(
 ) -> None:
     with open(path, "rb", buffering=0) as file:
         if pinned is not None:
-            _check_pinned(LOCAL_FILES, pinned, await LOCAL_FILES.stat(path))
+            check_pinned(LOCAL_FILES, pinned, await LOCAL_FILES.stat(path))
         status = os.fstat(file.fileno())
         progress.start(status.st_size)
         async with ObjectUpload(session, spec._replace(mode=status.st_mode), status.st_size) as target:
-            while chunk := await blocking(file.read, _CHUNK_BYTES):
+            while chunk := await blocking(file.read, CHUNK_BYTES):
                 raise_if_cancelled()
                 await target.write(shared_view(chunk))
                 progress.advance(len(chunk))
