@@ -4,6 +4,7 @@ import uuid
 import pytest
 
 import warmfs
+from tests.helpers import MIB
 
 
 @pytest.fixture
@@ -26,6 +27,17 @@ def store():
 def connect(make_fs, cache_dir):
     """Each filesystem has a clock of its own, so it shares only the folder, as another process would."""
     return lambda **options: make_fs(**{"cache_dir": cache_dir} | options)
+
+
+@pytest.fixture
+def flood(connect, store, root):
+    """Reads more than a limit of 4 MiB holds, which evicts whatever is not pinned."""
+
+    def run():
+        store.pipe(f"{root}/flood", bytes(6 * MIB))
+        connect(cache_dir_bytes="4MiB").cat_file(f"{root}/flood")
+
+    return run
 
 
 @pytest.fixture

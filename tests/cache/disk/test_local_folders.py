@@ -36,15 +36,6 @@ def model(store, root):
     return f"{root}/model"
 
 
-@pytest.fixture
-def flood(connect, store, root):
-    def run():
-        store.pipe(f"{root}/flood", bytes(6 * MIB))
-        connect(cache_dir_bytes="4MiB").cat_file(f"{root}/flood")
-
-    return run
-
-
 @pytest.mark.parametrize("form", ["{}", "{}/", "memory://{}"])
 def test_it_has_the_real_names_and_each_byte_is_fetched_and_stored_once(connect, model, cache_dir, form):
     for fetched in (BYTES, 0):

@@ -18,15 +18,6 @@ def path(store, root):
     return f"{root}/model.v2.safetensors"
 
 
-@pytest.fixture
-def flood(connect, store, root):
-    def run():
-        store.pipe(f"{root}/flood", random_bytes(6 * MIB))
-        connect(cache_dir_bytes="4MiB").cat_file(f"{root}/flood")
-
-    return run
-
-
 @pytest.mark.parametrize("before", ["nothing", "part", "all"])
 @pytest.mark.parametrize("limit", ["3.5MiB", "1GiB"])
 def test_each_byte_is_fetched_once_and_stored_once(connect, path, cache_dir, ranges, before, limit):
