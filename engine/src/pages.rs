@@ -17,7 +17,7 @@ use crate::{Gate, Span, lock};
 
 const PAGE: usize = 64 << 10;
 /// So many bytes are checked while the processor's cache still has them.
-const STEP: usize = 4 * PAGE;
+const STEP: usize = 16 * PAGE;
 const SUM: usize = 8;
 const FIELDS: usize = 32;
 const FOOTER: usize = FIELDS + SUM;

@@ -1,6 +1,8 @@
 """Reading in order from disk, and the seal that spares it the store's checksum."""
 
+import os
 import random
+import sys
 
 import pytest
 
@@ -46,6 +48,22 @@ def test_a_stream_finds_damage_and_goes_on_after_a_fork(connect, path, cache_dir
             flip(block, block.stat().st_size - 700)
         finish()
     assert len(warnings()) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux is told of the next blocks")
+@pytest.mark.parametrize("is_in_memory", [True, False])
+def test_the_system_is_asked_to_load_only_what_it_lacks(connect, path, monkeypatch, is_in_memory):
+    def read_without_waiting(descriptor, buffers, offset, flags):
+        if not is_in_memory:
+            raise BlockingIOError
+        return 1
+
+    session, asked = connect().client._session, []
+    monkeypatch.setattr(os, "preadv", read_without_waiting)
+    monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: asked.append(arguments))
+    disk = session.name_on_disk(path)
+    assert [disk.preload(start * MIB) for start in (0, 9, 10)] == [True, True, False]
+    assert len(asked) == (0 if is_in_memory else 2)
 
 
 def test_a_block_that_is_whole_but_breaks_the_seal_is_not_served(connect, path):

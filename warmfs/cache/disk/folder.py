@@ -12,6 +12,7 @@ import os
 import re
 import stat
 import struct
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
@@ -270,6 +271,15 @@ def try_lock(descriptor: int, *, shared: bool) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def load_ahead(descriptor: int) -> None:
+    """Have the system load the file, unless it has its middle: asking makes it look for every page."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError, NotImplementedError):  # Not every system can tell.
+            if os.preadv(descriptor, [bytearray(1)], os.fstat(descriptor).st_size // 2, os.RWF_NOWAIT):
+                return
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 def write_all(descriptor: int, *parts: bytes | memoryview) -> None:

@@ -83,7 +83,7 @@ class DiskName:
         """Like `may_have`, and the system starts to load the block."""
         if offset in self._preloaded:
             return True
-        for size in self._block_sizes:
+        for size in _with_first(len(self._preloaded) or self.block_size):
             if self.tier.preload(self.block_name(offset, size)):
                 self._preloaded = range(offset - offset % size, offset - offset % size + size)
                 return True

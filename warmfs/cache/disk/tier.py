@@ -9,7 +9,6 @@ import errno
 import functools
 import os
 import stat
-import sys
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -27,6 +26,7 @@ from warmfs.cache.disk.folder import (
     extension_of,
     fits_seal,
     footer,
+    load_ahead,
     open_file,
     page_sums,
     trailer_bytes,
@@ -107,8 +107,7 @@ class DiskTier:
             with contextlib.suppress(OSError):
                 descriptor = open_file(self.folder.path(name, directory))
                 try:
-                    if sys.platform == "linux":
-                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+                    load_ahead(descriptor)
                     return True
                 finally:
                     os.close(descriptor)
