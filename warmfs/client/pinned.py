@@ -1,19 +1,17 @@
 """Reading files whose versions the caller knows already, with no request for what is cached.
 
 Knowing a version does not show that one may read it, and the caches are shared between credentials. So a
-file's first read is an ordinary one, which asks the store. That it was allowed is then kept as one bit, in a
-record of the disk cache that belongs to these credentials and this list of files.
+file's first read is an ordinary one, which asks the store. That it was allowed is then kept in `Grants`.
 """
 
 import contextlib
 import functools
 import math
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from warmfs.cache.disk import Claimant, digest_of
+from warmfs.client.grants import Grants
 from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.offline import OfflineMetadata
 from warmfs.client.read.lookup import Lookup, look_up, to_slice
@@ -26,7 +24,6 @@ from warmfs.client.transfer.plan import Progress
 from warmfs.client.transfer.prefetch import warm_all
 from warmfs.errors import MISSING, ObjectChangedError, Translating, object_changed
 from warmfs.options import KIB, MIB
-from warmfs.runtime import forks
 from warmfs.runtime.background import clean_up, spawn
 from warmfs.runtime.cancellation import Scope
 from warmfs.runtime.hashing import crc
@@ -55,59 +52,6 @@ class Part(NamedTuple):
 
     def matches(self, data: bytes) -> bool:
         return self.crc32 is None or self.crc32 == crc("crc32", memoryview(data))
-
-
-class Grants:
-    """For each file of a list, whether the store has let these credentials read it."""
-
-    def __init__(self, session: Session, key: bytes, count: int) -> None:
-        self._tier = session.disk
-        self._bits = bytearray(-(-count // 8))
-        self._lock = forks.Lock()  # Guards changes to the bits, and the flag.
-        self._is_unsaved = False
-        # Credentials that cannot be compared are the same only in this process and its forks.
-        identity = self._tier and (session.store.credentials_identity() or uuid.uuid4().hex)
-        self._key = "grants", session.store.endpoint, key, digest_of(identity)
-
-    def __contains__(self, number: int) -> bool:
-        return bool(self._bits[number >> 3] >> (number & 7) & 1)
-
-    def add(self, number: int) -> None:
-        with self._lock:
-            self._bits[number >> 3] |= 1 << (number & 7)
-            self._is_unsaved = True
-
-    async def load(self) -> None:
-        """Learn what other processes have been allowed."""
-        await self._with_record(self._merge)
-
-    async def save(self) -> None:
-        if self._is_unsaved:
-            await self._with_record(self._merge_and_save)
-
-    async def _with_record(self, work: Callable[[], object]) -> None:
-        """Readers take the claim too, since a record is missing for a moment while it is replaced."""
-        if not self._tier:
-            return
-        name = digest_of(self._key).hex()
-        with contextlib.closing(Claimant(self._tier.claims)) as claimant:
-            while not (claimant.take(name) or self._tier.claims.is_this_threads(name)):
-                await self._tier.claims.wait(name, math.inf)
-            work()
-
-    def _merge(self) -> None:
-        assert self._tier is not None
-        if saved := self._tier.load_record(self._key, renew=True):
-            with self._lock:
-                both = int.from_bytes(saved) | int.from_bytes(self._bits)
-                self._bits[:] = both.to_bytes(len(self._bits))
-
-    def _merge_and_save(self) -> None:
-        assert self._tier is not None
-        self._merge()
-        with self._lock:
-            bits, self._is_unsaved = bytes(self._bits), False
-        self._tier.save_record(self._key, bits)
 
 
 class PinnedFiles:
