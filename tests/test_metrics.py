@@ -6,7 +6,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from tests.helpers import run_python, start_fork
 from warmfs import metrics
-from warmfs.runtime import stats
+from warmfs.runtime import shared_rows, stats
 
 
 @pytest.fixture
@@ -16,6 +16,8 @@ def collect(monkeypatch):
     monkeypatch.setattr(metrics, "_exporters", {})
     gc.collect()
     monkeypatch.setattr(stats, "_shared", type(stats._shared)())
+    monkeypatch.setattr(shared_rows.board, "_table", None)
+    monkeypatch.setattr(shared_rows.board, "_earlier", {})
     provider = MeterProvider([reader := InMemoryMetricReader()], shutdown_on_exit=False)
     metrics.enable(provider)
     metrics.enable(provider)
@@ -50,6 +52,17 @@ def test_the_counts_of_all_filesystems_and_workers_are_exported_once(root, colle
         assert [found["bytes", "memory", way] for way in ("served", "fetched", "uploaded")] == [15, 3, 7]
         assert found["requests", "memory"] == requests + 1
         assert found["cache.lookups", "memory", "ram", "hit"] == 4
+
+
+def test_the_parent_alone_exports_the_filesystems_that_workers_make(root, collect, make_fs):
+    def work():
+        for number in range(40):
+            make_fs().pipe(f"{root}/{number}", b"a")
+        assert ("bytes", "memory", "uploaded") not in collect()
+
+    for epoch in (1, 2):
+        start_fork(work)()
+        assert [collect()["bytes", "memory", "uploaded"] for _ in range(2)] == [40 * epoch] * 2
 
 
 def test_latencies_fall_into_their_buckets_and_a_flood_is_sampled(collect, monkeypatch):

@@ -52,8 +52,8 @@ def enable(meter_provider: MeterProvider | None = None) -> None:
     | `warmfs.cache.hit_ratio` | Gauge, since the start | `tier` |
     | `warmfs.request.duration` | Histogram of seconds until the reply | `operation`: `read` or `write` |
 
-    The counts are those of `fs.stats()`, so they include workers that were forked after their filesystem was
-    made. A process that was started in any other way has to call this itself. Durations are rounded by up to
+    The counts are those of `fs.stats()`, and include every filesystem of a forked worker.
+    A process that was started in any other way has to call this itself. Durations are rounded by up to
     a tenth, and beyond 20,000 requests between two collections the histogram gets a proportional sample.
 
     Args:
@@ -68,6 +68,7 @@ class _Exporter:
     def __init__(self, provider: MeterProvider | None) -> None:
         self._provider = provider  # Keeps its id from being reused.
         self.after_fork()
+        self._is_inherited = False
         forks.reset_in_children(self)
         stats.last_totals_go_to.append(self._retire)
         meter = get_meter("warmfs", meter_provider=provider)
@@ -83,10 +84,11 @@ class _Exporter:
         )
 
     def after_fork(self) -> None:
-        """The parent reports what it has counted, and what its filesystems do here."""
+        """The parent reports what it has counted, and all that it can see of this process."""
+        self._is_inherited = True
         self._totals: defaultdict[str, Totals] = defaultdict(Counter)  # By store. They never fall.
         self._recorded: defaultdict[str, Totals] = defaultdict(Counter)
-        self._seen: dict[int, Totals] = {}  # By the id of each `Stats`.
+        self._seen: dict[int | str, Totals] = {}  # By the id of each `Stats`, or by its label.
 
     def _observe(self, counts: dict[str, dict[str, str]], _: CallbackOptions) -> Iterator[Observation]:
         for store, totals in self._collect():
@@ -102,16 +104,22 @@ class _Exporter:
 
     def _collect(self) -> list[tuple[str, Totals]]:
         for each in stats.made_here():
-            self._add(each)
+            self._add_own(each)
+        for label, (store, totals) in () if self._is_inherited else stats.made_in_workers().items():
+            self._add(label, store, totals)
         return [(store, totals.copy()) for store, totals in self._totals.copy().items()]
 
-    def _add(self, counted: Stats) -> None:
-        before, self._seen[id(counted)] = self._seen.get(id(counted), Counter()), (now := counted.totals())
-        self._totals[counted.store].update(now - before)
+    def _add_own(self, counted: Stats) -> None:
+        if not (self._is_inherited and counted.is_on_board):
+            self._add(id(counted), counted.store, counted.totals())
+
+    def _add(self, source: int | str, store: str, now: Totals) -> None:
+        before, self._seen[source] = self._seen.get(source, Counter()), now
+        self._totals[store].update(now - before)
 
     def _retire(self, counted: Stats) -> None:
-        self._add(counted)
-        del self._seen[id(counted)]
+        self._add_own(counted)
+        self._seen.pop(id(counted), None)
 
     def _record_durations(self, store: str, totals: Totals) -> None:
         fresh, self._recorded[store] = totals - self._recorded[store], totals

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from tests.helpers import start_fork
+import warmfs
+from tests.helpers import run_python, start_fork
 from warmfs.options import size_text
 from warmfs.runtime.stats import Statistics, Stats
 
@@ -79,3 +80,39 @@ def test_workers_that_have_ended_leave_room_for_more(make_fs, root):
     for _ in range(5):
         start_fork(lambda: fs.cat(f"{root}/a"))()
     assert (len(fs.client.stats._table.rows_of_descendants()), fs.stats().bytes_served) == (rows, 15)
+
+
+def test_a_filesystem_that_workers_make_is_counted_by_its_equal(make_fs, root):
+    make_fs().pipe(f"{root}/a", b"abc")
+    options = {"clock": warmfs.FakeClock(0)}
+
+    def read():
+        warmfs.filesystem("memory", **options).cat(f"{root}/a")
+
+    def rank():
+        read()
+        make_fs(**options).cat(f"{root}/a")  # One of its own.
+        start_fork(read)()
+        assert warmfs.filesystem("memory", **options).stats().bytes_served == 6
+
+    for work in (rank, read, rank):
+        start_fork(work)()
+    read()
+    fs = warmfs.filesystem("memory", **options)
+    assert fs.stats().bytes_served == 18
+    start_fork(read)()
+    assert (fs.stats().bytes_served, make_fs().stats().requests) == (21, 0)
+    fs.clear_instance_cache()
+    assert warmfs.filesystem("memory", **options).stats().requests == 0
+
+
+def test_a_parent_that_has_only_imported_warmfs_sees_its_workers():
+    script = """
+        import os, warmfs
+        if not os.fork():
+            warmfs.filesystem("memory").pipe("/a", b"abc")
+            os._exit(0)
+        os.wait()
+        print(warmfs.filesystem("memory").stats().bytes_uploaded)
+    """
+    assert run_python(script).stdout == "3\n"

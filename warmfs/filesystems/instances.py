@@ -49,6 +49,7 @@ class SharedInstances(type(AbstractFileSystem)):  # type: ignore[misc]
             if skip_instance_cache or (fs := _instances.get((cls, token))) is None:
                 fs = super().__call__(*args, skip_instance_cache=True, **options)
                 fs._fs_token_ = token
+                fs.client.stats.share("" if skip_instance_cache else token)
             if not skip_instance_cache:
                 _keep((cls, token), fs)
             if not is_async.get("asynchronous"):

@@ -8,14 +8,18 @@ next child of the same parent, which adds to what is in the row.
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import mmap
 import os
 import tempfile
+import weakref
+from collections import Counter, defaultdict
 from typing import Any
 
 from warmfs.runtime import forks
 
 _ROWS = 1024  # Processes beyond these count only for themselves.
+_SLOTS, _LABEL_BYTES, _SLOT_NUMBERS = 32, 96, 192
 
 
 class _Family:
@@ -58,7 +62,7 @@ _family = _Family()
 class Table:
     """Made just before a fork, and inherited."""
 
-    def __init__(self, row: type[ctypes.Structure]) -> None:
+    def __init__(self, row: "type[ctypes.Structure | ctypes.Array[Any]]") -> None:
         _family.prepare()
         self._rows = _shared_array(row)
 
@@ -68,6 +72,51 @@ class Table:
 
     def rows_of_descendants(self) -> list[Any]:
         return [self._rows[number] for number in _family.descendants()]
+
+
+class _Slot(ctypes.Structure):
+    _fields_ = (("label", ctypes.c_char * _LABEL_BYTES), ("numbers", ctypes.c_int64 * _SLOT_NUMBERS))
+
+
+class Board:
+    """Labelled counters for what a child makes itself, for which its ancestors can have no `Table`."""
+
+    def __init__(self) -> None:
+        self._table: Table | None = None
+        self.after_fork()
+        forks.reset_in_children(self)
+
+    def before_fork(self) -> None:
+        with forks.postponed, contextlib.suppress(OSError):
+            self._table = self._table or Table(_Slot * _SLOTS)
+
+    def after_fork(self) -> None:
+        self._owners = weakref.WeakValueDictionary[int, Any]()
+        self._earlier: dict[str, Counter[int]] = {}
+        self._earlier = self.sums()  # From the children of those who had this process's number before.
+
+    def take(self, label: str, owner: object) -> Any:
+        """Counters that are `owner`'s while it lives, and may have been another's. None if there are none."""
+        text = label.encode()[:_LABEL_BYTES]
+        with forks.postponed:
+            for index, slot in enumerate((self._table and self._table.own_row()) or ()):
+                if slot.label in (b"", text) and index not in self._owners:
+                    slot.label, self._owners[index] = text, owner
+                    return slot.numbers
+        return None
+
+    def sums(self) -> dict[str, Counter[int]]:
+        """What this process's descendants have counted, by label and position."""
+        sums = defaultdict[str, Counter[int]](Counter)
+        for row in self._table.rows_of_descendants() if self._table else ():
+            for slot in itertools.takewhile(lambda slot: slot.label, row):
+                if counted := {place: count for place, count in enumerate(slot.numbers[:]) if count}:
+                    sums[slot.label.decode(errors="replace")].update(counted)
+        return {label: counts - self._earlier.get(label, Counter()) for label, counts in sums.items()}
+
+
+board = Board()
+os.register_at_fork(before=board.before_fork)
 
 
 def _shared_array(element: Any) -> Any:

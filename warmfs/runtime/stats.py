@@ -1,6 +1,7 @@
 """What a filesystem has done: `Stats` holds the running counts, and `fs.stats()` returns a `Statistics`.
 
-A forked worker counts straight into memory that it shares with its parent, so a kill loses nothing.
+A forked worker counts straight into memory that it shares with its parent, so a kill loses nothing. For
+a filesystem that it makes itself, that memory is on the `board`, under the token of the options.
 """
 
 import contextlib
@@ -12,10 +13,11 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from warmfs.options import size_text
 from warmfs.runtime import forks
-from warmfs.runtime.shared_rows import Table
+from warmfs.runtime.shared_rows import Table, board
 
 Totals = Counter[str | int]  # The counts by name, and the replies by bucket.
 
@@ -25,6 +27,7 @@ _SHORTEST_SECONDS, _BUCKETS_PER_DOUBLING, _BUCKETS = 2.0**-13, 4, 80
 
 last_totals_go_to: list[Callable[["Stats"], None]] = []  # Called as a filesystem's counts are collected.
 _shared: "weakref.WeakSet[Stats]" = weakref.WeakSet()
+_shown: set[str] = set()  # The labels on the board that some filesystem here has included.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -61,10 +64,10 @@ class Statistics(_Counts):
     | `disk_bytes` | What the disk cache holds for all processes |
     | `disk_evictions` | Files that this process has evicted from the disk cache |
 
-    The counts include processes that were forked after the filesystem was made, such as a `DataLoader`'s
-    workers, but not spawned ones. The latencies, the evictions and `ram_bytes` are this process's own. The
-    latencies cover its last 1,000 HTTP reads, stats and listings. The first use of a fetched block counts as
-    a miss, even if it was read ahead.
+    The counts include forked processes, such as a `DataLoader`'s workers, but not spawned ones. They may
+    have inherited the filesystem, or made their own with the same options. The latencies, the evictions and
+    `ram_bytes` are this process's own. The latencies cover its last 1,000 HTTP reads, stats and listings. The
+    first use of a fetched block counts as a miss, even if it was read ahead.
     """
 
     transport: str | None = None
@@ -147,12 +150,25 @@ class Stats:
         self.counts = Counts()
         self.latencies = Latencies()
         self.is_inherited = False
+        self.is_on_board = False
+        self._label = ""  # On the board, if workers may have made the same filesystem.
+        self._excluded: Totals = Counter()  # What was under that label for an earlier filesystem.
         self._table: Table | None = None
         self._correction: Totals = Counter()  # What was inherited, less what was in the rows by then.
         self._at_fork: Totals = Counter()
         if store:
             _shared.add(self)
             forks.reset_in_children(self)
+
+    def share(self, token: str) -> None:
+        """Let ancestors see the counts. Filesystems with equal tokens, unless empty, count as one."""
+        label = f"{token} {self.store}"
+        if token:
+            self._label = label
+            self._excluded = self._of_equals() if label in _shown else Counter()
+        if numbers := board.take(label, self):
+            self._count_in(_SharedCounts.from_buffer(numbers), self.totals())
+            self.is_on_board = True
 
     def note_reply(self, seconds: float, *, is_read: bool) -> None:
         if is_read:
@@ -161,14 +177,14 @@ class Stats:
         self.counts.replies[is_read * _BUCKETS + max(min(bucket, _BUCKETS - 1), 0)] += 1
 
     def totals(self) -> Totals:
-        """Of this process and of those forked from it."""
+        """Of this process and of those forked from it, apart from what they have on the board."""
         totals = self._correction.copy()
         for row in [self.counts, *(self._table.rows_of_descendants() if self._table else ())]:
             totals.update(_totals_of(row))
         return totals
 
     def statistics(self) -> Statistics:
-        totals = self.totals()
+        totals = self.totals() + self._of_equals()
         taken = Statistics(transport=self.transport)
         for name in _NAMES:
             setattr(taken, name, totals[name])
@@ -179,14 +195,25 @@ class Stats:
     def before_fork(self) -> None:
         with contextlib.suppress(OSError):
             self._table = self._table or Table(_SharedCounts)
-        self._at_fork = self.totals()
+        self._at_fork = self.totals() + self._of_equals()
 
     def after_fork(self) -> None:
-        inherited = self._at_fork.copy()
-        self.counts = (self._table and self._table.own_row()) or Counts()
-        self.is_inherited, self._correction = True, Counter()
-        inherited.subtract(self.totals())
-        self._correction = inherited
+        self.is_inherited, self._excluded = True, Counter()
+        numbers = self.is_on_board and self._label and board.take(self._label, self)
+        row = _SharedCounts.from_buffer(numbers) if numbers else self._table and self._table.own_row()
+        self._count_in(row or Counts(), self._at_fork.copy())
+
+    def _count_in(self, counts: Any, so_far: Totals) -> None:
+        self.counts, self._correction = counts, Counter()
+        so_far.subtract(self.totals())
+        self._correction = so_far
+
+    def _of_equals(self) -> Totals:
+        """What workers have done with the same filesystem, if they made it themselves."""
+        if not (self._label and (found := board.sums().get(self._label))):
+            return Counter()
+        _shown.add(self._label)
+        return _named(found) - self._excluded
 
     def __del__(self) -> None:
         for report in last_totals_go_to if self.store and not self.is_inherited else ():
@@ -195,6 +222,11 @@ class Stats:
 
 def made_here() -> list[Stats]:
     return [each for each in _all() if not each.is_inherited]
+
+
+def made_in_workers() -> dict[str, tuple[str, Totals]]:
+    """The store and the totals, by label."""
+    return {label: (label.partition(" ")[2], _named(sums)) for label, sums in board.sums().items()}
 
 
 def meaning_of(bucket: int) -> tuple[bool, float]:
@@ -206,6 +238,11 @@ def meaning_of(bucket: int) -> tuple[bool, float]:
 def _totals_of(counts: Counts) -> dict[str | int, int]:
     named: dict[str | int, int] = {name: getattr(counts, name) for name in _NAMES}
     return named | {bucket: count for bucket, count in enumerate(counts.replies[:]) if count}
+
+
+def _named(by_position: Counter[int]) -> Totals:
+    first = len(_NAMES)
+    return Counter({_NAMES[at] if at < first else at - first: count for at, count in by_position.items()})
 
 
 def _all() -> list[Stats]:
