@@ -1,5 +1,6 @@
 """What an append costs, and that the cheap ways keep every promise."""
 
+import fsspec
 import pytest
 
 import warmfs
@@ -44,6 +45,25 @@ def test_an_append_to_what_was_just_written_takes_a_stat_and_a_put(proxy, fs, di
         append(fs, path, b"!")
     assert (len(proxy.requests), downloads(proxy)) == (6, [])
     assert direct.cat(path) == old + b"!!!"
+
+
+def test_fsspec_open_adds_no_request_even_if_the_folder_has_gone(proxy, bucket, clock, direct, root):
+    def append_by_url():
+        with fsspec.open(f"warm+{bucket.protocol}://{root}/d/a", "ab", **options) as file:
+            file.write(b"!")
+
+    fs = warmfs.filesystem(bucket.protocol, **(options := bucket.options(proxy.url) | {"clock": clock}))
+    append_by_url()
+    append_by_url()
+    proxy.reset()
+    append_by_url()
+    assert (len(proxy.requests), direct.cat(f"{root}/d/a")) == (2, b"!!!")
+    direct.rm(f"{root}/d", recursive=True)
+    append_by_url()
+    assert direct.cat(f"{root}/d", recursive=True) == {f"{root}/d/a": b"!"}
+    direct.rm(f"{root}/d", recursive=True)
+    fs.makedirs(f"{root}/d", exist_ok=True)  # No write need follow this one.
+    assert direct.isdir(f"{root}/d")
 
 
 def test_a_rivals_write_is_appended_to_or_wins(proxy, fs, direct, root):

@@ -70,6 +70,7 @@ class Client:
         self._find_shared = find_shared
         self._usual = Session(driver.make_store(self.options, self.stats), self.options, self.stats)
         self.trusts_disk = bool(self._usual.disk and self.options.metadata_ttl)  # Hits need no request.
+        self.has_just_written_in = self._usual.has_just_written_in
         self._handler_sessions: dict[int, Session] = {}
         self._transactions = Transactions()
 

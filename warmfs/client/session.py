@@ -75,6 +75,7 @@ class Session:
         self.recent_verifications = LRUCache[FileKey, Any](  # Kept between calls.
             _MAX_VERIFICATION_BYTES, lambda each: min(each.footprint, _MAX_VERIFICATION_BYTES)
         )
+        self.last_written: dict[str, str] = {}  # By folder: the file that was last kept for appends.
         self.disk_slots = Slots(options.concurrency)
         self.most_at_once = options.small_concurrency if stats.transport else options.concurrency
         self.part_buffers = PartBuffers(options.cache_bytes)
@@ -129,6 +130,11 @@ class Session:
         """Its name in RAM."""
         key = self.store.endpoint, name
         return key if self.verifier.is_on else (key, UNCHECKED)
+
+    def has_just_written_in(self, folder: str) -> bool:
+        """Until that file is removed here, or leaves the cache."""
+        name = self.last_written.get(folder)
+        return bool(name and self.pool.written.get(self.cache_name(name)))
 
     def pinned_name(self, entry: Entry) -> str:
         """A name under which `entry` can be read for as long as the store allows."""

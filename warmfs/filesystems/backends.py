@@ -5,6 +5,7 @@ on stores.
 """
 
 import datetime
+import sys
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -75,6 +76,12 @@ class BucketFileSystem(WarmFileSystem):
     async def metadata(self, path: Any, refresh: bool = False) -> dict[str, str]:
         """Return what was written as the object's `metadata`. This always asks a cloud store afresh."""
         return await self.client.metadata(self._name(path))
+
+    def makedirs(self, path: Any, exist_ok: bool = False) -> None:
+        # fsspec.open goes on to write there, which brings back a directory that has gone meanwhile.
+        is_before_write = sys._getframe(1).f_code is fsspec.core.open_files.__code__
+        if not (is_before_write and self.client.has_just_written_in(self._name(path))):
+            super().makedirs(path, exist_ok)
 
     def url(self, path: Any, expires: int = 3600, **kwargs: Any) -> str:
         """The same as `sign`, under the name that s3fs and adlfs use."""

@@ -21,6 +21,7 @@ UNVERIFIED = Policy(uses_ram=False, uses_disk=False, is_verified=False)
 DOWNLOADS_DIFFER = "Two downloads of the same bytes differ; check any proxy, and try again"
 
 _UNCACHED = Policy(uses_ram=False, uses_disk=False)
+_MAX_FOLDERS = 1000
 _COPIED_BYTES = 128 * MIB  # Of a part. A store copies that in a second or two.
 
 
@@ -32,6 +33,9 @@ def remember(
         if not held and not (type(end.obj) is bytes and len(end.obj) == len(end)):
             end = shared_view(end.tobytes())
         session.pool.keep_written(session.cache_name(name), version, end, held or len(end), is_appended)
+        if len(session.last_written) >= _MAX_FOLDERS:
+            session.last_written.clear()
+        session.last_written[name.rpartition("/")[0]] = name
 
 
 def recall(session: Session, entry: Entry) -> memoryview | None:
