@@ -4,8 +4,8 @@ import base64
 import contextlib
 import dataclasses
 import io
-import logging
 import random
+import re
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -166,28 +166,91 @@ def test_parts_that_only_seem_equal_are_not_taken_for_damage(fs, bucket, root):
     assert fs.stats().bytes_fetched == sum(map(len, parts))
 
 
-@only_moto
-def test_an_etag_that_only_looks_like_an_md5_is_given_up_on(proxy, fs, direct, root, caplog):
+def with_opaque_etags(proxy):
+    """The ETags still look like MD5s, in listings too."""
+
+    def backwards(text):
+        return re.sub(r'(?:(?<=")|(?<=&#34;)|(?<=&quot;))[0-9a-f]{32}', lambda match: match[0][::-1], text)
+
     def opaque(request, forward):
-        reply = forward(dataclasses.replace(request, headers=request.headers | {"if-match": ""}))
-        return dataclasses.replace(reply, headers=reply.headers | {"etag": f'"{"0" * 32}"'})
+        condition = backwards(request.headers.get("if-match", ""))
+        reply = forward(dataclasses.replace(request, headers=request.headers | {"if-match": condition}))
+        if "list-type" in request.query:
+            return dataclasses.replace(reply, body=backwards(reply.body.decode()).encode())
+        return dataclasses.replace(reply, headers=reply.headers | {"etag": backwards(reply.headers["etag"])})
 
     proxy.spoil(opaque)
-    with caplog.at_level(logging.WARNING, "warmfs"):
-        assert [fs.cat(stored(direct, root, SMALL)) for _ in range(5)] == [SMALL] * 5
-    assert (len(proxy.requests), caplog.text.count("none will be checked")) == (8, 1)
+
+
+def rot(proxy, *paths):
+    names = {f"/{path}" for path in paths}
+    proxy.spoil(faults.flip_a_byte_of_the_reply, method="GET", when=lambda request: request.path in names)
+
+
+def put_whole(bucket, root, data):
+    """In one request, and with no checksum but its ETag."""
+    path = f"{root}/{uuid.uuid4().hex}"
+    warmfs.filesystem("s3", **bucket.options(), part_size=16 * MIB).pipe(path, data)
+    return path
 
 
 @only_moto
-def test_rot_in_the_first_object_of_an_unknown_server_ends_no_checking(proxy, fs, bucket, root, caplog):
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+def test_etags_that_only_look_like_md5s_are_given_up_on(proxy, fs, bucket, root, caplog, size):
+    data = random_bytes(size)
+    first, *others = [put_whole(bucket, root, data) for _ in range(3)]
+    with_opaque_etags(proxy)
+    assert fs.cat(first) == data
+    fetched = fs.stats().bytes_fetched
+    assert [fs.cat(path) for path in others] == [data] * 2
+    assert (fs.stats().bytes_fetched - fetched, caplog.text.count("none will be checked")) == (2 * size, 1)
+
+
+@only_moto
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("where", ["", "/elsewhere"])
+def test_rot_in_the_first_objects_of_an_unknown_server_is_never_served(proxy, fs, bucket, root, size, where):
+    data = random_bytes(size)
+    rotten = [put_whole(bucket, root + where, data) for _ in range(1 if where else 2)]
+    put_whole(bucket, root, data + b"more")
+    rot(proxy, *rotten)
+    for path in rotten:
+        with pytest.raises(OSError, match="The bytes that arrived"):
+            fs.cat(path)
+    proxy.reset()
+    assert fs.cat(rotten[0]) == data
+
+
+@only_moto
+def test_with_no_right_to_list_only_a_small_objects_etag_is_sure_to_be_an_md5(proxy, fs, bucket, root):
+    small, large = put_whole(bucket, root, SMALL), put_whole(bucket, root, data := random_bytes(6 * MIB))
+    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda request: "list-type" in request.query)
+    with_opaque_etags(proxy)
+    with pytest.raises(OSError, match="verify_downloads=False"):
+        fs.cat(small)
+    assert fs.cat(large) == data
+
+
+@only_moto
+def test_the_md5s_of_small_objects_say_nothing_of_objects_from_parts(proxy, fs, bucket, root):
+    small, large = put_whole(bucket, root, SMALL), put_whole(bucket, root, data := random_bytes(6 * MIB))
+    assert fs.cat(small) == SMALL
+    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda request: "list-type" in request.query)
+    with_opaque_etags(proxy)
+    assert fs.cat(large) == data
+
+
+@only_moto
+@pytest.mark.parametrize("algorithm", ["CRC32", "SHA256"])
+def test_a_stated_checksum_needs_no_other_object_to_bear_it_out(proxy, fs, bucket, root, algorithm):
     for name in "abc":
-        bucket.client.put_object(Bucket=bucket.name, Key=f"{key_of(root)}/{name}", Body=SMALL)
-    proxy.spoil(faults.flip_a_byte_of_the_reply, method="GET", when=lambda request: request.path[-1] != "b")
-    assert fs.cat(f"{root}/a") != SMALL
-    assert "is damaged, or" in caplog.text
-    assert fs.cat(f"{root}/b") == SMALL
+        key = f"{key_of(root)}/{name}"
+        bucket.client.put_object(
+            Bucket=bucket.name, Key=key, Body=SEVERAL_BLOCKS, ChecksumAlgorithm=algorithm
+        )
+    damage(proxy)
     with pytest.raises(OSError, match="The bytes that arrived"):
-        fs.cat(f"{root}/c")
+        fs.cat(f"{root}/a")
 
 
 @only("azurite")

@@ -16,7 +16,7 @@ from warmfs.client import Entry
 from warmfs.data import Snapshot
 from warmfs.data.table import TableBuilder
 from warmfs.runtime.loop import run
-from warmfs.stores.checksums import Checksum
+from warmfs.stores.checksums import Checksum, Guess
 from warmfs.stores.memory import MemoryStore
 
 
@@ -104,7 +104,8 @@ def test_cached_reads_need_no_store(fs, root, url, files, cold, tmp_path, unplug
 @pytest.mark.parametrize("is_guess", [False, True])
 def test_a_checksum_is_kept_for_later_processes_unless_it_is_a_guess(fs, root, url, cold, tmp_path, is_guess):
     fs.pipe(f"{root}/large", large := random_bytes(1_200_000))
-    stated = Checksum("md5", bytes(16) if is_guess else hashlib.md5(large).digest(), is_guess=is_guess)
+    sure = Checksum("md5", hashlib.md5(large).digest())
+    stated = Checksum("md5", bytes(16), guess=Guess("ETags")) if is_guess else sure
     with mock.patch.object(MemoryStore, "checksum", create=True, return_value=stated) as ask:
         start_fork(lambda: Snapshot.take(url, **cold(cache_dir=tmp_path)).read(0, 0, 10))()
         assert Snapshot.take(url, **cold(cache_dir=tmp_path)).read(0) == large

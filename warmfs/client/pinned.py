@@ -200,7 +200,7 @@ class PinnedFiles:
             with contextlib.suppress(ObjectChangedError):  # The next read finds that out for itself.
                 found = await (verification := Verification.of(version)).ask(version, may_be_offline=False)
                 # A saved one is beyond doubt, so one that the store may take back is saved once it matches.
-                if not (found and (found.is_guess or found.confirm or found.recompute)):
+                if not (found and (found.guess or found.confirm or found.recompute)):
                     verification.note_sound(version, in_ram=False)
 
     def explained(self, number: int, error: OSError) -> OSError:

@@ -108,8 +108,9 @@ class S3FileSystem(BucketFileSystem):
     object that has only an ETag and is encrypted with a KMS key or your own key.
 
     On servers other than Amazon's and MinIO, an ETag may only look like an MD5. Until one has matched, a
-    mismatch leads to a second download, and bytes that arrive the same twice are returned with a warning.
-    After three such objects, warmfs stops checking that server's ETags.
+    mismatch has warmfs download the object again, and then up to two others of about its size. If those do
+    not match their ETags either, such ETags are not used. If there is no other to be listed, the ETag counts
+    as an MD5 only up to 5 MiB, since a larger object may have come in parts.
 
     **Access points.** An ARN can stand for a bucket, as in
     `warms3://arn:aws:s3:us-west-2:123456789012:accesspoint/reports/a.csv`. Listings spell it

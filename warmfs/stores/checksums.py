@@ -21,16 +21,24 @@ from warmfs.runtime.loop import Event
 # The fastest comes first.
 DIGEST_BYTES = {"crc32c": 4, "crc32": 4, "crc64nvme": 8, "sha1": 20, "sha256": 32, "md5": 16}
 _MAX_REMEMBERED = 4096
-_MAX_MISMATCHES = 3  # One alone may be a rotten object on a server whose checksums are real.
+_MAX_UNDECIDED = 3  # Then a guess is given up, since each has cost a second download.
 
 Span = tuple[int, int]
+
+
+class Guess(NamedTuple):
+    """A kind of value that may only look like a checksum, as an ETag can look like an MD5."""
+
+    name: str
+    # Whether the store's other objects bear it out, or None if they cannot tell. It is slow.
+    is_right: Callable[[], Awaitable[bool | None]] | None = None
 
 
 class Checksum(NamedTuple):
     algorithm: str
     digest: bytes
     part_size: int = 0  # If set, it is the checksum of the checksums of parts of this size.
-    is_guess: bool = False  # It may only look like a checksum, as an ETag can look like an MD5.
+    guess: Guess | None = None
     # Asks whether `part_size` is right. This is slow, so it is called only after a mismatch.
     confirm: Callable[[], Awaitable[bool]] | None = None
     # For a digest that may be stale, gets the true one if it can. It too is called only after a mismatch.
@@ -54,14 +62,14 @@ class Verifier:
 
     def __init__(self, *, is_on: bool) -> None:
         self.is_on = is_on
-        self._are_guesses_right: dict[str, bool] = {}  # By kind, once known.
-        self._mismatches: set[tuple[str, bytes]] = set()  # URLs and digests that contradict a guess.
+        self._are_guesses_right: dict[str, bool] = {}  # By name, once known.
+        self._undecided: set[str] = set()  # URLs that contradict a guess.
 
     def usable(self, checksum: Checksum | None) -> Checksum | None:
         if not self.is_on or checksum is None:
             return None
-        if checksum.is_guess and checksum.kind in self._are_guesses_right:
-            return checksum._replace(is_guess=False) if self._are_guesses_right[checksum.kind] else None
+        if checksum.guess and checksum.guess.name in self._are_guesses_right:
+            return checksum._replace(guess=None) if self._are_guesses_right[checksum.guess.name] else None
         return checksum
 
     async def judge(
@@ -71,26 +79,34 @@ class Verifier:
         if found != checksum.digest and checksum.recompute:
             checksum = checksum._replace(digest=await checksum.recompute() or checksum.digest)
         if found == checksum.digest:
-            self._are_guesses_right.setdefault(checksum.kind, True)
+            if checksum.guess:
+                self._are_guesses_right.setdefault(checksum.guess.name, True)
             return True
         if (usable := self.usable(checksum)) is None or (checksum.confirm and not await checksum.confirm()):
             return False
         # If the same bytes come twice, they are what the store holds.
-        if usable.is_guess and await download_again() == found:
-            self._mismatches.add((url, found))
-            if len(self._mismatches) < _MAX_MISMATCHES:
-                logger.warning("%r is damaged, or the store's %s is not a real one", url, checksum.kind)
-            elif checksum.kind not in self._are_guesses_right:
-                logger.warning(
-                    "The store's %s of %r is wrong too, so none will be checked", checksum.kind, url
-                )
-                self._are_guesses_right[checksum.kind] = False
+        if usable.guess and await download_again() == found and not await self._holds(usable.guess, url):
             return False
         cause = (
             f"The bytes that arrived have the {checksum.kind} {found.hex()}, and the store says "
             f"{checksum.digest.hex()}. Check any proxy; if the store is wrong, pass verify_downloads=False"
         )
         raise DamagedDownload(errno.EIO, cause, url)
+
+    async def _holds(self, guess: Guess, url: str) -> bool:
+        """After a mismatch: whether the object is to blame, and not the guess."""
+        is_right = await guess.is_right() if guess.is_right else None
+        if is_right:
+            return True
+        self._undecided.add(url)
+        if is_right is None and len(self._undecided) < _MAX_UNDECIDED:
+            logger.warning(
+                "%r is not checked, since nothing shows that %s are checksums here", url, guess.name
+            )
+        elif guess.name not in self._are_guesses_right:
+            logger.warning("%r shows that %s are no checksums here, so none will be checked", url, guess.name)
+            self._are_guesses_right[guess.name] = False
+        return False
 
 
 class ChecksumCache:

@@ -71,7 +71,7 @@ async def verify_whole(version: ObjectVersion, stated: Checksum | None, data: by
             found = crc(checksum.algorithm, memoryview(data)).to_bytes(len(checksum.digest))
         else:
             found = await digest_of(checksum, data)
-        if found != checksum.digest or checksum.is_guess:
+        if found != checksum.digest or checksum.guess:
             try:
                 await _judge(version, checksum, found)
             except DamagedDownload:

@@ -1,6 +1,6 @@
 """The store for S3. Stats, ranged reads, listings and deletes are here, and writes are in `upload`.
 
-Below the store is what reads its replies: listings, checksums, and the version that a CDN has served.
+Below the store is what reads its replies: listings, and the version that a CDN has served.
 """
 
 import contextlib
@@ -8,10 +8,10 @@ import dataclasses
 import errno
 import functools
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from warmfs.errors import ObjectChangedError, object_changed, os_error
+from warmfs.errors import ObjectChangedError, os_error
 from warmfs.options import MIB, Options
 from warmfs.runtime import hashing
 from warmfs.runtime.parallel import blocking
@@ -30,7 +30,7 @@ from warmfs.stores.base import (
     implied_directory,
 )
 from warmfs.stores.buckets import BucketStore, has_dot_segments, split_name
-from warmfs.stores.checksums import DIGEST_BYTES, Checksum, from_base64
+from warmfs.stores.checksums import Checksum
 from warmfs.stores.rest.batches import Errors, delete_all
 from warmfs.stores.rest.client import EMPTY, Request, RestClient
 from warmfs.stores.rest.download import Body, BufferedDownload, range_header, to_body
@@ -46,6 +46,7 @@ from warmfs.stores.rest.formats import (
     with_prefix,
 )
 from warmfs.stores.rest.upload import XmlMultipart, list_uploads
+from warmfs.stores.s3.checksums import ASKING_FOR_CHECKSUMS, UNANSWERABLE, S3Checksums
 from warmfs.stores.s3.dialect import (
     DEFAULT_REGION,
     NAMESPACE,
@@ -55,20 +56,13 @@ from warmfs.stores.s3.dialect import (
     object_headers,
     version_query,
 )
-from warmfs.stores.s3.endpoints import KNOWN_SERVERS, partition_of
+from warmfs.stores.s3.endpoints import partition_of
 from warmfs.stores.s3.options import S3Options
 from warmfs.stores.s3.upload import MultipartUpload, copy_object, descriptive, put_marker, put_object
 from warmfs.transport.retries import Transient, parse_http_date
 from warmfs.transport.transport import Reply, sent_target
 
 _MAX_MD5_BYTES = 8 * MIB  # For more, asking whether there is a CRC takes less time than an MD5 would.
-
-ASKING_FOR_CHECKSUMS = {"x-amz-checksum-mode": "ENABLED"}
-UNANSWERABLE = (400, 403, 416, 501)  # The statuses of a server that will not say what the checksum is.
-
-_MD5 = re.compile(r'"?([0-9a-fA-F]{32})"?')
-_MOTO = "Werkzeug"  # It passes a CRC32 off as a CRC32C.
-_HEADERS = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in DIGEST_BYTES}
 
 
 class S3Store(BucketStore, SupportsListingAfter):
@@ -85,7 +79,7 @@ class S3Store(BucketStore, SupportsListingAfter):
         # Users turn them off for a server that fails when it is asked for one, or gives wrong ones.
         self._has_checksums = dialect.options.response_checksum_validation != "when_required"
         self._asks_for_checksums = options.verify_downloads and self._has_checksums
-        self._checksum_in = stated_checksum if self._has_checksums else lambda headers, size: None
+        self._checksums = S3Checksums(self, self._client)
         self.endpoint = dialect.endpoint.custom_url or f"s3 {partition_of(dialect.regions[''])}".strip()
         self.limits = Limits(min_part_size=5 * MIB)
         if not dialect.service.copies_parts:
@@ -124,8 +118,8 @@ class S3Store(BucketStore, SupportsListingAfter):
             if is_whole and is_plain and int(size) <= end and (data := reply.take()):
                 self._client.transport.record.note_success()
                 self._dialect.note_success(request, reply)
-                checksum = self._checksum_in(headers, len(data)) or checksum_from_etag(headers)
                 entry = self._entry(name, len(data), headers)
+                checksum = self._checksums.given(entry, headers, is_stated=self._has_checksums)
                 return self._note_checksum(name, BufferedDownload(entry, data, checksum))
         attempt = functools.partial(self._request_range, name, early=[request])
         return await self._download(name, start, end, version, attempt)
@@ -138,7 +132,7 @@ class S3Store(BucketStore, SupportsListingAfter):
                 return known
         if self._has_checksums:
             with as_os_errors(name, pinned=name), ignoring(*UNANSWERABLE):
-                return await fetch_checksum(self, self._client, name, entry)
+                return await self._checksums.fetch(name, entry)
         return await super().checksum(name, entry)
 
     async def list_after(
@@ -305,8 +299,8 @@ class S3Store(BucketStore, SupportsListingAfter):
                     return await self._request_as_described(name, start, end, headers)
         body = to_body(reply, self.url(name), lambda size: self._entry(name, size, headers))
         is_whole = reply.headers.get("content-length") == str(body.entry.size)
-        stated = self._checksum_in(headers, body.entry.size) if is_whole else None
-        return Body(body.entry, reply, body.start, stated or checksum_from_etag(headers))
+        checksum = self._checksums.given(body.entry, headers, is_stated=is_whole and self._has_checksums)
+        return Body(body.entry, reply, body.start, checksum)
 
     async def _request_as_described(self, name: str, start: int, end: int, head: Mapping[str, str]) -> Body:
         try:
@@ -407,78 +401,3 @@ class CdnVersions:
         if version is None:  # The object may have been replaced since the redirect.
             reply.close()
         return headers, version is not None
-
-
-async def fetch_checksum(store: BucketStore, client: S3Client, name: str, entry: Entry) -> Checksum | None:
-    """Ask for the checksum of that version with a HEAD."""
-    head = client.dialect.head(*store.split_version(name))
-    headers = {**head.headers, **ASKING_FOR_CHECKSUMS, "If-Match": client.dialect.etag(entry.version)}
-
-    async def size_of_part(number: int) -> int:
-        request = Request("HEAD", head.name, {**head.query, "partNumber": str(number)}, headers)
-        with as_os_errors(name, pinned=name), ignoring(*UNANSWERABLE):
-            length = (await client.call(request)).headers.get("content-length", "")
-            return int(length) if length.isdecimal() else 0
-        return 0
-
-    whole = (await client.call(Request("HEAD", head.name, head.query, headers))).headers
-    if to_version(whole.get("etag")) != entry.version:
-        raise object_changed(store.url(name))
-    return (
-        stated_checksum(whole, entry.size)
-        or await _checksum_of_parts(whole, entry.size, size_of_part)
-        or checksum_from_etag(whole)
-    )
-
-
-def checksum_from_etag(headers: Mapping[str, str]) -> Checksum | None:
-    """It is the MD5 of an object that came in one request, unless a key of the customer's encrypts it."""
-    match = _MD5.fullmatch(headers.get("etag", ""))
-    is_plain = headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
-    if not match or not is_plain or "x-amz-server-side-encryption-customer-algorithm" in headers:
-        return None
-    return Checksum("md5", bytes.fromhex(match[1]), is_guess=headers.get("server") not in KNOWN_SERVERS)
-
-
-def stated_checksum(headers: Mapping[str, str], size: int) -> Checksum | None:
-    """From a reply about the whole object, since one about a part has that part's."""
-    checksum, count = _as_given(headers)
-    if checksum is None or count > 1:
-        return None
-    return checksum._replace(part_size=size) if count else checksum
-
-
-async def _checksum_of_parts(
-    headers: Mapping[str, str], size: int, size_of_part: Callable[[int], Awaitable[int]]
-) -> Checksum | None:
-    """Takes all parts but the last to be as large as the first, unless they cannot be."""
-    checksum, count = _as_given(headers)
-    if checksum is None or count < 2:
-        return None
-    first = await size_of_part(1)
-
-    async def are_equal() -> bool:
-        for number in range(2, count):
-            if await size_of_part(number) != first:
-                return False
-        return True
-
-    is_possible = 0 < size - first * (count - 1) <= first
-    return checksum._replace(part_size=first, confirm=are_equal) if is_possible else None
-
-
-def _as_given(headers: Mapping[str, str]) -> tuple[Checksum | None, int]:
-    """With the count of the parts whose checksums it is made of, or 0."""
-    for header in filter(headers.__contains__, _HEADERS):
-        text, _, parts = headers[header].partition("-")
-        if not (checksum := from_base64(_HEADERS[header], text)):
-            continue
-        if headers.get("server", "").startswith(_MOTO):
-            checksum = checksum._replace(is_guess=True)
-        # Without a word on its kind, that of an object from parts may be either.
-        is_of_parts = "-" in headers.get("etag", "") and headers.get("x-amz-checksum-type") != "FULL_OBJECT"
-        if not parts and not is_of_parts:
-            return checksum, 0
-        if parts.isdecimal() and len(parts) < 6 and checksum.is_crc:
-            return checksum, max(int(parts), 1)
-    return None, 0
