@@ -318,29 +318,48 @@ main("parent", SystemExit(1))
     assert run_program(script) == ([], 2)
 
 
-def test_a_failure_while_an_exit_is_being_handled_publishes_nothing(run_program):
-    script = """
-def fail(error):
-    try:
-        sys.exit(0)
-    except SystemExit:
-        raise error
+REPLACED_EXIT = """
+def fail():
+    raise ValueError
 
-def fail_in_finally(status):
-    try:
-        sys.exit(0)
-    finally:
-        sys.exit(status)
-
-def main(name, ending, argument):
-    file = begin(name)
-    ending(argument)
-
-for name, *how in [("a", fail, ValueError), ("b", fail_in_finally, 1), ("good", fail_in_finally, None)]:
-    multiprocessing.get_context("fork").Process(target=main, args=[name, *how]).start()
-main("parent", fail, SystemExit(1))
+def main(handler, ending):
+    global kept
+    kept, local = begin(f"{ending} {handler} global"), begin(f"{ending} {handler} local")
+    exec(f"try:\\n try: sys.exit(0)\\n {handler}: {ending}\\nfinally: pass")
 """
-    assert run_program(script) == (["good"], 3)
+
+
+def test_a_child_whose_exit_gives_way_to_a_failure_publishes_nothing(run_program):
+    script = """
+def leave():
+    raise SystemExit(1)
+
+for ending in ["raise ValueError", "fail()", "sys.exit(1)", "leave()", "sys.exit(0)", "raise"]:
+    for handler in ["except SystemExit", "finally"]:
+        multiprocessing.get_context("fork").Process(target=main, args=[handler, ending]).start()
+"""
+    written, discards = run_program(REPLACED_EXIT + script)
+    endings = [name.partition(" except")[0].partition(" finally")[0] for name in written]
+    assert (endings, discards) == (["raise"] * 4 + ["sys.exit(0)"] * 4, 16)
+
+
+@pytest.mark.parametrize(
+    ("handler", "ending", "is_written"),
+    [
+        ("except SystemExit", "raise SystemExit(1)", False),
+        pytest.param("finally", "sys.exit(1)", False, marks=pytest.mark.full),
+        pytest.param("except SystemExit", "exit(1)", False, marks=pytest.mark.full),
+        pytest.param("except SystemExit", "fail()", False, marks=pytest.mark.full),
+        pytest.param("except SystemExit", "raise", True, marks=pytest.mark.full),
+        pytest.param("except KeyboardInterrupt", "exit(1)", True, marks=pytest.mark.full),
+        pytest.param("except Exception", "raise SystemExit(1)", True, marks=pytest.mark.full),
+    ],
+)
+def test_a_program_whose_exit_gives_way_to_a_failure_publishes_nothing(
+    run_program, handler, ending, is_written
+):
+    written, discards = run_program(f"{REPLACED_EXIT}main{handler, ending}")
+    assert (len(written), discards) == ((2, 0) if is_written else (0, 2))
 
 
 @pytest.mark.parametrize(("ending", "written"), [("1 / 0", ["begun at exit"]), ("", ["a", "begun at exit"])])

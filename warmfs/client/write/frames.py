@@ -55,8 +55,8 @@ def handlers_at(code: CodeType, offset: int) -> Handlers:
     matching = {target_of(at) for at in range(0, len(code.co_code), 2) if _operation(code, at) in _MATCHES}
     by_clean_up = {}
     for start in {entry.target for entry in table if _operation(code, entry.target) == "PUSH_EXC_INFO"}:
-        is_bare_except = _operation(code, start + 2) == "POP_TOP"
-        by_clean_up[target_of(start)] = Handler(start, is_bare_except or target_of(start) in matching)
+        catches = _is_bare_except(code, start) or target_of(start) in matching
+        by_clean_up[target_of(start)] = Handler(start, catches)
     found, place = Handlers([], []), target_of(offset)
     while place is not None:
         if _operation(code, place) == "PUSH_EXC_INFO":
@@ -109,6 +109,15 @@ def has_reraised(ended: FrameType) -> bool:
     return name == "RERAISE" or (name == "RAISE_VARARGS" and not argument)
 
 
+def has_let_exit_pass(ended: FrameType, offset: int) -> bool:
+    """Whether it has ended with a `SystemExit` that came to it at `offset`, and not with another."""
+    if ended.f_lasti == offset:
+        return True
+    # The outermost handler passes on whatever comes out of those inside it.
+    inner = handlers_at(ended.f_code, offset).guarding[:-1]
+    return has_reraised(ended) and not any(_can_replace_exit(ended.f_code, each) for each in inner)
+
+
 def result_of(ended: FrameType) -> object:
     """What it has returned, if that is a constant or a variable."""
     *_, before, last = (each for each in dis.get_instructions(ended.f_code) if each.offset <= ended.f_lasti)
@@ -139,6 +148,24 @@ def arguments_of(frame: FrameType) -> list[object]:
     return given + [each for value in given if isinstance(value, tuple) for each in value]
 
 
+def _can_replace_exit(code: CodeType, handler: Handler) -> bool:
+    """Whether it runs for a `SystemExit`, and has an exit of its own other than `sys.exit`."""
+    steps = list(dis.get_instructions(code))
+    takes_exit = not handler.catches or _is_bare_except(code, handler.start)
+    raises_exit = False
+    for index, step in enumerate(steps):
+        is_named = step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in (*_EXITS, "BaseException")
+        if is_named and handler in handlers_at(code, step.offset).running:
+            use = next(each for each in steps[index:] if not each.opname.startswith(("LOAD_", "BUILD_TUPLE")))
+            takes_exit |= use.opname in _MATCHES
+            raises_exit |= use.opname not in _MATCHES and step.argval in _EXITS
+    return takes_exit and raises_exit
+
+
+def _is_bare_except(code: CodeType, start: int) -> bool:
+    return _operation(code, start + 2) == "POP_TOP"
+
+
 def _is_collecting(steps: list[dis.Instruction], call: dis.Instruction, offset: int) -> bool:
     """Whether it only keeps its argument at `offset` for later, as in `files.append(open())`."""
     before = reversed([each for each in steps if each.offset < offset])
@@ -152,9 +179,8 @@ def _loads_of_exit(code: CodeType, offset: int) -> list[dis.Instruction]:
     if done[-1].opname not in ("CALL", "PRECALL", "RAISE_VARARGS"):
         return []
     parts = itertools.takewhile(lambda each: _start_of(each) >= _start_of(done[-1]), reversed(done))
-    loads = [each for each in parts if each.opname.startswith(("LOAD_", "UNARY_")) and each.argval != "sys"][
-        ::-1
-    ]
+    loads = [each for each in parts if each.opname.startswith(("LOAD_", "UNARY_")) and each.argval != "sys"]
+    loads.reverse()
     return loads if loads and loads[0].argval in _EXITS else []
 
 

@@ -1,26 +1,23 @@
 """Decides whether a file is discarded: whether an exception raised since its opening is on its way out.
 
 `close()` and finalizers are told nothing about that, so it is read from how the exception is being handled.
-A `Watch` follows one file. A `_Run` tells it how a program or a raw thread has ended.
+A `Watch` follows one file, and `endings` tells it how a program or a raw thread has ended.
 """
 
 import asyncio
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
-import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
-from warmfs.client.write import frames, unclosed
+from warmfs.client.write import endings, frames, unclosed
 from warmfs.errors import describe
-from warmfs.runtime import forks
 
 Finish = Callable[[str | None], None]  # Takes the reason to discard.
 
@@ -29,9 +26,6 @@ _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with th
 _EXIT_STACKS = (contextlib.ExitStack.__exit__.__code__, contextlib.AsyncExitStack.__aexit__.__code__)
 _OPENED_SINCE = "_warmfs_opened"  # On an exception: the names of local files opened since it was raised.
 _CPP_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
-
-_program: "_Run | None" = None
-_raw_threads = threading.local()
 
 
 class Watch:
@@ -48,8 +42,8 @@ class Watch:
         self._site = next(((frame.f_code, frame.f_lasti) for frame in stack if not _is_library(frame)), None)
         self._task = weakref.ref(task) if (task := _current_task()) else None
         self.opener = self._holder = unclosed.watch_this_thread()  # The holder wrote last.
-        self._raw_thread = _running_raw_thread(stack[-1])
-        self._program = _running_program(stack)
+        self._raw_thread = endings.running_raw_thread(stack[-1])
+        self._program = endings.running_program(stack)
         self.is_in_with_block = False
         # The last write was a wrapper's that an exception made finish, or came from a thread that then died.
         self._is_cut_short = False
@@ -130,14 +124,16 @@ class Watch:
         main = threading.main_thread()
         if not self._program or (holder is not main and threading.get_ident() != main.ident):
             return None
-        if _is_leaving_fork() or (self._program.has_failed(unless_of=older) and not hasattr(sys, "ps1")):
+        if endings.is_leaving_fork() or (
+            self._program.has_failed(unless_of=older) and not hasattr(sys, "ps1")
+        ):
             return "its process ended with an exception, or with a status not known to be 0"
         return None
 
 
 def note_local_file(name: str) -> None:
     """fsspec's caches write to a local file. All that shows of its opening is that they parse its name."""
-    for error in [*_in_flight(frames.outwards(sys._getframe(1))), *_fatal_errors()]:
+    for error in [*_in_flight(frames.outwards(sys._getframe(1))), *endings.fatal_errors()]:
         vars(error).setdefault(_OPENED_SINCE, set()).add(name)
 
 
@@ -146,17 +142,10 @@ def leaving_local_file(local_names: object, names: object) -> str | None:
     stack = list(frames.outwards(sys._getframe(1)))
     if not (isinstance(names, list) and any(_is_closing(frame, local_names) for frame in stack)):
         return None
-    known = [*_in_flight(stack), *(fatal := _fatal_errors())]
+    known = [*_in_flight(stack), *(fatal := endings.fatal_errors())]
     older = [each for each in known if vars(each).get(_OPENED_SINCE, set()).issuperset(names)]
     errors = _passing_through(older) or [each for each in fatal if not _is_among(each, older)]
     return f"it was closed while {describe(errors[0])} was on its way out" if errors else None
-
-
-def _fatal_errors() -> list[BaseException]:
-    """In an exit handler: the exception that has ended the program."""
-    main, error = threading.main_thread(), getattr(sys, "last_value", None)
-    is_exiting = error is not None and threading.current_thread() is main and not main.is_alive()
-    return [error] if error is not None and is_exiting and not hasattr(sys, "ps1") else []
 
 
 def _is_closing(frame: FrameType, local_names: object) -> bool:
@@ -191,158 +180,6 @@ def _passing_through(older: list[BaseException]) -> list[BaseException]:
     return [each for each in unplaced if not _is_among(each, settled)]  # Compiled code is handling it.
 
 
-class _Exit:
-    """A call of `sys.exit`. It lives as long as the traceback of its exception."""
-
-    def __init__(self, run: "_Run", status: object, stack: Iterable[FrameType]) -> None:
-        self.status = status
-        self._run = run
-        self._offsets = [(frame, frame.f_lasti) for frame in stack]
-
-    def was_never_caught(self) -> bool:
-        return all(frame.f_lasti == offset or frames.has_reraised(frame) for frame, offset in self._offsets)
-
-    def __del__(self) -> None:
-        self._run.has_ended(self)
-
-
-class _Run:
-    """The work of a main script, a multiprocessing child or a raw thread.
-
-    No hook tells of `SystemExit`, and a dying function's files are collected before any exit handler runs. So
-    the outermost frame of the work is kept, and looked at afterwards.
-    """
-
-    def __init__(self, stack: list[FrameType]) -> None:
-        self._frame = stack[-1] if stack else None
-        self._identity = self._frame and (id(self._frame), self._frame.f_code)
-        # `sys.exit(main())` has looked up `exit` before it was wrapped, so the result of `main` must tell.
-        calls = itertools.pairwise(stack)
-        self._main = next((called for called, caller in calls if frames.is_about_to_exit(caller)), None)
-        if self._main:  # Its variables must go before threads are joined, since a finalizer may stop one.
-            with contextlib.suppress(RuntimeError):
-                threading._register_atexit(self.has_ended)  # type: ignore[attr-defined]
-        self._status = frames.UNKNOWN
-        self._exits: weakref.WeakSet[_Exit] = weakref.WeakSet()
-        self._last_offset: int | None = None  # Known once it has ended.
-        self._has_reraised = False
-
-    def note_exit(self, status: object, stack: list[FrameType]) -> _Exit | None:
-        if self.has_ended() or self._frame not in stack:  # A spawned child exits once more, after its work.
-            return None
-        self._exits.add(call := _Exit(self, status, stack[: stack.index(self._frame) + 1]))
-        return call
-
-    def has_ended(self, *dying: _Exit) -> bool:
-        """It then lets go of the frames, whose variables may have finalizers of their own."""
-        if (main := self._main) and frames.has_ended(main):
-            self._main, self._status = None, frames.result_of(main)
-        if (frame := self._frame) and frames.has_ended(frame):
-            self._frame = None
-            if main and self._status is frames.UNKNOWN and frames.has_returned(main):
-                del main  # Its own files are written, as they would have been when it returned.
-            self._has_reraised = frames.has_reraised(frame)
-            if frames.has_returned(frame):
-                self._status = 0
-            elif exits := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
-                self._status = exits[0].status
-            elif self._status is frames.UNKNOWN:
-                self._status = frames.status_of(frame)
-            self._last_offset = frame.f_lasti
-        return self._last_offset is not None
-
-    def has_failed(self, unless_of: BaseException | None) -> bool:
-        if not self.has_ended():
-            return False
-        if self._was_ended_by(reported := getattr(sys, "last_value", None)):
-            return reported is not unless_of
-        is_success = self._status is None or (isinstance(self._status, int) and self._status == 0)
-        return not (is_success or isinstance(unless_of, SystemExit) or self._was_ended_by(unless_of))
-
-    def _was_ended_by(self, error: BaseException | None) -> bool:
-        entry = error.__traceback__ if error is not None else None
-        while entry and (id(entry.tb_frame), entry.tb_frame.f_code) != self._identity:
-            entry = entry.tb_next
-        return entry is not None and (self._has_reraised or entry.tb_lasti == self._last_offset)
-
-
-class _RawThread:
-    """It is collected as its thread ends, and then has the run let go of its frame."""
-
-    def __init__(self, run: _Run) -> None:
-        self.run = run
-
-    def __del__(self) -> None:
-        self.run.has_ended()
-
-
-def _running_raw_thread(outermost: FrameType) -> _Run | None:
-    """One that `threading` did not start has no hook for its exception."""
-    if not isinstance(threading.current_thread(), threading._DummyThread):
-        return None
-    thread: _RawThread | None = getattr(_raw_threads, "this", None)
-    if not thread or thread.run.has_ended():  # A native thread calls into Python again and again.
-        thread = _raw_threads.this = _RawThread(_Run([outermost]))
-    return thread.run
-
-
-def _running_program(stack: list[FrameType]) -> _Run | None:
-    global _program
-    if _program is None:
-        _wrap_exit()
-        if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
-            stack = list(frames.outwards(sys._current_frames().get(main_thread)))
-        names = [frame.f_code.co_qualname for frame in stack]
-        if "BaseProcess._bootstrap" in names[1:]:
-            depth = names.index("BaseProcess._bootstrap", 1)
-            has_target = depth > 1 and names[depth - 1] == "BaseProcess.run"
-            _program = _Run(stack[: depth - has_target])
-            unclosed.watch_this_child(stack[depth].f_globals["__package__"], _program.has_ended)
-        elif "spawn_main" in names:  # A child that is still importing its program.
-            return None
-        else:
-            scripts = (depth for depth, frame in enumerate(stack, 1) if _is_main_script(frame))
-            _program = _Run(stack[: max(scripts, default=0)])
-    return None if _program.has_ended() else _program
-
-
-@functools.cache
-def _wrap_exit() -> None:
-    """No exit handler is told the status."""
-    original = sys.exit
-
-    @functools.wraps(original)
-    def exit(status: str | int | None = None, /) -> NoReturn:
-        if _program and threading.get_ident() == threading.main_thread().ident:
-            known = frames.UNKNOWN if _is_interrupted() else status
-            _call = _program.note_exit(
-                known, list(frames.outwards(sys._getframe(1)))
-            )  # The traceback keeps it.
-        original(status)
-
-    sys.exit = exit
-
-
-def _is_interrupted() -> bool:
-    """Whether this call answers Ctrl-C, or is inside a signal handler."""
-    stack = list(frames.outwards(sys._getframe(1)))
-    # A handler may have deleted its arguments, or put back the former handler, but hardly both.
-    codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    handles = list(getattr(asyncio._get_running_loop(), "_signal_handlers", {}).values())
-    for frame in stack:
-        telling = {id(each) for each in (frame.f_back, *handles) if each}
-        if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):
-            return True
-    return isinstance(sys.exception(), KeyboardInterrupt)
-
-
-def _is_leaving_fork() -> bool:
-    """An exception that has got back to where `os.fork` was called has left the child's work."""
-    stack = frames.outwards(sys._getframe(1)) if forks.site else ()
-    forking = (frame for frame in stack if (id(frame), frame.f_code) == forks.site)
-    return any(map(frames.is_ending_except_clause, forking))
-
-
 def _after_next_step(frame: FrameType, finish: Finish) -> bool:
     """Traces one instruction of a running frame, and puts back a debugger's hooks. False if it cannot."""
     former, former_local, traced_opcodes = sys.gettrace(), frame.f_trace, frame.f_trace_opcodes
@@ -366,10 +203,6 @@ def _after_next_step(frame: FrameType, finish: Finish) -> bool:
 
 def _is_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(("warmfs.", "fsspec."))
-
-
-def _is_main_script(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
 
 
 def _current_task() -> "asyncio.Task[object] | None":
@@ -430,11 +263,3 @@ def _loaded_cpp_runtime(module_count: int) -> ctypes.PyDLL | None:
         return None
     getattr(runtime, "__cxa_current_exception_type").restype = ctypes.c_void_p
     return runtime
-
-
-def _forget_parent() -> None:
-    global _program
-    _program = None
-
-
-os.register_at_fork(after_in_child=_forget_parent)

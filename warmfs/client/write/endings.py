@@ -1,0 +1,205 @@
+"""Tells how a program, a `multiprocessing` child or a raw thread has ended, which Python tells no handler."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from types import FrameType
+from typing import NoReturn
+
+from warmfs.client.write import frames, unclosed
+from warmfs.runtime import forks
+
+_program: "Run | None" = None
+_raw_threads = threading.local()
+_exit_numbers = itertools.count()
+
+
+class _Exit:
+    """A call of `sys.exit`. It lives as long as the traceback of its exception."""
+
+    def __init__(self, run: "Run", status: object, stack: Iterable[FrameType]) -> None:
+        self.status = status
+        self.number = next(_exit_numbers)
+        self._run = run
+        self._offsets = [(frame, frame.f_lasti) for frame in stack]
+
+    def was_never_caught(self) -> bool:
+        return all(frames.has_let_exit_pass(frame, offset) for frame, offset in self._offsets)
+
+    def __del__(self) -> None:
+        self._run.has_ended(self)
+
+
+class Run:
+    """The work of a main script, a multiprocessing child or a raw thread.
+
+    No hook tells of `SystemExit`, and a dying function's files are collected before any exit handler runs. So
+    the outermost frame of the work is kept, and looked at afterwards.
+    """
+
+    def __init__(self, stack: list[FrameType], bootstrap: FrameType | None = None) -> None:
+        self._frame = stack[-1] if stack else None
+        self._bootstrap = bootstrap  # The frame of `multiprocessing` that gives a child its status.
+        self._identity = self._frame and (id(self._frame), self._frame.f_code)
+        # `sys.exit(main())` has looked up `exit` before it was wrapped, so the result of `main` must tell.
+        calls = itertools.pairwise(stack)
+        self._main = next((called for called, caller in calls if frames.is_about_to_exit(caller)), None)
+        if self._main:  # Its variables must go before threads are joined, since a finalizer may stop one.
+            with contextlib.suppress(RuntimeError):
+                threading._register_atexit(self.has_ended)  # type: ignore[attr-defined]
+        self._status = frames.UNKNOWN
+        self._exits: weakref.WeakSet[_Exit] = weakref.WeakSet()
+        self._last_offset: int | None = None  # Known once it has ended.
+        self._has_reraised = False
+
+    def note_exit(self, status: object, stack: list[FrameType]) -> _Exit | None:
+        if self.has_ended() or self._frame not in stack:  # A spawned child exits once more, after its work.
+            return None
+        self._exits.add(call := _Exit(self, status, stack[: stack.index(self._frame) + 1]))
+        return call
+
+    def has_ended(self, *dying: _Exit) -> bool:
+        """It then lets go of the frames, whose variables may have finalizers of their own."""
+        if (main := self._main) and frames.has_ended(main):
+            self._main, self._status = None, frames.result_of(main)
+        if (frame := self._frame) and frames.has_ended(frame):
+            self._frame = None
+            if main and self._status is frames.UNKNOWN and frames.has_returned(main):
+                del main  # Its own files are written, as they would have been when it returned.
+            self._has_reraised = frames.has_reraised(frame)
+            if frames.has_returned(frame):
+                self._status = 0
+            elif exits := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
+                self._status = max(exits, key=lambda each: each.number).status
+            elif self._status is frames.UNKNOWN:
+                self._status = frames.status_of(frame)
+            self._last_offset = frame.f_lasti
+        return self._last_offset is not None
+
+    def has_failed(self, unless_of: BaseException | None) -> bool:
+        if not self.has_ended():
+            return False
+        if self._was_ended_by(reported := getattr(sys, "last_value", None)):
+            return reported is not unless_of
+        is_success = _is_success(self._status) and _is_success(self._status_of_child())
+        return not (is_success or isinstance(unless_of, SystemExit) or self._was_ended_by(unless_of))
+
+    def _status_of_child(self) -> object:
+        """Some versions of `multiprocessing` run a child's finalizers before they catch its exception."""
+        if not self._bootstrap:
+            return None
+        error = sys.exception() if threading.current_thread() is threading.main_thread() else None
+        return self._bootstrap.f_locals.get(
+            "exitcode", error.code if isinstance(error, SystemExit) else error
+        )
+
+    def _was_ended_by(self, error: BaseException | None) -> bool:
+        entry = error.__traceback__ if error is not None else None
+        while entry and (id(entry.tb_frame), entry.tb_frame.f_code) != self._identity:
+            entry = entry.tb_next
+        return entry is not None and (self._has_reraised or entry.tb_lasti == self._last_offset)
+
+
+class _RawThread:
+    """It is collected as its thread ends, and then has the run let go of its frame."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def __del__(self) -> None:
+        self.run.has_ended()
+
+
+def running_raw_thread(outermost: FrameType) -> Run | None:
+    """One that `threading` did not start has no hook for its exception."""
+    if not isinstance(threading.current_thread(), threading._DummyThread):
+        return None
+    thread: _RawThread | None = getattr(_raw_threads, "this", None)
+    if not thread or thread.run.has_ended():  # A native thread calls into Python again and again.
+        thread = _raw_threads.this = _RawThread(Run([outermost]))
+    return thread.run
+
+
+def running_program(stack: list[FrameType]) -> Run | None:
+    global _program
+    if _program is None:
+        _wrap_exit()
+        if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
+            stack = list(frames.outwards(sys._current_frames().get(main_thread)))
+        names = [frame.f_code.co_qualname for frame in stack]
+        if "BaseProcess._bootstrap" in names[1:]:
+            depth = names.index("BaseProcess._bootstrap", 1)
+            has_target = depth > 1 and names[depth - 1] == "BaseProcess.run"
+            _program = Run(stack[: depth - has_target], stack[depth])
+            unclosed.watch_this_child(stack[depth].f_globals["__package__"], _program.has_ended)
+        elif "spawn_main" in names:  # A child that is still importing its program.
+            return None
+        else:
+            scripts = (depth for depth, frame in enumerate(stack, 1) if _is_main_script(frame))
+            _program = Run(stack[: max(scripts, default=0)])
+    return None if _program.has_ended() else _program
+
+
+@functools.cache
+def _wrap_exit() -> None:
+    """No exit handler is told the status."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def exit(status: str | int | None = None, /) -> NoReturn:
+        if _program and threading.get_ident() == threading.main_thread().ident:
+            stack = list(frames.outwards(sys._getframe(1)))
+            # The traceback keeps this.
+            _call = _program.note_exit(frames.UNKNOWN if _is_interrupted(stack) else status, stack)
+        original(status)
+
+    sys.exit = exit
+
+
+def _is_success(status: object) -> bool:
+    return status is None or (isinstance(status, int) and status == 0)
+
+
+def _is_interrupted(stack: list[FrameType]) -> bool:
+    """Whether this call answers Ctrl-C, or is inside a signal handler."""
+    # A handler may have deleted its arguments, or put back the former handler, but hardly both.
+    codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    handles = list(getattr(asyncio._get_running_loop(), "_signal_handlers", {}).values())
+    for frame in stack:
+        telling = {id(each) for each in (frame.f_back, *handles) if each}
+        if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):
+            return True
+    return isinstance(sys.exception(), KeyboardInterrupt)
+
+
+def is_leaving_fork() -> bool:
+    """An exception that has got back to where `os.fork` was called has left the child's work."""
+    stack = frames.outwards(sys._getframe(1)) if forks.site else ()
+    forking = (frame for frame in stack if (id(frame), frame.f_code) == forks.site)
+    return any(map(frames.is_ending_except_clause, forking))
+
+
+def _is_main_script(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+
+
+def fatal_errors() -> list[BaseException]:
+    """In an exit handler: the exception that has ended the program."""
+    main, error = threading.main_thread(), getattr(sys, "last_value", None)
+    is_exiting = error is not None and threading.current_thread() is main and not main.is_alive()
+    return [error] if error is not None and is_exiting and not hasattr(sys, "ps1") else []
+
+
+def _forget_parent() -> None:
+    global _program
+    _program = None
+
+
+os.register_at_fork(after_in_child=_forget_parent)
