@@ -116,6 +116,9 @@ def read_pages(
 def read_short(path: bytes, identity: bytes, terms: tuple[int, float, int]) -> bytes | None:
     """Like `read_pages`, for all of a file that holds one page from the start of its object."""
 
+def sync_files(paths: Sequence[str]) -> list[int]:
+    """Calls `fsync` on each, side by side. Returns the numbers of their errors, or 0."""
+
 def crc(algorithm: str, data: Buffer, before: int = 0) -> int:
     """Holds the GIL, so it is for up to a few MiB."""
 

@@ -4,6 +4,7 @@ mod bodies;
 mod buffers;
 mod checksums;
 mod exchange;
+mod files;
 mod headers;
 mod memory;
 mod pages;
@@ -37,6 +38,7 @@ fn _engine(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<pages::PagesAhead>()?;
     module.add_function(wrap_pyfunction!(pages::read_pages, module)?)?;
     module.add_function(wrap_pyfunction!(pages::read_short, module)?)?;
+    module.add_function(wrap_pyfunction!(files::sync_files, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::crc, module)?)?;
     module.add_function(wrap_pyfunction!(checksums::join_crcs, module)?)
 }
