@@ -130,6 +130,7 @@ def test_acceleration_is_for_what_it_can_carry(configure, more):
         ("use_fips_endpoint = true\ns3 =\n  use_accelerate_endpoint = true", "do not go together"),
         ("use_fips_endpoint = maybe", "the profile's use_fips_endpoint"),
         ("s3 =\n  addressing_style = dns", "the profile's addressing_style"),
+        ("services = absent", "services section .absent. does not exist"),
     ],
 )
 def test_a_bad_setting_is_named(configure, profile, message):
@@ -186,3 +187,56 @@ def test_a_role_is_assumed_in_the_region(configure, monkeypatch, tmp_path, optio
         monkeypatch.delenv(name)
     configure(f"role_arn = arn:aws:iam::123456789012:role/a\nweb_identity_token_file = {token}", **variables)
     assert stopped(lambda: connect(**options).cat_file("bucket/a"))[0].startswith(f"https://{host}")
+
+
+_KEYS = "aws_access_key_id = filed\naws_secret_access_key = s\n"
+_SERVICES = "services = own\nendpoint_url = https://all.example\n[services own]\n"
+
+
+@pytest.mark.parametrize(
+    ("profile", "variables"),
+    [
+        (_KEYS, {}),
+        (_KEYS, {"AWS_ACCESS_KEY_ID": ""}),
+        (_KEYS, {"AWS_PROFILE": "default", "AWS_SESSION_TOKEN": "new"}),
+        ("", {"AWS_SESSION_TOKEN": "new", "AWS_SECURITY_TOKEN": "old"}),
+        ("", {"AWS_SESSION_TOKEN": "new", "AWS_SECURITY_TOKEN": ""}),
+        ("[profile b]\nendpoint_url = https://b.example", {"AWS_PROFILE": "b"}),
+        (
+            "[profile b]\nendpoint_url = https://b.example",
+            {"AWS_PROFILE": "default", "AWS_DEFAULT_PROFILE": "b"},
+        ),
+        (_SERVICES + "s3 =\n  endpoint_url = https://s3.example", {}),
+        (_SERVICES + "sts =\n  endpoint_url = https://sts.example", {}),
+        (_SERVICES + "s3 =\n  endpoint_url = https://s3.example", {"AWS_ENDPOINT_URL": "https://a.example"}),
+        ("", {"AWS_ENDPOINT_URL": "https://a.example", "AWS_ENDPOINT_URL_S3": "https://b.example"}),
+        ("ignore_configured_endpoint_urls = True", {"AWS_ENDPOINT_URL": "https://a.example"}),
+        (
+            "ignore_configured_endpoint_urls = true\nendpoint_url = https://a.example",
+            {"AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false"},
+        ),
+    ],
+)
+def test_keys_and_endpoints_are_those_that_botocore_finds(configure, profile, variables):
+    def found(call):
+        url, headers = stopped(call)
+        return url, headers["authorization"].partition("/")[0], headers.get("x-amz-security-token")
+
+    configure(profile, **variables)
+    fs, client = connect(), oracle()
+    assert found(lambda: fs.cat_file("bucket/a")) == found(
+        lambda: client.get_object(Bucket="bucket", Key="a")
+    )
+
+
+def test_a_named_profile_outranks_the_variables_and_the_credentials_file_the_other(configure, tmp_path):
+    (keys := tmp_path / "credentials").write_text(f"[b]\n{_KEYS}endpoint_url = https://keys.example")
+    configure("[profile b]\nendpoint_url = https://config.example", AWS_SHARED_CREDENTIALS_FILE=str(keys))
+    url, headers = stopped(lambda: connect(profile="b").cat_file("bucket/a"))
+    assert (url, "Credential=filed/" in headers["authorization"]) == ("https://keys.example/bucket/a", True)
+
+
+def test_keys_in_variables_can_expire(configure):
+    configure(AWS_CREDENTIAL_EXPIRATION="2001-01-01T00:00:00Z")
+    with pytest.raises(PermissionError, match="expired"):
+        connect().cat_file("bucket/a")

@@ -4,6 +4,8 @@
 - `dialect`: signing, regions, and what error replies mean.
 - `endpoints`: the table of how the services differ, and the way from a name to an address.
 - `upload`: puts, copies, multipart uploads and conditions.
-- `credentials`: all that botocore is used for.
+- `credentials`: the keys at hand.
+- `providers`: botocore's chain of credentials, for when no keys are given, and presigning.
+- `settings`: AWS's variables and profiles.
 - `options`: the options, under s3fs's names. It loads without botocore.
 """
