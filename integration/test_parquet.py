@@ -13,6 +13,8 @@ import pytest
 
 import warmfs
 from tools import fault_proxy
+from warmfs.client.read.columns import ColumnReader
+from warmfs.client.read.readahead import Prefetcher
 
 TABLE = pyarrow.table({"a": [1, 2, 3]})
 TWO = ["c3", "c14"]
@@ -102,20 +104,80 @@ def in_order():
     pyarrow.set_io_thread_count(count)
 
 
-@pytest.mark.usefixtures("in_order")
-@pytest.mark.parametrize("groups", [[0], [5], [5, 6, 7], [0, 3, 6]])
+CHOICES = [
+    [0, 1, 3, 4, 20],
+    list(range(12)),
+    *(pytest.param(groups, marks=pytest.mark.full) for groups in ([0], [5], [0, 1], [5, 6, 7], [0, 3, 6])),
+]
+LONG = 24, 5000, 16
+
+
+def filters_for(groups):
+    return [[("c0", ">=", group * 5000), ("c0", "<", group * 5000 + 5000)] for group in groups]
+
+
+@pytest.mark.parametrize("groups", CHOICES, ids=str)
 def test_row_groups_that_a_filter_skips_are_not_fetched(stored, groups):
-    (_, data), fs = table_file(), cold()
-    filters = [[("c0", ">=", group * 5000), ("c0", "<", group * 5000 + 5000)] for group in groups]
-    found = pyarrow.parquet.read_table(stored(data), columns=TWO, filters=filters, filesystem=fs)
+    (_, data), fs = table_file(*LONG), cold()
+    found = pyarrow.parquet.read_table(stored(data), columns=TWO, filters=filters_for(groups), filesystem=fs)
     assert len(found) == 5000 * len(groups)
     assert fs.stats().bytes_fetched <= needed(data, ["c0", *TWO], groups) + 4
 
 
-def test_the_first_row_group_alone_costs_no_other(stored):
+@pytest.mark.parametrize("groups", CHOICES, ids=str)
+@pytest.mark.parametrize("how", [{}, {"use_threads": False}], ids=["threads", "no threads"])
+def test_chosen_row_groups_cost_no_others(stored, groups, how):
+    (_, data), fs = table_file(*LONG), cold()
+    file = pyarrow.parquet.ParquetFile(stored(data), filesystem=fs, pre_buffer=not how)
+    assert len(file.read_row_groups(groups, TWO, **how)) == 5000 * len(groups)
+    assert fs.stats().bytes_fetched == needed(data, TWO, groups)
+
+
+@pytest.mark.parametrize("groups", CHOICES, ids=str)
+def test_row_groups_that_are_read_one_by_one_cost_a_tenth_more_at_most(stored, groups):
+    (_, data), fs = table_file(*LONG), cold()
+    file = pyarrow.parquet.ParquetFile(stored(data), filesystem=fs)
+    assert all(len(file.read_row_group(group, TWO)) == 5000 for group in groups)
+    assert fs.stats().bytes_fetched <= 1.1 * needed(data, TWO, groups)
+
+
+@pytest.mark.usefixtures("in_order")
+@pytest.mark.parametrize("groups", CHOICES, ids=str)
+def test_the_filter_of_a_dataset_costs_a_tenth_more_at_most(stored, groups):
+    (_, data), fs = table_file(*LONG), cold()
+    passing = pyarrow.parquet.filters_to_expression(filters_for(groups))
+    found = pyarrow.dataset.dataset(stored(data), filesystem=fs).to_table(TWO, filter=passing)
+    assert len(found) == 5000 * len(groups)
+    assert fs.stats().bytes_fetched <= 1.1 * needed(data, ["c0", *TWO], groups)
+
+
+def test_each_call_on_one_file_costs_its_own_chunks(stored):
     (_, data), fs = table_file(), cold()
-    assert len(pyarrow.parquet.ParquetFile(stored(data), filesystem=fs).read_row_group(0, TWO)) == 5000
-    assert fs.stats().bytes_fetched == needed(data, TWO, [0])
+    file, calls = (
+        pyarrow.parquet.ParquetFile(stored(data), filesystem=fs),
+        [(["c3"], range(8)), (["c9"], [1])],
+    )
+    for columns, groups in calls:
+        file.read_row_groups(groups, columns)
+    assert fs.stats().bytes_fetched == sum(needed(data, *call) for call in calls) - TAIL
+
+
+@pytest.mark.parametrize("reader", ["read_table", "ParquetFile", "unbuffered"])
+def test_all_chunks_of_a_call_are_asked_for_with_its_first(stored, monkeypatch, reader):
+    (table, data), columns, events = table_file(), ["c0", *TWO], []
+    request = Prefetcher.request_pieces
+
+    async def read(self, *arguments, original=ColumnReader.read):
+        view = await original(self, *arguments)
+        events.append("read")
+        return view
+
+    monkeypatch.setattr(ColumnReader, "read", read)
+    monkeypatch.setattr(
+        Prefetcher, "request_pieces", lambda *given: events.append("ahead") or request(*given)
+    )
+    assert READERS[reader](cold(), stored(data), columns) == table.select(columns)
+    assert events == ["read", *["ahead"] * 23, *["read"] * 24]  # The footer is read first.
 
 
 def test_a_folder_costs_the_bytes_of_its_columns_whatever_was_read_before(stored, folder):

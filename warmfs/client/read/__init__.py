@@ -10,7 +10,8 @@ verification  comparing what readers were given with the store's checksum
 coverage      what verification remembers of earlier reads
 readahead     predicting a file's next reads, and fetching them in the background
 parquet       where a Parquet file's column chunks lie
-scan          which of those chunks a reader will want next
+plans         which of those chunks a call of pyarrow's has asked for
+scan          which of them a reader will want next
 columns       reading just those chunks, without the rest of their blocks
 file          files open for reading
 """

@@ -17,6 +17,7 @@ import cachetools
 from warmfs.cache.disk import PAGE_BYTES
 from warmfs.cache.pool import Block, BlockPool, FileKey
 from warmfs.client.read.parquet import MAGIC, TRAILER_BYTES, Layout, read_layout
+from warmfs.client.read.plans import find_plan
 from warmfs.client.read.ranges import Policy, fetch_ahead, read_ranges
 from warmfs.client.read.readahead import Prefetcher
 from warmfs.client.read.scan import ColumnScan
@@ -95,7 +96,7 @@ class ColumnReader:
         self._passed = range(0)  # Where a read would continue one that it did not take.
         self._has_read_gaps = False
         pieces = self._pool.file(version.key.pieces)
-        self._is_planned = bool(pieces and any(block.served for block in pieces.ready.copy().values()))
+        self._has_seen_footer = bool(pieces and any(block.served for block in pieces.ready.copy().values()))
         self.after_fork()
         forks.reset_in_children(self)
 
@@ -117,14 +118,16 @@ class ColumnReader:
     async def observe(self, start: int, end: int) -> bool:
         """Call before a read that it `takes`. False if the footer turns out to be of no help."""
         if end >= self._version.size - TRAILER_BYTES:
-            self._is_planned = False
+            self._has_seen_footer = False
         if start < self._cuts[0] and len(self._cuts) == 2:
             await self._find_footer()
         if start < self._cuts[0] and not self._layout:
             await self._find_layout()
-        with self._lock:
-            if self._scan and end < self._version.size - TRAILER_BYTES:
-                self._scan.note_read(start, end)
+        if (scan := self._scan) and end < self._version.size - TRAILER_BYTES:
+            with self._lock:
+                if (group := scan.unplanned_group(start)) is not None:
+                    scan.follow(find_plan(self._version, scan.layout, group))
+                scan.note_read(start, end)
         return start >= self._cuts[0]
 
     async def read(self, start: int, end: int, into: memoryview | None, checker: Checker) -> memoryview:
@@ -164,7 +167,7 @@ class ColumnReader:
         with self._lock:
             if not self._layout and layout and layout.chunks:
                 self._cuts = [*(cut for cut in layout.cuts if cut < cuts[0]), *cuts]
-                self._scan = ColumnScan(layout, version, is_planned=self._is_planned)
+                self._scan = ColumnScan(layout, version, has_seen_footer=self._has_seen_footer)
             self._layout = self._layout or layout or read_layout(b"", 0)
 
     async def _get(self, start: int, end: int, into: memoryview | None = None) -> memoryview:

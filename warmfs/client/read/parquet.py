@@ -16,7 +16,7 @@ TRAILER_BYTES = 8  # The footer's length, and the magic.
 _MIN_CUT_BYTES = 4 * KIB
 # The numbers of fields in parquet.thrift.
 _SCHEMA, _ROW_GROUPS, _COLUMNS, _META_DATA = 2, 4, 1, 3
-_TYPE, _COMPRESSED_SIZE, _DATA_PAGE_OFFSET, _DICTIONARY_PAGE_OFFSET, _STATISTICS = 1, 7, 9, 11, 12
+_TYPE, _PATH, _COMPRESSED_SIZE, _DATA_PAGE_OFFSET, _DICTIONARY_PAGE_OFFSET, _STATISTICS = 1, 3, 7, 9, 11, 12
 _NAME, _OLD_MAX, _OLD_MIN, _MAX, _MIN = 4, 1, 2, 5, 6
 _NUMBERS = {1: "<i", 2: "<q", 4: "<f", 5: "<d"}  # By physical type. The others compare as bytes.
 # The types of Thrift's compact protocol, in which the footer is written.
@@ -37,6 +37,8 @@ class Layout(NamedTuple):
     cuts: list[int]  # The offsets between chunks. Tiny neighbours have none between them.
     clustered: set[int]  # The columns by whose statistics a filter could tell row groups apart.
     schema: int  # Equal for files with the same columns.
+    paths: list[str]  # By column: its name, after those of its parents and a dot each.
+    footer_start: int
 
 
 def read_layout(footer: bytes, data_end: int) -> Layout:
@@ -53,10 +55,11 @@ def read_layout(footer: bytes, data_end: int) -> Layout:
                     bounds[column] += _bounds(meta)
         clustered = {column for column, each in bounds.items() if each and max(each[::2]) > min(each[1::2])}
         schema = hash(tuple(element[_NAME] for element in fields[_SCHEMA]))
+        paths = [b".".join(each[_META_DATA][_PATH]).decode() for each in fields[_ROW_GROUPS][0][_COLUMNS]]
     except (AttributeError, LookupError, TypeError, ValueError, struct.error):
-        return Layout([], [], set(), 0)
+        return Layout([], [], set(), 0, [], data_end)
     chunks.sort()
-    return Layout(chunks, _cuts(chunks, data_end), clustered, schema)
+    return Layout(chunks, _cuts(chunks, data_end), clustered, schema, paths, data_end)
 
 
 def _bounds(meta: dict[int, Any]) -> list[Any]:
