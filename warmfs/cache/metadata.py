@@ -48,7 +48,10 @@ class MetadataCache(Generic[V]):
             if self._voided and self._is_void(key, found[2]):
                 self._drop(key)
                 return None
-            self._answers.move_to_end(key)
+            try:
+                self._answers.move_to_end(key)
+            except KeyError:  # A signal handler has just changed that file.
+                return None
         # A clock that was set back must not lengthen the trust.
         is_trusted = self._ttl == math.inf or 0 <= self._clock.now_seconds() - found[0] < self._ttl
         return found[1] if is_trusted else None
