@@ -34,6 +34,7 @@ DAMAGES = {
     "a pipe": replaced_by(os.mkfifo),
     "a link": replaced_by(lambda path: path.symlink_to("/dev/zero")),
     "a folder": replaced_by(os.mkdir),
+    "a full folder": replaced_by(lambda path: (path / "inner").mkdir(parents=True)),
 }
 
 
@@ -61,8 +62,7 @@ def test_damage_to_every_file_costs_a_refetch_and_one_warning(connect, path, cac
     assert str(cache_dir) in warnings()[0]
     fs = connect()
     assert fs.cat_file(path) == DATA
-    if damage != "a folder":  # One in the ledger's place cannot be renamed over.
-        assert (fs.stats().bytes_fetched, len(warnings())) == (0, 1)
+    assert (fs.stats().bytes_fetched, len(warnings())) == (0, 1)
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -80,6 +80,44 @@ def test_a_damaged_whole_file_is_never_handed_out(connect, path, cache_dir, dama
                 assert file.read() == DATA
         assert len(warnings()) - count <= 1
     assert warnings()
+
+
+def use_by_prefetch(fs, path):
+    assert fs.prefetch(path) == []
+
+
+def use_by_local_path(fs, path):
+    with fs.local_path(os.path.dirname(path)) as folder, open(f"{folder}/data", "rb") as file:
+        assert file.read() == DATA
+
+
+@pytest.mark.parametrize("use", [use_by_prefetch, use_by_local_path])
+@pytest.mark.parametrize("damage", ["a full folder", "a link", "a pipe"])
+def test_something_else_in_the_place_of_every_file_is_healed(connect, path, cache_dir, use, damage):
+    use(fs := connect(cache_dir_bytes="1GiB"), path)
+    (ours,), disk = cache_dir.iterdir(), fs.client._session.name_on_disk(path)
+    for name in ("history", *(f"work/{each[:32]}.claim" for each in (disk.sums_name, disk.block_name(0)))):
+        (ours / name).touch()
+    for each in (files := files_in(cache_dir)):
+        DAMAGES[damage](each)
+    for fetched in (len(DATA), 0):
+        use(fs := connect(cache_dir_bytes="1GiB"), path)
+        assert fs.stats().bytes_fetched == fetched
+    assert (ours / "ledger").is_file() == (ours / "limits").is_file() != (ours / "history").exists()
+    assert len(list(cache_dir.rglob("inner"))) == len(files) * (damage == "a full folder")
+
+
+@pytest.mark.parametrize("use", [use_by_prefetch, use_by_local_path])
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_file_in_the_place_of_every_directory_is_healed(connect, path, cache_dir, use, is_running):
+    use(fs := connect(cache_bytes=0), path)
+    (ours,) = cache_dir.iterdir()
+    for name in (*"0123456789abcdef", "trial", "work", "seats", "held"):
+        shutil.rmtree(ours / name, ignore_errors=True)
+        (ours / name).touch()
+    use(fs if is_running else connect(), path)
+    use(fs := connect(), path)
+    assert fs.stats().bytes_fetched == 0
 
 
 def test_only_the_damaged_block_is_fetched_again(connect, path, cache_dir, ranges):
@@ -109,7 +147,7 @@ def test_pages_that_changed_places_with_their_checksums_are_not_believed(connect
     assert connect().cat_file(path) == DATA
 
 
-@pytest.mark.parametrize("damage", sorted({*DAMAGES, "deleted"} - {"a folder"}))
+@pytest.mark.parametrize("damage", [*DAMAGES, "deleted"])
 def test_the_limit_holds_after_damage_to_the_ledger(connect, store, root, cache_dir, damage, warnings):
     files = {f"{root}/{index}": random_bytes(256 * KIB, index) for index in range(24)}
     store.pipe(files)

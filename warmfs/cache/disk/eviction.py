@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import os
 import random
+import stat
 import struct
 import time
 import weakref
@@ -29,6 +30,7 @@ from warmfs.cache.disk.folder import (
     OpenFile,
     Trailer,
     digest_of,
+    unlink_if_there,
 )
 from warmfs.runtime.interpreter import RLock
 
@@ -222,10 +224,10 @@ class History:
                 os.pwrite(file, _ENTRY.pack(key[-4:], used_at, uses[0] if uses else 0), offset)
 
     def fit(self) -> None:
-        """Start over if the limit was lowered."""
+        """Start over if the limit was lowered, or something else is in the file's place."""
         with contextlib.suppress(OSError):
-            if os.lstat(self._path).st_size > self.size:
-                os.unlink(self._path)
+            if (status := os.lstat(self._path)).st_size > self.size or not stat.S_ISREG(status.st_mode):
+                unlink_if_there(self._path)
 
     def _find(self, file: int, key: bytes) -> tuple[int, tuple[int, int] | None]:
         """The place and content of the key's entry, or else the place of the oldest in its bucket."""

@@ -33,6 +33,8 @@ WORK = "work"  # Claims and temporary files.
 LOCKS = "seats"  # A lock file for each process that writes.
 HELD = "held"  # Links that keep local copies from eviction.
 
+ABSENT = FileNotFoundError, NotADirectoryError  # The second, if a file is in a directory's place.
+
 FEW_FILES = 2048  # The most that a call looks through at a time. It takes about 10 ms.
 
 EXTENSION = r"(\.\w{1,16}){0,2}"  # A local copy keeps its object's, since libraries tell formats by it.
@@ -89,8 +91,12 @@ class Folder:
         return status
 
     def make_directory(self, directory: str) -> None:
+        path = f"{self.root}/{directory}"
+        if directory and exists(path) and not os.path.isdir(path):
+            with contextlib.suppress(OSError):  # Another process may have made it meanwhile.
+                os.unlink(path)
         with contextlib.suppress(FileExistsError):
-            os.mkdir(f"{self.root}/{directory}", 0o700)
+            os.mkdir(path, 0o700)
 
     def path(self, name: str, directory: str = "") -> str:
         """The directory is by default the name's shard."""
@@ -106,7 +112,7 @@ class Folder:
         """For the directories that hold only what running processes are using."""
         try:
             return list(filter(pattern.fullmatch, os.listdir(f"{self.root}/{directory}")))
-        except (FileNotFoundError, NotADirectoryError):
+        except ABSENT:
             return []
 
     def files(self, directory: str, names: list[str] | None = None) -> Generator[File, None, None]:
@@ -146,7 +152,7 @@ class Folder:
     def _cached_names(self, directory: str) -> Iterator[str]:
         """One by one, since there may be millions."""
         path = f"{self.root}/{directory}"
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
+        with contextlib.suppress(*ABSENT), os.scandir(path) as entries:
             yield from (entry.name for entry in entries if _CACHED.fullmatch(entry.name))
 
 
@@ -245,7 +251,7 @@ def open_file(path: str, flags: int = os.O_RDONLY) -> int:
     try:
         return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     except OSError as error:
-        if error.errno == errno.ELOOP:
+        if error.errno in (errno.ELOOP, errno.EISDIR):
             raise Damaged(path) from None
         raise
 
@@ -290,5 +296,20 @@ def write_all(descriptor: int, *parts: bytes | memoryview) -> None:
 
 
 def unlink_if_there(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+    """A directory in the file's place goes too."""
+    with contextlib.suppress(*ABSENT):
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            clear_directory(path)
+        else:
+            os.unlink(path)
+
+
+def clear_directory(path: str) -> None:
+    """Free a file's name of a directory, and of nothing else. What it holds is not ours, and is kept."""
+    with contextlib.suppress(*ABSENT):
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            os.rename(f"{path}/", f"{path}.{os.urandom(4).hex()}.set-aside")

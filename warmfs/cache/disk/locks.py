@@ -16,15 +16,18 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from warmfs.cache.disk.folder import (
+    ABSENT,
     EXTENSION,
     LOCKS,
     WORK,
+    Damaged,
     File,
     Folder,
     OpenFile,
     exists,
     open_file,
     try_lock,
+    unlink_if_there,
 )
 from warmfs.clock import SYSTEM_CLOCK
 from warmfs.runtime import forks
@@ -75,7 +78,7 @@ class LockFile:
     def confirm(self) -> _Held:
         """The lock file, which is a new one if the old has gone with its folder."""
         if held := self._held:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(*ABSENT):
                 if os.path.samestat(os.lstat(held.path), held.status):
                     return held
         with self._lock:
@@ -84,7 +87,7 @@ class LockFile:
                 self._leave()
             return self._held or self._take()
 
-    def recover(self, error: FileNotFoundError) -> None:
+    def recover(self, error: OSError) -> None:
         """Call after finding that some of the folder is gone."""
         self.confirm()
         self._folder.report(error)
@@ -142,7 +145,7 @@ class LockFile:
             if key not in is_alive:
                 try:
                     is_alive[key] = _probe(holder)[1]
-                except FileNotFoundError:
+                except (*ABSENT, Damaged):
                     if not temporary:
                         continue  # The claim has just been released.
                     is_alive[key] = False
@@ -159,7 +162,10 @@ class LockFile:
     def _take(self) -> _Held:
         self._folder.prepare()
         for number in range(MAX_WRITERS):
-            descriptor = open_file(path := self._folder.path(str(number), LOCKS), os.O_RDWR | os.O_CREAT)
+            try:
+                descriptor = open_file(path := self._folder.path(str(number), LOCKS), os.O_RDWR | os.O_CREAT)
+            except Damaged:  # Clearing it could delete the lock file of a process that has just done so.
+                continue
             try:
                 if try_lock(descriptor, shared=False):
                     self._disown_predecessor(number, status := os.fstat(descriptor))
@@ -233,11 +239,14 @@ class Claims:
         if not exists(path := self._path(name)):
             return False
         with contextlib.suppress(OSError):
-            status, is_alive = _probe(path)
+            try:
+                status, is_alive = _probe(path)
+            except Damaged:
+                status, is_alive = os.lstat(path), False
             if is_alive and abs(time.time() - status.st_mtime) < STOPPED_SECONDS:
                 return True
             if os.path.samestat(status, os.lstat(path)):
-                os.unlink(path)
+                unlink_if_there(path)
         return False
 
     def is_this_threads(self, name: str) -> bool:
@@ -262,7 +271,7 @@ class Claims:
             except FileExistsError:
                 if self.is_claimed(name):
                     break
-            except FileNotFoundError as error:
+            except ABSENT as error:
                 self._lock_file.recover(error)
         return False
 

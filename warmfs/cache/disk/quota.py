@@ -15,7 +15,15 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from warmfs.cache.disk.folder import Damaged, File, Folder, OpenFile, unlink_if_there, write_all
+from warmfs.cache.disk.folder import (
+    Damaged,
+    File,
+    Folder,
+    OpenFile,
+    clear_directory,
+    unlink_if_there,
+    write_all,
+)
 from warmfs.cache.disk.locks import MAX_WRITERS, LockFile
 from warmfs.errors import logger
 from warmfs.options import size_text
@@ -136,7 +144,7 @@ class FolderLimits:
             self._folder.report(error)
             if isinstance(error, Damaged):
                 with contextlib.suppress(OSError):
-                    (os.rmdir if os.path.isdir(self._path) else os.unlink)(self._path)
+                    unlink_if_there(self._path)
             return Limits()
 
     def _write(self) -> None:
@@ -317,6 +325,7 @@ class Ledger:
             try:
                 with OpenFile(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
                     write_all(file, _row(0, _UNCOUNTED) + _BLANK_ROW * (_ROWS - 1))
+                clear_directory(self._path)
                 (os.rename if isinstance(error, Damaged) else os.link)(temporary, self._path)
                 if is_trouble:
                     self._folder.report(error)

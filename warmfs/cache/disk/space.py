@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 from warmfs.cache.disk.eviction import BlockId, History, Policy
 from warmfs.cache.disk.folder import (
+    ABSENT,
     FEW_FILES,
     HELD,
     LOCKS,
@@ -27,6 +28,7 @@ from warmfs.cache.disk.folder import (
     Folder,
     OpenFile,
     Trailer,
+    clear_directory,
     unlink_if_there,
 )
 from warmfs.cache.disk.locks import LockFile
@@ -124,10 +126,10 @@ class Space:
 
     def remove(self, path: str, *, even_in_use: bool = True, reserved: int = 0) -> bool:
         """Whether this call deleted the file. For a temporary one, the ledger holds what was `reserved`."""
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(*ABSENT), contextlib.ExitStack() as cleanup:
             status = os.lstat(path)
             if not stat.S_ISREG(status.st_mode):  # It has our name, and so is in the way.
-                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
+                (clear_directory if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
                 return False
             if not even_in_use and is_in_use(self._folder, path, cleanup):
                 return False

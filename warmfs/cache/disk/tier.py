@@ -17,6 +17,7 @@ from typing import TypeVar
 from warmfs import engine
 from warmfs.cache.disk.eviction import BlockId
 from warmfs.cache.disk.folder import (
+    ABSENT,
     PROBATION,
     Damaged,
     Folder,
@@ -328,7 +329,7 @@ class TempFile:
             self._space.get_ready(more)
             try:
                 self._create(more)
-            except FileNotFoundError as error:
+            except ABSENT as error:
                 self._lock_file.recover(error)
                 self._create(more)
         if more > 0:
@@ -360,7 +361,7 @@ class TempFile:
         with contextlib.suppress(FileExistsError):
             try:
                 os.link(self.path, path)
-            except FileNotFoundError:
+            except ABSENT:
                 self._folder.make_directory(directory)
                 os.link(self.path, path)
             self._reserved = 0
