@@ -50,6 +50,7 @@ _READ_BYTES = 8 * PAGE_BYTES  # So many are checked while the processor's cache 
 SUM_BYTES = 8
 _FOOTER = struct.Struct("<16sQQ")
 _FOOTER_BYTES = _FOOTER.size + SUM_BYTES
+_new_hasher = hashlib.blake2b(digest_size=16).copy  # Quicker than making one.
 
 
 class Damaged(OSError):
@@ -234,7 +235,13 @@ def footer(name: str, identity: bytes, start: int, length: int) -> bytes:
 
 def digest_of(*parts: object) -> bytes:
     """Hash texts, numbers and tuples of them. Only digests reach file names, so no name leads outside."""
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
+    return digest_of_bytes(ascii(parts).encode())
+
+
+def digest_of_bytes(data: bytes) -> bytes:
+    hasher = _new_hasher()
+    hasher.update(data)
+    return hasher.digest()
 
 
 def extension_of(base_name: str) -> str:
@@ -289,6 +296,8 @@ def load_ahead(descriptor: int) -> None:
 
 
 def write_all(descriptor: int, *parts: bytes | memoryview) -> None:
+    if len(parts) > 1 and sum(map(len, parts)) <= _WRITE_BYTES:  # A copy costs less than a second write.
+        parts = (b"".join(parts),)
     for part in parts:
         rest = memoryview(part)
         while rest:

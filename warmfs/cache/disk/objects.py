@@ -10,7 +10,6 @@ changed, so a memory map of it stays true after its eviction.
 
 import contextlib
 import functools
-import hashlib
 import os
 from collections.abc import Hashable, Iterable
 
@@ -22,6 +21,7 @@ from warmfs.cache.disk.folder import (
     OpenFile,
     Trailer,
     digest_of,
+    digest_of_bytes,
     extension_of,
     fits_seal,
     footer,
@@ -45,6 +45,8 @@ _Request = tuple[list[tuple[str, str | None]], bytes, int, int, tuple[int, float
 
 class DiskName:
     """Any version of an object."""
+
+    _largest = LARGE_BLOCK_BYTES  # Of the block sizes that it can have been stored in.
 
     def __init__(self, tier: DiskTier, block_size: int, key: Hashable) -> None:
         self.tier = tier
@@ -71,7 +73,7 @@ class DiskName:
     def may_have(self, offset: int) -> bool:
         if self.tier.is_present(self.block_name(offset, self._block_sizes[0])):
             return True
-        others = [self.block_name(offset, size) for size in self._block_sizes[1:]]
+        others = [self.block_name(offset, size) for size in self._block_sizes[1:] if size <= self._largest]
         return self.tier.is_present(*others, self.sums_name)
 
     def may_have_all(self, size: int) -> bool:
@@ -100,6 +102,8 @@ class DiskObject(DiskName):
     ) -> None:
         super().__init__(tier, block_size, key)
         self.size = size
+        if 0 <= size < LARGE_BLOCK_BYTES:
+            self._largest = BLOCK_BYTES
         self.identity = digest_of(key, version, size)
         self._base_name = base_name
         self._is_in_copy = False  # A guess, from the last read.
@@ -310,7 +314,7 @@ def block_size_for(limit: float, asked: int | None) -> int:
 
 @functools.lru_cache(maxsize=1024)  # A miss asks for each name several times.
 def _block_name(digest: bytes, size: int, index: int) -> str:
-    return hashlib.blake2b(b"%b%d-%d" % (digest, size, index), digest_size=16).hexdigest() + ".block"
+    return digest_of_bytes(b"%b%d-%d" % (digest, size, index)).hex() + ".block"
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from warmfs.cache.disk.folder import (
     Folder,
     OpenFile,
     clear_directory,
+    exists,
     unlink_if_there,
     write_all,
 )
@@ -41,11 +42,11 @@ _ROW = struct.Struct("<3q")  # Two numbers, and a third that brings `a + 3 * b +
 _CHECK = 0x7761726D6673
 _BASE_ROW, _TIMES_ROW, _FIRST_WRITER_ROW = 0, 1, 2
 _ROWS = _FIRST_WRITER_ROW + MAX_WRITERS
-_FEW_ROWS = 48  # Lock files are taken from the first, so on most machines the rest need no adding up.
 _UNCOUNTED = -1
 _LONG_AGO = -(2**40)
 _BLANK_ROW = _ROW.pack(0, 0, _CHECK)
-_BLANK_REST = _BLANK_ROW * (_ROWS - _FEW_ROWS)
+# Lock files are taken from the first, so on most machines the rest need no adding up.
+_BLANK_RESTS = {rows: _BLANK_ROW * (_ROWS - rows) for rows in (12, 48, _ROWS)}
 LEDGER_BYTES = _ROWS * _ROW.size
 
 _ATTEMPTS = 3
@@ -71,6 +72,9 @@ class Limits(NamedTuple):
     @property
     def max_age(self) -> float:
         return _DEFAULT_AGE if self.age is None else self.age
+
+
+_NONE_NAMED = Limits()
 
 
 class FolderLimits:
@@ -106,6 +110,8 @@ class FolderLimits:
 
     def follow(self, is_writing: bool) -> float:
         """Take in what others have named, which mostly costs one system call. Returns the size."""
+        if self._known == _NONE_NAMED and not exists(self._path):
+            return self._private_size or _DEFAULT_BYTES
         try:
             written_at = os.lstat(self._path).st_mtime_ns
         except OSError:
@@ -114,7 +120,7 @@ class FolderLimits:
             found = Limits() if written_at is None else self._read()
             self._known = known = found.over(self._known)
             self.max_age = known.max_age
-            if found == known != Limits():
+            if found == known != _NONE_NAMED:
                 self._written_at = written_at
             elif found != known and is_writing:  # At other times the user may be deleting the folder.
                 self._write()
@@ -296,7 +302,7 @@ class Ledger:
             table = self._read(file, 0, LEDGER_BYTES + 1)
             if len(table) != LEDGER_BYTES:
                 break
-            rows = _FEW_ROWS if table.endswith(_BLANK_REST) else _ROWS
+            rows = next(rows for rows, rest in _BLANK_RESTS.items() if table.endswith(rest))
             words = struct.unpack_from(f"<{3 * rows}q", table)
             added, removed = sum(words[6::3]), sum(words[7::3])
             base, file_count, _, oldest, counted_at = words[:5]
