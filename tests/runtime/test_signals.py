@@ -14,6 +14,7 @@ import pytest
 import warmfs
 from tests.checkpoint.states import assert_same
 from tests.helpers import random_bytes, start_fork
+from warmfs.cache.metadata import MetadataCache
 from warmfs.checkpoint import CheckpointManager, background
 from warmfs.runtime import signals
 
@@ -185,3 +186,24 @@ def test_a_handler_is_known_however_it_is_written(make_fs, root):
 
     seen = []
     start_fork(child)()
+
+
+def test_a_handler_may_forget_an_answer_at_any_point_of_its_use():
+    cache, is_forgotten = MetadataCache(60, warmfs.FakeClock(0)), []
+
+    def before():
+        is_forgotten.clear()
+        tickets[:] = [cache.ticket()]
+
+    def work():
+        cache.put(tickets[0], [("a", (1,)), ("b", (2,))])
+        cache.get("a")
+        cache.forget_under("c/")
+        assert not is_forgotten or cache.get("a") is None
+
+    def handle():
+        cache.forget(["a", "b"])
+        is_forgotten.append(True)
+
+    tickets = []
+    signalled_all_along(work, handle, times=1000, before=before)

@@ -37,6 +37,7 @@ class MetadataCache(Generic[V]):
         self._answers: OrderedDict[str, tuple[float, tuple[V, ...], int]] = OrderedDict()
         self._count = 0  # Of their entries.
         self._voided: dict[str, int] = {}  # By directory's prefix: answers of earlier generations are void.
+        self._oldest_valid = 0  # A generation.
         forks.reset_in_children(self)
 
     def get(self, key: str) -> tuple[V, ...] | None:
@@ -45,13 +46,10 @@ class MetadataCache(Generic[V]):
         with self._lock:
             if (found := self._answers.get(key)) is None:
                 return None
-            if self._voided and self._is_void(key, found[2]):
+            if found[2] < self._oldest_valid or (self._voided and self._is_void(key, found[2])):
                 self._drop(key)
                 return None
-            try:
-                self._answers.move_to_end(key)
-            except KeyError:  # A signal handler has just changed that file.
-                return None
+            self._answers.move_to_end(key)
         # A clock that was set back must not lengthen the trust.
         is_trusted = self._ttl == math.inf or 0 <= self._clock.now_seconds() - found[0] < self._ttl
         return found[1] if is_trusted else None
@@ -69,14 +67,18 @@ class MetadataCache(Generic[V]):
                     if 0 < len(entries) <= _MAX_ENTRIES:
                         self._drop(key)
                         self._count += len(entries)
-                        self._answers[key] = ticket.asked_at, entries, self._generation
+                        self._answers[key] = ticket.asked_at, entries, ticket.generation
                         self._trim(ticket.asked_at - self._ttl)
 
     def forget(self, keys: Iterable[str]) -> None:
         if not self._ttl:
             return
+        is_in_handler = self._lock._is_owned()  # type: ignore[attr-defined]
         with self._lock:
             self._generation += 1
+            if is_in_handler:  # The call that the signal has interrupted is in the middle of the answers.
+                self._oldest_valid = self._generation
+                return
             for key in keys:
                 self._drop(key)
 
@@ -86,7 +88,8 @@ class MetadataCache(Generic[V]):
             self._generation += 1
             self._voided[prefix] = self._generation
             if len(self._voided) * _KEYS_PER_VOID > len(self._answers):
-                self.forget([key for key, found in self._answers.items() if self._is_void(key, found[2])])
+                for key in [key for key, found in self._answers.items() if self._is_void(key, found[2])]:
+                    self._drop(key)
                 self._voided.clear()
 
     def after_fork(self) -> None:
