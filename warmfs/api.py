@@ -20,7 +20,7 @@ from warmfs.filesystems import (
     WebFileSystem,
     WrappedFileSystem,
 )
-from warmfs.options import OPTION_PARSERS, unquote
+from warmfs.options import unquote
 from warmfs.runtime.imports import when_imported
 from warmfs.runtime.loop import run
 from warmfs.urls import is_plain_path, is_universal_path, split_scheme, to_url
@@ -254,14 +254,6 @@ def filesystem_of(url: Any, options: Mapping[str, Any]) -> WarmFileSystem:
 
 def schemes() -> list[str]:
     return list(_BY_SCHEME)
-
-
-def option_names() -> set[str]:
-    return set(OPTION_PARSERS).union(*(cls.driver.option_parsers for cls in (*_CLOUDS, WebFileSystem)))
-
-
-def is_cloud(scheme: str) -> bool:
-    return _BY_SCHEME.get(scheme) in _CLOUDS
 
 
 def _register_with_webdataset(gopen: Any) -> None:

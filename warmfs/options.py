@@ -27,6 +27,24 @@ _DEFAULT_BLOCK_SIZE = 512 * KIB
 _USUAL_REQUESTS, _USUAL_SMALL_REQUESTS = 64, 256
 _MAX_REQUESTS = 1024  # Each is a socket, so even `inf` stops somewhere.
 
+# What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
+_FILESYSTEM_HINTS = {
+    "auto_mkdir",
+    "batch_size",
+    "block_size",
+    "cache_options",
+    "cache_type",
+    "default_block_size",
+    "default_cache_type",
+    "default_fill_cache",
+    "listings_expiry_time",
+    "loop",
+    "max_paths",
+    "use_listings_cache",
+}
+# Meant for aiohttp, and passed whatever the protocol. With these values they ask for what happens anyway.
+_CLIENT_HINTS = [("requote_redirect_url", False), ("trust_env", True)]
+
 _QUANTITY = re.compile(r"(inf(?:inity)?|(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)")
 _SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     letter + suffix: base**power
@@ -174,6 +192,15 @@ def parse_variable(parser: Parser, *names: str) -> Any:
 
 def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and not unquote(value))
+
+
+def without_hints(options: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in options.items() if name not in _FILESYSTEM_HINTS}
+    if isinstance(client := kept.get("client_kwargs"), Mapping):
+        kept["client_kwargs"] = dict(item for item in client.items() if item not in _CLIENT_HINTS)
+        if not kept["client_kwargs"]:
+            del kept["client_kwargs"]
+    return kept
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], kind: str = "option") -> None:

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-import warmfs
 from tests.cli.trees import TREE, contents, fill
+from warmfs.client import Client
 
 INSIDE = {name.removeprefix("d/"): data for name, data in TREE.items()}
 
@@ -109,11 +109,16 @@ def test_pipes_and_devices(cli, url, monkeypatch):
     assert contents(url) == {"in": b"typed", "piped": b"substituted"}
 
 
-def test_a_download_keeps_nothing_in_memory(cli, url):
+def test_a_download_keeps_nothing_in_memory(cli, url, monkeypatch):
+    def note(driver):
+        clients.append(Client(driver))
+        return clients[-1]
+
+    clients = []
+    monkeypatch.setattr("warmfs.cli.arguments.Client", note)
     fill(url, TREE)
-    cli("cp", "-r", url, "copy", "-o", "cache_max_age=77")
-    unused, used = (warmfs.filesystem("memory", cache_max_age="77", **o) for o in ({}, {"cache_bytes": 0}))
-    assert (unused.stats().bytes_fetched, used.stats().bytes_fetched) == (0, 6)
+    cli("cp", "-r", url, "copy")
+    assert (clients[0].options.cache_bytes, clients[0].statistics().bytes_fetched) == (0, 6)
 
 
 def test_an_upload_does_not_fill_the_disk_cache(cli, url, monkeypatch):

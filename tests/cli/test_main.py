@@ -19,6 +19,7 @@ import pytest
 from tests.cli.trees import TREE, fill
 from tests.helpers import MIB, WAIT, run_python
 from tools.fault_proxy import FaultProxy, Response
+from warmfs import engine
 from warmfs.checkpoint import CheckpointManager
 from warmfs.cli import output
 from warmfs.stores.local import LocalUpload
@@ -47,6 +48,41 @@ def test_help_loads_nothing_heavy():
     assert result.stdout.endswith("\n[]\n")
     assert (result.stdout + result.stderr).count("Usage: warmfs") == 4
     assert re.search(r"^warmfs \d+\.\d+", result.stdout, re.MULTILINE)
+
+
+@pytest.mark.skipif(not engine.IS_USED or sys.platform != "linux", reason="others need urllib")
+def test_a_transfer_loads_only_what_it_needs(cli, monkeypatch):
+    """With keys in variables, and a server that refuses every request."""
+    script = r"""
+        import socket, sys, threading
+        from warmfs.cli.main import run
+
+        def refuse():
+            while connection := server.accept()[0]:
+                connection.recv(65536)
+                connection.sendall(b"HTTP/1.1 403 -\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+
+        server = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=refuse, daemon=True).start()
+        flag = f"--endpoint-url=http://127.0.0.1:{server.getsockname()[1]}"
+        print(run(["sync", "--quiet", "from", "to"]), run(["cp", "-r", flag, "s3://b/d/", "to"]))
+        print(*sorted(sys.modules))
+    """
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    fill(".", {"from/a": b"1"})
+    result = run_python(script)
+    statuses, modules = result.stdout.splitlines()
+    assert (statuses, "403" in result.stderr) == ("0 1", True)
+    heavy = "asyncio botocore.session fsspec http.client numpy requests ssl tqdm urllib3 warmfs.checkpoint"
+    assert not set(heavy.split()) & set(modules.split())
+
+
+def test_fsspecs_settings_hold_for_the_command(cli):
+    script = "from warmfs.cli.main import run; run(['ls', 'memory://'])"
+    assert "'nonsense'" in run_python(script, FSSPEC_WARMMEMORY_NONSENSE="1").stderr
+    fill(str(Path.home()), {".config/fsspec/a.json": b'{"warmmemory": {"nonsense": 1}}'})
+    assert "'nonsense'" in run_python(script).stderr
 
 
 def test_cat_into_head_is_quiet(cli):

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from warmfs import api
-from warmfs.client import Client, Driver, Entry, Filters, Place, Selection, WebDriver, WrappedDriver
-from warmfs.options import OPTION_PARSERS, Options, is_unset, refuse_unknown, unquote
-from warmfs.urls import ancestors_of, is_plain_path, is_root, parent_of, prefix_of
+from warmfs.client import DRIVERS, Client, Driver, Entry, Filters, Place, Selection, WebDriver, WrappedDriver
+from warmfs.options import OPTION_PARSERS, Options, is_unset, refuse_unknown, unquote, without_hints
+from warmfs.urls import ancestors_of, is_plain_path, is_root, parent_of, prefix_of, split_scheme
 
 Rules = Sequence[
     tuple[bool, str]
@@ -107,14 +106,14 @@ def locate(
     A relay reads each byte once, into the parts of the last URL, so a RAM cache would only take memory.
     """
     with _as_usage_error():
-        drivers = list(map(api.driver_of, urls))
+        drivers = list(map(_driver_of, urls))
         known = [_option_names(url, driver) for url, driver in zip(urls, drivers, strict=True)]
         all_known = {name for names in known for name in names}
         common = _respell(_given(), {*all_known, *sides})
         by_side = {side: common.pop(side, {}) for side in dict.fromkeys(sides)}
         refuse_unknown(common, all_known)
         _refuse_ambiguous(common, set(drivers), has_sides=bool(sides))
-        locations = []
+        locations, clients = [], dict[str, Client]()
         for number, (url, names) in enumerate(zip(urls, known, strict=True)):
             options = {name: value for name, value in common.items() if name in names}
             if sides:
@@ -127,9 +126,41 @@ def locate(
                 options.setdefault("cache_bytes", 0)
             # The shell has expanded `~` already, so one that names something here means that.
             is_literal = url.startswith("~") and os.path.lexists(url.partition("/")[0])
-            client, place, _ = api.locate(f"./{url}" if is_literal else url, options)
-            locations.append(Location(url, client, place))
+            path = f"./{url}" if is_literal else url
+            client = _client_of(path, options, clients)
+            locations.append(Location(url, client, client.place_of(path)))
         return locations
+
+
+def _built_in_driver(url: str) -> type[Driver] | None:
+    """Only the other URLs need `api`, whose import of fsspec would add a third to the command's start."""
+    return None if url.startswith("warm::") else DRIVERS.get(split_scheme(url)[0] or "file")
+
+
+def _driver_of(url: str) -> type[Driver]:
+    if driver := _built_in_driver(url):
+        return driver
+    from warmfs import api
+
+    return api.driver_of(url)
+
+
+def _client_of(url: str, options: Mapping[str, Any], clients: dict[str, Client]) -> Client:
+    """Equal options give the same one of `clients`."""
+    if (driver := _built_in_driver(url)) is None or _is_fsspec_configured():
+        from warmfs import api
+
+        return api.locate(url, options).client
+    options = without_hints({**driver.options_in(url), **options})
+    if (key := repr((driver, sorted(options.items())))) not in clients:
+        clients[key] = Client(driver(options))
+    return clients[key]
+
+
+def _is_fsspec_configured() -> bool:
+    """Its variables and files can hold options for our schemes."""
+    has_files = os.path.isdir(os.path.expanduser("~/.config/fsspec"))
+    return has_files or any(name.startswith("FSSPEC") for name in os.environ)
 
 
 def by_client(locations: Sequence[Location]) -> dict[Client, list[Location]]:

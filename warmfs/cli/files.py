@@ -14,9 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import click
-from fsspec.callbacks import Callback
 
-from warmfs import api
 from warmfs.cli import output
 from warmfs.cli.arguments import Location, Rules, by_client, locate
 from warmfs.cli.output import (
@@ -30,7 +28,7 @@ from warmfs.cli.output import (
     show_table,
     time_text,
 )
-from warmfs.client import Entry, Filters, Purpose, validator_of
+from warmfs.client import Callback, Entry, Filters, Purpose, is_cloud, validator_of
 from warmfs.errors import MISSING, os_error
 from warmfs.options import MIB, parse_one, parse_seconds, size_text
 from warmfs.runtime.loop import run
@@ -225,8 +223,8 @@ def describe_files(urls: Sequence[str], *, is_human: bool, as_json: bool) -> Non
 def make_buckets(urls: Sequence[str], *, quiet: bool) -> None:
     locations = locate(urls)
     for location in locations:
-        is_cloud = api.is_cloud(location.client.driver.protocol[0])
-        if not is_cloud or is_root(location.name) or not location.client.naming.is_bucket(location.name):
+        client, name = location.client, location.name
+        if not is_cloud(client.driver.protocol[0]) or is_root(name) or not client.naming.is_bucket(name):
             raise click.UsageError(f"{location.url} is no bucket's URL, such as s3://my-bucket")
     with Failures() as failures:
         for location in locations:
@@ -338,25 +336,26 @@ def progress(label: str, *entries: Entry, size: int = 0) -> Iterator[Callback | 
         yield _Progress(bar, sizes) if output.shows_progress() else None
 
 
-class _Progress(Callback):  # type: ignore[misc]
+class _Progress(Callback):
     def __init__(self, bar: ProgressBar, sizes: dict[str, int]) -> None:
-        super().__init__()
         self._bar, self._sizes = bar, sizes
 
-    def branched(self, source: str, target: str, **kwargs: Any) -> "_FileProgress":
+    def branched(self, source: str, target: str) -> Callback:
         return _FileProgress(self._bar, self._sizes.get(source, 0))
 
 
-class _FileProgress(Callback):  # type: ignore[misc]
+class _FileProgress(Callback):
     def __init__(self, bar: ProgressBar, size: int) -> None:
-        super().__init__(size)
-        self._bar = bar
+        self._bar, self._size, self._count = bar, size, 0
 
-    def relative_update(self, amount: int = 1) -> None:
-        self.value += amount
+    def set_size(self, size: int | None) -> None:
+        self._size = size or 0
+
+    def relative_update(self, amount: int) -> None:
+        self._count += amount
         self._bar.advance(amount)
 
     def close(self) -> None:
         """What a store copies by itself is not counted on the way."""
-        if (left := (self.size or 0) - self.value) > 0 and sys.exception() is None:
+        if (left := self._size - self._count) > 0 and sys.exception() is None:
             self.relative_update(left)

@@ -144,10 +144,10 @@ def describe(error: BaseException) -> str:
 
 def _storage_option(flag: str) -> str | None:
     """The vendors' commands have flags for these, such as --endpoint-url."""
-    from warmfs import api
+    from warmfs.client import option_names
     from warmfs.options import meant_by
 
-    return meant_by(flag.lstrip("-").lower().replace("-", "_"), api.option_names())
+    return meant_by(flag.lstrip("-").lower().replace("-", "_"), option_names())
 
 
 def _for_command_line(message: str) -> str:

@@ -5,10 +5,9 @@ import errno
 import os
 from collections.abc import Sequence
 
-from warmfs import api
 from warmfs.cli.arguments import Location, Rules, by_client, locate, spelling
 from warmfs.cli.output import ProgressBar, show
-from warmfs.client import Client, Entry, Inventory, Purpose, WrappedDriver, batched, delete_in_order
+from warmfs.client import Client, Entry, Inventory, Purpose, WrappedDriver, batched, delete_in_order, is_cloud
 from warmfs.errors import os_error
 from warmfs.runtime.loop import run
 from warmfs.urls import is_plain_path, is_root, prefix_of
@@ -97,7 +96,7 @@ def _add_tree(plan: Inventory, location: Location, rules: Rules) -> bool:
 def _refuse_slip(location: Location, name: str) -> None:
     driver = location.client.driver  # A bucket or a home is no less one behind `warm::`.
     schemes = driver.inner_schemes if isinstance(driver, WrappedDriver) else driver.protocol
-    is_bucket = "/" not in name.strip("/") and any(map(api.is_cloud, schemes))
+    is_bucket = "/" not in name.strip("/") and any(map(is_cloud, schemes))
     if is_root(name):
         cause = "Refusing to remove the root"
     elif is_bucket and not location.client.naming.is_pattern(name):

@@ -16,6 +16,7 @@ from warmfs.cache.disk import Limits as DiskLimits
 from warmfs.cache.disk import Maintenance as DiskMaintenance
 from warmfs.client.client import Client
 from warmfs.client.drivers import (
+    DRIVERS,
     AzureDriver,
     Driver,
     GcsDriver,
@@ -24,6 +25,8 @@ from warmfs.client.drivers import (
     S3Driver,
     WebDriver,
     WrappedDriver,
+    is_cloud,
+    option_names,
 )
 from warmfs.client.namespace.glob import Place, Purpose, Selection
 from warmfs.client.namespace.inventory import Filters, Inventory, batched
@@ -33,9 +36,9 @@ from warmfs.client.read.lookup import WholeCheck, to_slice
 from warmfs.client.read.ranges import retry_read
 from warmfs.client.transfer.copy import is_upload_abandoned
 from warmfs.client.transfer.destination import Destination
-from warmfs.client.transfer.plan import Progress, Step
+from warmfs.client.transfer.plan import Callback, Progress, Step
 from warmfs.client.transfer.sync import Rule, Sync, delete_in_order, overlaps
-from warmfs.client.write.transactions import TransactionBlock
+from warmfs.client.write.transactions import Transaction, Transactions
 from warmfs.client.write.unwinding import note_local_file
 from warmfs.stores.base import (
     Attributes,
@@ -53,8 +56,10 @@ from warmfs.stores.base import (
 )
 
 __all__ = [
+    "DRIVERS",
     "Attributes",
     "AzureDriver",
+    "Callback",
     "Client",
     "Condition",
     "ConnectionInfo",
@@ -81,7 +86,8 @@ __all__ = [
     "Selection",
     "Step",
     "Sync",
-    "TransactionBlock",
+    "Transaction",
+    "Transactions",
     "Visit",
     "Walk",
     "WebDriver",
@@ -92,9 +98,11 @@ __all__ = [
     "check_condition",
     "delete_in_order",
     "is_changed",
+    "is_cloud",
     "is_private",
     "is_upload_abandoned",
     "note_local_file",
+    "option_names",
     "overlaps",
     "retry_read",
     "to_slice",

@@ -33,7 +33,7 @@ from warmfs.client.transfer.copy import Copier
 from warmfs.client.transfer.plan import Places, Planner, Progress, Step
 from warmfs.client.write import upload
 from warmfs.client.write.file import Writer
-from warmfs.client.write.transactions import TransactionBlock, Transactions
+from warmfs.client.write.transactions import Transactions
 from warmfs.client.write.upload import ObjectUpload, Segment
 from warmfs.errors import MISSING, os_error
 from warmfs.options import Options
@@ -72,7 +72,7 @@ class Client:
         self.trusts_disk = bool(self._usual.disk and self.options.metadata_ttl)  # Hits need no request.
         self.has_just_written_in = self._usual.has_just_written_in
         self._handler_sessions: dict[int, Session] = {}
-        self._transactions = Transactions()
+        self.transactions = Transactions()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (self._find_shared, ()) if self._find_shared else (Client, (self.driver,))
@@ -193,7 +193,7 @@ class Client:
 
         A writer joins the current transaction, unless `autocommit`. `fs` is the filesystem that it shows.
         """
-        transaction = self._transactions.current() if mode != "r" and autocommit is not True else None
+        transaction = self.transactions.current() if mode != "r" and autocommit is not True else None
         native_threads.note_opening()
         opened = self._open_cached(name, mode) or run(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
@@ -222,7 +222,7 @@ class Client:
         if opened is None:
             opened = await in_asyncio(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
-            return AsyncWriter(fs, opened, mode + "b", self._transactions.current())
+            return AsyncWriter(fs, opened, mode + "b", self.transactions.current())
         return AsyncReader(opened if isinstance(opened, Stream) else Reader(self, opened, fs), opened.entry)
 
     def reopen(self, entry: Entry, position: int, fs: Any, checksums: Mapping[int, int] = {}) -> Readable:
@@ -279,7 +279,7 @@ class Client:
 
     async def put(self, files: Sequence[tuple[WriteSpec, memoryview]]) -> None:
         """Write files of any size, as part of the current transaction if there is one."""
-        session, transaction = self._session, self._transactions.current()
+        session, transaction = self._session, self.transactions.current()
         if len(files) == 1:
             await upload.put(session, *files[0], transaction)
         else:
@@ -296,10 +296,6 @@ class Client:
     async def probe_conditions(self, spec: WriteSpec) -> bool:
         """Whether writes' conditions are honoured, or ENOTSUP if they are refused. It leaves a small file."""
         return await upload.probe_conditions(self._session, spec)
-
-    def transaction(self, fs: Any = None) -> TransactionBlock:
-        """A context whose writes appear at its end, or not at all if it fails."""
-        return TransactionBlock(fs, self._transactions)
 
     async def check_writable(self, name: str) -> None:
         await self._session.store.check_writable(name)
@@ -560,7 +556,7 @@ class Client:
         maxdepth: int | None,
         callback: Any = None,
     ) -> None:
-        session, transaction = self._session, self._transactions.current()
+        session, transaction = self._session, self.transactions.current()
         planner = Planner(Tree(copy.LOCAL_FILES, self.options), session.fresh_tree)
         steps = await planner.plan(paths, targets, recursive=recursive, maxdepth=maxdepth)
         await copy.upload(
@@ -569,7 +565,7 @@ class Client:
 
     async def upload_file(self, path: str, spec: WriteSpec, callback: Any = None) -> None:
         """One local file to exactly that name."""
-        await copy.upload_file(self._session, path, spec, self._transactions.current(), Progress(callback))
+        await copy.upload_file(self._session, path, spec, self.transactions.current(), Progress(callback))
 
     async def prefetch(self, places: Sequence[Place], *, recursive: bool, callback: Any = None) -> list[str]:
         """Bring files into the disk cache, or else into RAM. Returns those that are not wholly cached."""

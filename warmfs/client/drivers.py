@@ -296,3 +296,19 @@ class AzureDriver(_BucketDriver):
                 f"The URL names the account {match['account']!r}, not this one, {self.account_name!r}"
             )
         return super().name_of(url)
+
+
+# By scheme. The command makes its clients from these, and so need not import fsspec.
+DRIVERS: Mapping[str, type[Driver]] = {
+    scheme: driver
+    for driver in (S3Driver, GcsDriver, AzureDriver, WebDriver, LocalDriver, MemoryDriver)
+    for scheme in driver.protocol
+}
+
+
+def is_cloud(scheme: str) -> bool:
+    return issubclass(DRIVERS.get(scheme, Driver), _BucketDriver)
+
+
+def option_names() -> set[str]:
+    return set(OPTION_PARSERS).union(*(driver.option_parsers for driver in DRIVERS.values()))

@@ -4,8 +4,6 @@ import contextlib
 import io
 from typing import IO, Any, Self, cast
 
-from fsspec.compression import compr
-
 from warmfs.client.read.file import Reader, StreamReader
 from warmfs.client.write.file import Writer, refuse_zipfile
 
@@ -29,13 +27,19 @@ def add_layers(file: Readable | Writer, compression: str | None, text: dict[str,
         raise
 
 
+def _codec(compression: str, file: object, mode: str) -> Any:
+    from fsspec.compression import compr  # The command starts without fsspec.
+
+    return compr[compression](file, mode=mode)
+
+
 class _DecompressingReader(io.BufferedIOBase):
     mode = "rb"
 
     def __init__(self, file: Readable, compression: str) -> None:
         self._file = file
         self._compression = compression
-        self._codec = compr[compression](file, mode="r")
+        self._codec = _codec(compression, file, "r")
 
     def readable(self) -> bool:
         return True
@@ -120,7 +124,7 @@ class _CompressingWriter(io.BufferedIOBase):
         self._file = file
         self._start: int | None = file.tell()  # Until the first write.
         self._outlet = _Outlet(file)
-        self._codec = compr[compression](self._outlet, mode="w")
+        self._codec = _codec(compression, self._outlet, "w")
         _open_codecs.add(self._codec)
 
     @property

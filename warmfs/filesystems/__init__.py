@@ -5,6 +5,7 @@ translation      its base class, which turns options, paths and arguments into t
 backends         its subclass for each kind of store
 conventions      how fsspec and the libraries above it pass arguments and expect results
 instances        one filesystem for each set of options
+transactions     what `fs.transaction` gives
 asynchronous     the same filesystem as an `AsyncFileSystem`
 universal_paths  classes for universal-pathlib
 """

@@ -24,7 +24,8 @@ from warmfs.client import (
     WrappedDriver,
 )
 from warmfs.filesystems.base import WarmFileSystem
-from warmfs.filesystems.conventions import Details, operation, without_hints
+from warmfs.filesystems.conventions import Details, operation
+from warmfs.options import without_hints
 from warmfs.urls import another_store, refuse_other_options
 
 

@@ -15,7 +15,6 @@ from fsspec.utils import isfilelike, tokenize
 
 from warmfs.client import (
     Place,
-    TransactionBlock,
     Visit,
     Walk,
     WriteSpec,
@@ -32,6 +31,7 @@ from warmfs.filesystems.conventions import (
     refuse_arguments,
 )
 from warmfs.filesystems.instances import forget_instances
+from warmfs.filesystems.transactions import TransactionBlock
 from warmfs.filesystems.translation import Translator
 from warmfs.runtime.buffers import as_bytes
 from warmfs.runtime.stats import Statistics
@@ -231,7 +231,7 @@ class WarmFileSystem(Translator):
         A file that is still open at the end shares the outcome when it is closed. A signal handler does not
         join the transaction that it interrupts.
         """
-        return self.client.transaction(self)
+        return TransactionBlock(self, self.client.transactions)
 
     def start_transaction(self) -> TransactionBlock:
         return self.transaction.__enter__()

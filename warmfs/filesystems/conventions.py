@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, S
 from typing import Any, ParamSpec, TypeVar
 
 from warmfs.client import Condition, Entry, IfAbsent, Place, note_local_file
-from warmfs.options import refuse_unknown
+from warmfs.options import refuse_unknown, without_hints
 from warmfs.runtime.loop import Work, run
 from warmfs.urls import url_of
 
@@ -18,23 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Details = dict[str, Any]  # What `info` returns.
 
-# What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
-_FILESYSTEM_HINTS = {
-    "auto_mkdir",
-    "batch_size",
-    "block_size",
-    "cache_options",
-    "cache_type",
-    "default_block_size",
-    "default_cache_type",
-    "default_fill_cache",
-    "listings_expiry_time",
-    "loop",
-    "max_paths",
-    "use_listings_cache",
-}
-# Meant for aiohttp, and passed whatever the protocol. With these values they ask for what happens anyway.
-_CLIENT_HINTS = [("requote_redirect_url", False), ("trust_env", True)]
+# What libraries pass to any call. None of it can change a result, so it is accepted and ignored.
 _CALL_HINTS = {
     "batch_size",
     "batchsize",
@@ -91,15 +75,6 @@ class StripProtocol:
             return name
 
         return strip
-
-
-def without_hints(options: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in options.items() if name not in _FILESYSTEM_HINTS}
-    if isinstance(client := kept.get("client_kwargs"), Mapping):
-        kept["client_kwargs"] = dict(item for item in client.items() if item not in _CLIENT_HINTS)
-        if not kept["client_kwargs"]:
-            del kept["client_kwargs"]
-    return kept
 
 
 def without_own_options(

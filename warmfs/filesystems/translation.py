@@ -17,7 +17,7 @@ from warmfs.client import (
 from warmfs.filesystems import conventions
 from warmfs.filesystems.conventions import Details, has_slash, refuse_arguments
 from warmfs.filesystems.instances import SharedInstances, shared_client
-from warmfs.options import is_unset
+from warmfs.options import is_unset, without_hints
 from warmfs.urls import another_store, is_universal_path, split_scheme, url_of
 
 
@@ -41,7 +41,7 @@ class Translator(AbstractFileSystem, metaclass=SharedInstances):  # type: ignore
     @classmethod
     def _identifying(cls, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options that make one filesystem differ from another. It is made from these alone."""
-        return conventions.without_hints(options)
+        return without_hints(options)
 
     def _make_driver(self, options: Mapping[str, Any]) -> Driver:
         return self.driver(options)

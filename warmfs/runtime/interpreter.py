@@ -85,3 +85,9 @@ shared_view: Callable[[Any], memoryview] = (
 
 if getattr(sys.flags, "thread_inherit_context", False):
     threading.Thread.start = _without_our_variables(threading.Thread.start)  # type: ignore[method-assign, assignment]
+
+
+def asyncio_loop() -> object:
+    """The one that runs on this thread, or None. asyncio is slow to import, and has none until then."""
+    find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return find and find()

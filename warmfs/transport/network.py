@@ -12,15 +12,15 @@ import math
 import os
 import re
 import socket
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies
 
 import certifi
-import urllib3
 
 from warmfs import engine
 from warmfs.errors import shortened
@@ -33,6 +33,9 @@ from warmfs.runtime.parallel import blocking
 from warmfs.transport.interface import Proxy, Route, RouteSettings
 from warmfs.transport.retries import Transient, to_error
 
+if TYPE_CHECKING:
+    from urllib3.util import Url
+
 CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 _USUAL_CERTIFICATES = certifi.where()
@@ -44,6 +47,8 @@ CONNECT_SECONDS = 5.0
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _SOCKS_PORT = 1080
 _PLAIN_HOST, _PLAIN_PATH = re.compile(r"[\w.:-]+", re.ASCII), re.compile(r"[\w./~-]*", re.ASCII)
+_PLAIN_ORIGIN = re.compile(r"(https?)://([a-z0-9.-]+)(?::([1-9][0-9]{0,4}))?")
+_PROXY_VARIABLE = re.compile(r"(?!no_proxy\Z).*_proxy", re.IGNORECASE)
 _ADDRESS_SECONDS = 10  # S3 gives a few of its many addresses at a time, and each for some seconds.
 
 
@@ -60,10 +65,15 @@ class Network:
         return self.verify
 
     def has_proxies(self) -> bool:
-        # `NO_PROXY` is among them as "no".
-        return bool(getproxies().keys() - {"no"} if self.proxies is None else self.proxies)
+        if self.proxies is not None:
+            return bool(self.proxies)
+        if sys.platform == "linux" and not any(map(_PROXY_VARIABLE.fullmatch, list(os.environ))):
+            return False  # Linux has only the variables, and urllib.request is slow to import.
+        from urllib.request import getproxies
 
-    def proxy_for(self, origin: str) -> urllib3.util.Url | None:
+        return bool(getproxies().keys() - {"no"})  # That is `NO_PROXY`.
+
+    def proxy_for(self, origin: str) -> "Url | None":
         url = self.has_proxies() and load_fallback().choose_proxy(origin, self.proxies)
         return _parse_proxy(url) if url else None
 
@@ -73,16 +83,15 @@ class Server:
 
     def __init__(self, network: Network, verify: bool | str, is_native: bool, most_idle: int, origin: str):
         try:
-            parts = urllib3.util.parse_url(origin)
-            host = (parts.host or "").strip("[]")
+            scheme, spelt, port = _split_origin(origin)
+            host = spelt.strip("[]")
             host.encode("idna")
-        except (UnicodeError, urllib3.exceptions.LocationParseError):
+        except ValueError:
             cause = f"{origin.partition('://')[2]!r} cannot be the name of a host"
             raise Transient(cause, code=errno.EINVAL, attempts=1) from None
-        scheme = parts.scheme or ""
-        port = parts.port or DEFAULT_PORTS[scheme]
+        port = port or DEFAULT_PORTS[scheme]
         proxy = _to_proxy(url) if (url := network.proxy_for(origin)) else None
-        self.name = (parts.host or "").rstrip(".") + ("" if port == DEFAULT_PORTS[scheme] else f":{port}")
+        self.name = spelt.rstrip(".") + ("" if port == DEFAULT_PORTS[scheme] else f":{port}")
         self.label = self.name + (f" through the proxy {proxy.host}:{proxy.port}" if proxy else "")
         self.headers = {"host": self.name, "user-agent": "warmfs", "accept-encoding": "identity"}
         self.has_answered = False
@@ -182,16 +191,31 @@ def parse_timeout(value: object) -> float:
     return min(seconds, _MAX_TIMEOUT_SECONDS)
 
 
-def _to_proxy(parts: urllib3.util.Url) -> Proxy:
+def _split_origin(origin: str) -> tuple[str, str, int | None]:
+    if (plain := _PLAIN_ORIGIN.fullmatch(origin)) and (port := int(plain[3] or 0)) < 2**16:
+        return plain[1], plain[2], port
+    parts = _load_url_parser()(origin)
+    return parts.scheme or "", parts.host or "", parts.port
+
+
+@functools.cache
+def _load_url_parser() -> "Callable[[str], Url]":
+    """urllib3 is slow to import, and the engine needs it only for a proxy or an unusual host."""
+    with forks.postponed:
+        from urllib3.util import parse_url
+    return parse_url
+
+
+def _to_proxy(parts: "Url") -> Proxy:
     scheme, (user, _, password) = parts.scheme or "", (parts.auth or "").partition(":")
     port = parts.port or DEFAULT_PORTS.get(scheme, _SOCKS_PORT)
     login = (unquote(user), unquote(password)) if user else None
     return Proxy(scheme, (parts.host or "").strip("[]"), port, login)
 
 
-def _parse_proxy(url: str) -> urllib3.util.Url:
+def _parse_proxy(url: str) -> "Url":
     with contextlib.suppress(ValueError):  # urllib3's own complaint would quote the password.
-        parts = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
+        parts = _load_url_parser()(url if "://" in url else f"http://{url}")
         is_login_whole = "@" not in f"{parts.path}{parts.query}{parts.fragment}"
         if parts.host and parts.scheme in _PROXY_SCHEMES and is_login_whole:
             return parts

@@ -12,8 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Self
 
-from urllib3 import HTTPHeaderDict
-
 from warmfs.errors import logger, printable
 from warmfs.options import KIB, MIB, Options
 from warmfs.runtime import forks, hashing
@@ -226,6 +224,8 @@ class Reply:
 
     def headers_as_spelt(self) -> Mapping[str, str]:
         """The headers with their names as the server wrote them. Ask before the reply is closed."""
+        from urllib3 import HTTPHeaderDict  # It is slow to import, and only Azure's store asks.
+
         names = self._exchange.spellings() if self._exchange else ()
         spelt = HTTPHeaderDict(self.headers)
         spelt.update((name, self.headers[name.lower()]) for name in names)

@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from fsspec.utils import glob_translate
-
 from warmfs.client.namespace.scan import refuse_link_loop
 from warmfs.client.namespace.siblings import Lookahead, list_together
 from warmfs.client.namespace.tree import Tree, check_depth
@@ -74,7 +72,7 @@ async def glob(
     check_depth(maxdepth)
     found = {}
     if prefix or tree.store.naming.is_pattern(pattern):
-        matches = re.compile(glob_translate(pattern)).match
+        matches = _compiled(pattern).match
         slash = "/" if pattern.endswith("/**") else ""  # `a/**` matches the directory `a` too.
         for entry in await _candidates(tree, prefix, pattern, maxdepth, purpose):
             if not is_root(entry.name) and matches(entry.name[len(prefix) :] + slash * entry.is_directory):
@@ -269,7 +267,7 @@ async def _candidates(
     if segment == "**":
         return await _find(tree, directory, depth, purpose, ahead)
     is_at_hand = ahead and directory in ahead
-    matches = re.compile(glob_translate(segment)).match
+    matches = _compiled(segment).match
     listed = await tree.listing(directory if is_at_hand else prefix + fixed, ahead=ahead)
     level = [e for e in listed if e.name.startswith(directory) and matches(e.name[len(directory) :])]
     if not deeper:
@@ -299,3 +297,9 @@ async def _find(
             below = await _find(tree, prefix_of(entry.name), depth, purpose, None, nesting + 1)
             found += (other for other in below if other.name != entry.name)
     return found
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate  # The command starts without fsspec.
+
+    return re.compile(glob_translate(pattern))

@@ -11,9 +11,6 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from fsspec.callbacks import DEFAULT_CALLBACK
-from fsspec.utils import other_paths
-
 from warmfs.client.namespace.glob import Place, Purpose, Selection, Selector
 from warmfs.client.namespace.tree import Tree
 from warmfs.client.session import Session
@@ -90,6 +87,8 @@ class Planner(NamedTuple):
         self, source: Place, selection: Selection, target: Place, is_list: bool, moving: bool
     ) -> list[Step]:
         if selection.named is None:
+            from fsspec.utils import other_paths  # The command starts without fsspec.
+
             names = [entry.name for entry in selection.entries]
             is_one_file = len(names) == 1 and not selection.entries[0].is_directory
             targets = other_paths(names, target.name, exists=is_one_file, flatten=is_list) if names else []
@@ -186,11 +185,24 @@ class Planner(NamedTuple):
         return ValueError(f"Both {first!r} and {second!r} would be written to {url!r}")
 
 
+class Callback:
+    """The methods of fsspec's callbacks that `Progress` calls. These do nothing."""
+
+    def set_size(self, size: int | None) -> None: ...
+
+    def relative_update(self, amount: int) -> None: ...
+
+    def branched(self, source: str, target: str) -> "Callback":
+        return self
+
+    def close(self) -> None: ...
+
+
 class Progress:
     """One of fsspec's callbacks, which expect one thread, fed from many."""
 
     def __init__(self, callback: Any = None, lock: "threading.RLock | None" = None) -> None:
-        self._callback = DEFAULT_CALLBACK if callback is None else callback
+        self._callback = Callback() if callback is None else callback
         self._lock = lock or RLock()  # One call at a time into the callback and its branches.
         self._advanced = 0
 

@@ -1,6 +1,5 @@
 """Tells how a program, a `multiprocessing` child or a raw thread has ended, which Python tells no handler."""
 
-import asyncio
 import contextlib
 import functools
 import itertools
@@ -15,6 +14,7 @@ from typing import NoReturn
 
 from warmfs.client.write import frames, unclosed
 from warmfs.runtime import forks
+from warmfs.runtime.interpreter import asyncio_loop
 
 _program: "Run | None" = None
 _raw_threads = threading.local()
@@ -171,7 +171,7 @@ def _is_interrupted(stack: list[FrameType]) -> bool:
     """Whether this call answers Ctrl-C, or is inside a signal handler."""
     # A handler may have deleted its arguments, or put back the former handler, but hardly both.
     codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    handles = list(getattr(asyncio._get_running_loop(), "_signal_handlers", {}).values())
+    handles = list(getattr(asyncio_loop(), "_signal_handlers", {}).values())
     for frame in stack:
         telling = {id(each) for each in (frame.f_back, *handles) if each}
         if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):

@@ -6,9 +6,7 @@ They nest. Each belongs to the `contextvars` context that started it, and to tha
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
-
-from fsspec.transaction import Transaction as BaseTransaction
+from typing import Any, NamedTuple
 
 from warmfs.runtime import forks, signals
 from warmfs.runtime.interpreter import RLock
@@ -104,38 +102,3 @@ class Transaction:
                 return False
             self._token = _probe.set(None)
             return True
-
-
-class TransactionBlock(BaseTransaction):  # type: ignore[misc]
-    """What `fs.transaction` gives. It ends what it has started, in any context, or else the current one."""
-
-    def __init__(self, fs: Any, transactions: Transactions) -> None:
-        self.fs = fs
-        self._transactions = transactions
-        self._own: list[Transaction] = []
-
-    @property
-    def files(self) -> deque[Pending]:
-        transaction = self._innermost()
-        return transaction.files if transaction else deque()
-
-    def start(self) -> None:
-        self._own = [each for each in self._own if each.outcome is None]
-        self._own.append(Transaction(self._transactions))
-
-    def complete(self, commit: bool = True) -> None:
-        if transaction := self._innermost():
-            transaction.complete(commit)
-
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, kind: object, *exception: object) -> None:
-        self.complete(commit=kind is None)
-
-    def _innermost(self) -> Transaction | None:
-        current, own = self._transactions.current(), [each for each in self._own if each.outcome is None]
-        if not self._own or current in own:
-            return current
-        return own[-1] if own else None

@@ -4,7 +4,6 @@
 A `Watch` follows one file, and `endings` tells it how a program or a raw thread has ended.
 """
 
-import asyncio
 import contextlib
 import ctypes
 import functools
@@ -14,10 +13,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from warmfs.client.write import endings, frames, unclosed
 from warmfs.errors import describe
+from warmfs.runtime.interpreter import asyncio_loop
+
+if TYPE_CHECKING:
+    import asyncio
 
 Finish = Callable[[str | None], None]  # Takes the reason to discard.
 
@@ -206,7 +209,7 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def _current_task() -> "asyncio.Task[object] | None":
-    return asyncio.current_task(loop) if (loop := asyncio._get_running_loop()) else None
+    return sys.modules["asyncio"].current_task(loop) if (loop := asyncio_loop()) else None
 
 
 def _clean_ups(stack: list[FrameType]) -> set[tuple[int, frames.Handler]]:

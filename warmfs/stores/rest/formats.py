@@ -10,7 +10,6 @@ from datetime import datetime
 from urllib.parse import parse_qsl, quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
-from xml.sax.saxutils import escape
 
 from warmfs.errors import shortened
 from warmfs.options import Parser, parse_mapping
@@ -24,6 +23,7 @@ _STAND_INS = 0xFDD0  # Unicode keeps 32 code points from here for a program's in
 _FROM_STAND_INS = {_STAND_INS + code: code for code in range(32)}
 # Parsers rewrite bare line ends, and for XML 1.1 the last two are such.
 _LINE_ENDS = {end: f"&#{ord(end)};" for end in "\r\n\x85\u2028"}
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", **_LINE_ENDS})
 
 XmlFields = Iterable[tuple[str, "str | XmlFields"]]
 
@@ -156,5 +156,5 @@ def _stand_in(control: re.Match[bytes]) -> bytes:
 
 def _elements(fields: "str | XmlFields") -> str:
     if isinstance(fields, str):
-        return escape(fields, _LINE_ENDS)
+        return fields.translate(_ESCAPES)
     return "".join(f"<{tag}>{_elements(content)}</{tag}>" for tag, content in fields)

@@ -5,7 +5,6 @@ The names are those of s3fs. What it passes on to PutObject is parsed straight i
 
 import base64
 import datetime
-import email.utils
 import functools
 import hashlib
 import re
@@ -44,6 +43,8 @@ def _metadata(value: object) -> dict[str, str]:
 
 def _expires(value: object) -> dict[str, str]:
     if isinstance(value, datetime.datetime):
+        import email.utils  # It is slow to import.
+
         moment = value.astimezone(datetime.UTC) if value.tzinfo else value.replace(tzinfo=datetime.UTC)
         value = email.utils.format_datetime(moment, usegmt=True)
     return {"expires": parse_header_value(value)}
