@@ -69,6 +69,7 @@ def run(repeats: int, rows: Sequence[str] | None = None, skipped: Sequence[str] 
         origin.running(room=GIB + 64 * MIB) as endpoint,
     ):
         bench = CommandBench(endpoint, Path(folder))
+        bench.warm_up(has_peer="s5cmd" not in skipped)
         for kind in (each for each in TUNINGS if each in rows):
             misses += bench.compare(kind, repeats, has_peer="s5cmd" not in skipped)
         for kind in TUNINGS if "tuning" in rows else ():
@@ -82,6 +83,11 @@ class CommandBench:
     def __init__(self, endpoint: str, folder: Path) -> None:
         self._endpoint = endpoint
         self._folder = folder
+
+    def warm_up(self, *, has_peer: bool) -> None:
+        """An installed package is compiled, and a checkout is not until it has run."""
+        for tuning in [None, *[Tuning()] * has_peer]:
+            list(self._round("sync", self._small_files(1, 1), tuning))
 
     def compare(self, kind: str, repeats: int, *, has_peer: bool) -> Iterator[str]:
         source, costs = self._data(kind), defaultdict(lambda: defaultdict(list))
@@ -170,6 +176,7 @@ class CommandBench:
     def _time(self, command: Sequence[object]) -> Cost:
         """The keys are `isolate`'s dummies, and the origin has set the certificates."""
         settings = {"AWS_REGION": "us-east-1", "XDG_CACHE_HOME": str(self._folder / "notes")}
+        settings["PYTHONDONTWRITEBYTECODE"] = ""
         os.sync()  # Or warmfs, which waits for the disk, would wait for what others have written.
         before, start = os.times(), time.perf_counter()
         done = subprocess.run(
