@@ -1,11 +1,14 @@
 """What a listing, a link or a slip must never make `sync`, `cp` or `mv` do."""
 
+import errno
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.cli.trees import TREE, contents, fill
+from warmfs import engine
 from warmfs.client.transfer import destination
 from warmfs.clock import SYSTEM_CLOCK
 from warmfs.runtime.stats import Stats
@@ -182,6 +185,8 @@ def test_a_power_cut_leaves_no_name_without_its_bytes(cli, url, monkeypatch, com
     fill(url, {"from/d/a": bytes(size), "other": b""})
     events = []
     watch(os, "fsync", lambda descriptor: os.fstat(descriptor).st_ino)
+    if engine.IS_USED:
+        watch(engine.native, "sync_files", lambda paths: os.stat(*paths).st_ino)
     watch(os, "replace", lambda *names: "named")
     watch(os, "link", lambda *names: "named")
     watch(memory.MemoryStore, "delete", lambda *given: "deleted")
@@ -191,6 +196,17 @@ def test_a_power_cut_leaves_no_name_without_its_bytes(cli, url, monkeypatch, com
         assert {os.stat(each).st_ino for each in (".", "to", "to/d")} <= set(
             events[: events.index("deleted")]
         )
+
+
+@pytest.mark.skipif(not engine.IS_USED, reason="only the engine syncs files together")
+def test_of_files_that_are_synced_together_only_the_failed_one_is_left_out(cli, url, monkeypatch):
+    def sync_files(paths):
+        return [errno.EIO * (Path(path).read_bytes() == b"bad") for path in paths]
+
+    monkeypatch.setattr(engine.native, "sync_files", sync_files)
+    fill(url, {"a": b"1", "b": b"bad", "c": b"3"})
+    assert re.search("Input/output error.*to/b|to/b.*Input/output error", cli.fails(1, "sync", url, "to"))
+    assert sorted(os.listdir("to")) == ["a", "c"]
 
 
 @pytest.mark.parametrize("pattern", ["{here}/to/keep/*", "{url}/keep/*", "keep/"])

@@ -272,7 +272,8 @@ class BlockPool:
 
     def keep_small(self, key: FileKey, data: bytes) -> None:
         """Keep all of a file of less than a block, which has been used once already."""
-        self._keep_small(key, shared_view(data), self._clock.now_seconds())
+        if self.max_bytes:
+            self._keep_small(key, shared_view(data), self._clock.now_seconds())
         if self._max_age < math.inf:
             self._pruner.start()
 

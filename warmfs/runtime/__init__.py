@@ -11,6 +11,7 @@ forks           resetting locks and threads in a forked child
 imports         acting when the program imports a library
 interpreter     guards against what Python 3.14 and its free-threaded build do differently
 buffers         memory for bytes in transit
+syncing         `fsync` for many small files at once
 hashing         CRCs and MD5
 stats           the counters behind `stats()`
 shared_rows     memory in which forked workers report to their parent

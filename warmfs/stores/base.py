@@ -10,6 +10,7 @@ of a name. Stores are safe to share between threads and across a fork, and raise
 """
 
 import errno
+import os
 import re
 import uuid
 from abc import abstractmethod
@@ -413,7 +414,7 @@ def condition_failed(condition: Condition, url: str) -> OSError:
 
 def temp_name(name: str, tag: str) -> str:
     """A new name beside `name`, for a temporary file that will become it. Listings hide such names."""
-    return f"{name[: name.rfind('/') + 1]}.warmfs-{tag}{uuid.uuid4().hex[len(tag) :]}.part"
+    return f"{name[: name.rfind('/') + 1]}.warmfs-{tag}{os.urandom(16).hex()[len(tag) :]}.part"
 
 
 def is_temp_name(name: str, tag: str = "") -> bool:

@@ -217,11 +217,11 @@ class LocalUpload:
         is_plain = os.path.isabs(spec.name) and not spec.is_commit and not os.path.islink(spec.name)
         # Write through a link, as `open` does.
         self._target = spec.name if is_plain else os.path.realpath(spec.name)
-        self._temp = temp_name(self._target, spec.tag)
-        self._permissions = Permissions(self._temp, self._target, spec.mode)
+        self.temp = temp_name(self._target, spec.tag)
+        self._permissions = Permissions(self.temp, self._target, spec.mode)
 
     def start(self, data: bytes | memoryview = b"") -> None:
-        with self._errors_naming_target():
+        with self.errors_naming_target():
             self._check_target()
             try:
                 self._permissions.create(data)
@@ -232,8 +232,8 @@ class LocalUpload:
     @contextlib.contextmanager
     def writing(self) -> Iterator[int]:
         """The file's descriptor, for a caller who fills it at its offsets."""
-        with self._errors_naming_target():
-            descriptor = os.open(self._temp, os.O_RDWR)
+        with self.errors_naming_target():
+            descriptor = os.open(self.temp, os.O_RDWR)
         try:
             yield descriptor
         except OSError as error:
@@ -244,7 +244,7 @@ class LocalUpload:
             os.close(descriptor)
 
     def put_part(self, number: int, offset: int, *pieces: memoryview) -> None:
-        with self._errors_naming_target(), open(self._temp, "r+b") as file:
+        with self.errors_naming_target(), open(self.temp, "r+b") as file:
             file.seek(offset)
             file.writelines(pieces)
 
@@ -259,14 +259,14 @@ class LocalUpload:
 
     def complete(self) -> None:
         condition = self._condition
-        with self._errors_naming_target():
+        with self.errors_naming_target():
             if self._durable:
-                with open(self._temp, "r+b") as file:
+                with open(self.temp, "r+b") as file:
                     os.fsync(file.fileno())
             self._permissions.settle()
             if isinstance(condition, IfAbsent):
-                os.link(self._temp, self._target)  # Unlike a rename, this refuses to replace.
-                os.unlink(self._temp)
+                os.link(self.temp, self._target)  # Unlike a rename, this refuses to replace.
+                os.unlink(self.temp)
                 self._sync_names()
                 return
             with (
@@ -275,12 +275,12 @@ class LocalUpload:
             ):
                 current = _stat_entry(self._target) if condition and os.path.exists(self._target) else None
                 check_condition(condition, current, self._name)
-                os.replace(self._temp, self._target)
+                os.replace(self.temp, self._target)
             self._sync_names()
 
     def abort(self) -> None:
         with contextlib.suppress(*MISSING):
-            os.unlink(self._temp)
+            os.unlink(self.temp)
 
     def _sync_names(self) -> None:
         directory = os.path.dirname(self._target)
@@ -298,7 +298,7 @@ class LocalUpload:
                 raise os_error(errno.EACCES, self._name)
 
     @contextlib.contextmanager
-    def _errors_naming_target(self) -> Iterator[None]:
+    def errors_naming_target(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

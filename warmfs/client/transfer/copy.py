@@ -6,6 +6,7 @@ bounded memory. Each target appears whole or not at all, and is of one version o
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import re
@@ -425,14 +426,17 @@ async def make_directories(session: Session, steps: Sequence[Step], filled: Iter
         for source, target in steps
         if source.is_directory and not source.is_implied and not store.naming.is_bucket(target)
     ]
-    names = itertools.chain((step.target for step in steps), filled) if marked else ()
-    holders = {each for name in names for each in ancestors_of(name)}
+
+    @functools.cache
+    def holders() -> set[str]:
+        names = itertools.chain((step.target for step in steps), filled)
+        return {each for name in names for each in ancestors_of(name)}
 
     async def mark(name: str) -> None:
         try:
             await mark_directory(session, name)
         except PermissionError as error:
-            if not (is_refusal(error) and name in holders and is_only_a_marker(store, name)):
+            if not (is_refusal(error) and name in holders() and is_only_a_marker(store, name)):
                 raise
 
     await session.each(mark, marked)

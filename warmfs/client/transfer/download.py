@@ -19,6 +19,7 @@ from warmfs.runtime.buffers import Target, scatter
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.loop import Event, sleep
 from warmfs.runtime.parallel import blocking, both, briefly
+from warmfs.runtime.syncing import sync_file
 from warmfs.stores.base import Entry, WriteSpec
 from warmfs.stores.local import LocalUpload, reserve_room, start_writeback
 
@@ -58,8 +59,8 @@ async def _write_small(found: Lookup, file: LocalUpload, progress: Progress, dur
     progress.advance(len(data))
     await briefly(file.start, shared_view(data))
     if durable:
-        with file.writing() as descriptor:
-            await blocking(os.fsync, descriptor)
+        with file.errors_naming_target():
+            await sync_file(file.temp)
     await briefly(file.complete)
 
 
@@ -85,6 +86,7 @@ async def _durably(descriptor: int, write: Callable[[], Awaitable[None]]) -> Non
             await write()
         finally:
             done.set()
+        await blocking(os.fsync, descriptor)
 
     async def write_back() -> None:
         while not done.is_set:
@@ -92,7 +94,6 @@ async def _durably(descriptor: int, write: Callable[[], Awaitable[None]]) -> Non
             await sleep(_WRITEBACK_SECONDS)
 
     await both(fill, write_back)
-    await blocking(os.fsync, descriptor)
 
 
 async def _fill_in_order(source: Stream, descriptor: int, progress: Progress) -> None:
