@@ -79,13 +79,17 @@ class S3Store(BucketStore, SupportsListingAfter):
         # Users turn them off for a server that fails when it is asked for one, or gives wrong ones.
         self._has_checksums = dialect.options.response_checksum_validation != "when_required"
         self._asks_for_checksums = options.verify_downloads and self._has_checksums
-        self._checksums = S3Checksums(self, self._client)
         self.endpoint = dialect.endpoint.custom_url or f"s3 {partition_of(dialect.regions[''])}".strip()
         self.limits = Limits(min_part_size=5 * MIB)
         if not dialect.service.copies_parts:
             self.limits = dataclasses.replace(self.limits, max_whole_copy=self.limits.max_part_size)
         if dialect.service.equal_parts or s3_options.fixed_upload_size:
             self.limits = dataclasses.replace(self.limits, first_part_size=32 * MIB, equal_parts=True)
+
+    @property
+    def _checksums(self) -> S3Checksums:
+        """Keeping it would make a cycle, and the connections would outlive their filesystem."""
+        return S3Checksums(self, self._client)
 
     async def describe(self, name: str) -> tuple[Entry, Mapping[str, str] | None]:
         self._require_key(name, errno.ENOENT)
