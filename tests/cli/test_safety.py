@@ -198,6 +198,18 @@ def test_a_power_cut_leaves_no_name_without_its_bytes(cli, url, monkeypatch, com
         )
 
 
+def test_a_disk_error_during_a_download_is_not_left_to_the_last_fsync(cli, url, monkeypatch):
+    """The system reports each error only once."""
+
+    def write_back(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr("warmfs.client.transfer.download.write_back", write_back)
+    fill(url, {"a": bytes(300_000)})
+    assert "Input/output error" in cli.fails(1, "sync", url, "to")
+    assert contents("to") == {}
+
+
 @pytest.mark.skipif(not engine.IS_USED, reason="only the engine syncs files together")
 def test_of_files_that_are_synced_together_only_the_failed_one_is_left_out(cli, url, monkeypatch):
     def sync_files(paths):

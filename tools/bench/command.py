@@ -112,7 +112,7 @@ class CommandBench:
                 yield f"{job}, {LABELS[kind]}: {speed:.2f}x s5cmd"
 
     def tune(self, kind: str) -> None:
-        table(f"s5cmd, {LABELS[kind]}", "Up", "Down")
+        table(f"s5cmd, {LABELS[kind]}", "Up", "Down", "On the disk")
         for tuning in TUNINGS[kind]:
             row(
                 str(tuning),
@@ -148,7 +148,12 @@ class CommandBench:
         for way, ends in {"up": (source, REMOTE), "down": (REMOTE, copy)}.items():
             command = self._command(verb, *ends, tuning)
             touch_memory(GIB + 512 * MIB if source.name == "large" else 384 * MIB)
-            yield f"`{'cp -r' if verb == 'cp' else verb}` {way}", self._time(command)
+            yield (job := f"`{'cp -r' if verb == 'cp' else verb}` {way}"), (cost := self._time(command))
+            if way == "down":  # warmfs has waited for that already, and s5cmd has not.
+                start = time.perf_counter()
+                os.sync()
+                seconds = cost.seconds + time.perf_counter() - start
+                yield f"{job}, until it is on the disk", cost._replace(seconds=seconds)
             if verb == "sync":
                 yield f"`sync` {way}, with nothing to do", self._time(command)
         names = [str(path.relative_to(source)) for path in source.rglob("*.bin")]

@@ -423,9 +423,13 @@ def reserve_room(descriptor: int, start: int, end: int) -> None:
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))
 
 
-def start_writeback(descriptor: int) -> None:
-    """Have the disk begin on what has been written. An `fsync` would upload the whole file on some mounts."""
-    if sys.platform == "linux":
+def write_back(descriptor: int) -> None:
+    """Have the disk work on what has been written so far."""
+    if sys.platform != "linux":
+        return
+    if os.major(os.fstat(descriptor).st_dev):  # A block device, whose own cache takes as long to empty.
+        os.fdatasync(descriptor)
+    else:  # Some other mounts would upload the whole file each time.
         whole = ctypes.c_int64(0)
         ctypes.CDLL(None).sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
 

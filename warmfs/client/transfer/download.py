@@ -21,7 +21,7 @@ from warmfs.runtime.loop import Event, sleep
 from warmfs.runtime.parallel import blocking, both, briefly
 from warmfs.runtime.syncing import sync_file
 from warmfs.stores.base import Entry, WriteSpec
-from warmfs.stores.local import LocalUpload, reserve_room, start_writeback
+from warmfs.stores.local import LocalUpload, reserve_room, write_back
 
 CHUNK_BYTES = MIB  # Of what is copied in order.
 SMALL_BYTES = 256 * KIB  # Such a local file is read or written in one brief call.
@@ -88,12 +88,12 @@ async def _durably(descriptor: int, write: Callable[[], Awaitable[None]]) -> Non
             done.set()
         await blocking(os.fsync, descriptor)
 
-    async def write_back() -> None:
+    async def keep_writing_back() -> None:
         while not done.is_set:
-            await blocking(start_writeback, descriptor)
+            await blocking(write_back, descriptor)
             await sleep(_WRITEBACK_SECONDS)
 
-    await both(fill, write_back)
+    await both(fill, keep_writing_back)
 
 
 async def _fill_in_order(source: Stream, descriptor: int, progress: Progress) -> None:
