@@ -143,9 +143,10 @@ def open(
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
-      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit` when the first file is
-      opened for writing. Python does not show the status of `raise SystemExit` inside a function, or of
-      `sys.exit(main())` if `main` returns the result of another call.
+      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit`, `exit` and `quit` when
+      the first file is opened for writing. It cannot see the status of `raise SystemExit` inside a function,
+      or of a `sys.exit` that was looked up earlier. For `sys.exit(main())`, it sees what `main` returns if
+      that is a constant or a variable.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

@@ -115,6 +115,18 @@ multiprocessing.get_context("fork").Process(target=leave).start()
     assert run_program(script) == (["local", "ours"], 0)
 
 
+def test_a_childs_thread_may_open_the_first_file_after_the_target_has_returned(run_program):
+    script = """
+def late():
+    global kept
+    threading.main_thread().join()
+    kept = begin("a")
+
+multiprocessing.get_context("fork").Process(target=lambda: threading.Thread(target=late).start()).start()
+"""
+    assert run_program(script) == (["a"], 0)
+
+
 def test_a_daemon_thread_that_is_stopped_inside_a_with_block_publishes_nothing(run_program):
     script = """
 def write():
@@ -237,6 +249,8 @@ future.exception()
         ("sys.exit(main(0))", True),
         ("sys.exit(main(1))", False),
         ("raise SystemExit(main('no'))", False),
+        ("main(0, exit)", True),
+        ("main(0, lambda _: quit(1))", False),
         ("run_app(0)", True),
         ("run_app(2)", False),
         ("run_command(0)", True),

@@ -7,5 +7,6 @@ multipart     sending a large object as parallel parts, in bounded memory
 transactions  blocks whose writes are committed together at the end
 unwinding     whether an exception is on its way past a file, which must then be discarded
 unclosed      finishing files that are never closed
-frames        reading the interpreter's stack, for the last two
+endings       how a program, a thread or a task has ended
+frames        reading the interpreter's stack, for the last three
 """

@@ -1,4 +1,4 @@
-"""Tells how a program, a `multiprocessing` child or a raw thread has ended, which Python tells no handler."""
+"""Tells how a program, a `multiprocessing` child, a raw thread or an asyncio task has ended."""
 
 import contextlib
 import functools
@@ -8,13 +8,19 @@ import signal
 import sys
 import threading
 import weakref
+from _sitebuiltins import Quitter
 from collections.abc import Iterable
 from types import FrameType
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from warmfs.client.write import frames, unclosed
 from warmfs.runtime import forks
 from warmfs.runtime.interpreter import asyncio_loop
+
+if TYPE_CHECKING:
+    import asyncio
+
+_RUN = "_warmfs_run"  # On a task. A weak map would keep one alive that never ends.
 
 _program: "Run | None" = None
 _raw_threads = threading.local()
@@ -117,6 +123,46 @@ class _RawThread:
         self.run.has_ended()
 
 
+class TaskRun:
+    """The work of an asyncio task. It lets go of the task, and so of its exception, when that has ended."""
+
+    def __init__(self, task: "asyncio.Task[Any]") -> None:
+        self.task: asyncio.Task[Any] | None = task
+        self._is_cancelled = False
+        self._error_id: int | None = None
+        task.add_done_callback(self._note_end)
+
+    def has_ended(self) -> bool:
+        task = self.task
+        if task and task.done():  # Whoever awaits it may drop its files before the callback comes.
+            self._note_end(task)
+        return self.task is None or bool(task and task.get_loop().is_closed())
+
+    def has_failed(self, unless_of: list[BaseException]) -> bool:
+        if not self.has_ended():
+            return False
+        if self._is_cancelled:
+            return not any(isinstance(each, sys.modules["asyncio"].CancelledError) for each in unless_of)
+        return self.task is not None or self._error_id not in (None, *map(id, unless_of))
+
+    def _note_end(self, task: "asyncio.Task[Any]") -> None:
+        error = getattr(task, "_exception", None)  # `exception()` would silence the log of an unseen one.
+        self._is_cancelled, self._error_id = task.cancelled(), None if error is None else id(error)
+        self.task = None
+
+
+def current_task() -> "asyncio.Task[Any] | None":
+    return sys.modules["asyncio"].current_task(loop) if (loop := asyncio_loop()) else None
+
+
+def running_task() -> TaskRun | None:
+    if not (task := current_task()):
+        return None
+    if not (run := getattr(task, _RUN, None)):
+        setattr(task, _RUN, run := TaskRun(task))
+    return run
+
+
 def running_raw_thread(outermost: FrameType) -> Run | None:
     """One that `threading` did not start has no hook for its exception."""
     if not isinstance(threading.current_thread(), threading._DummyThread):
@@ -154,13 +200,24 @@ def _wrap_exit() -> None:
 
     @functools.wraps(original)
     def exit(status: str | int | None = None, /) -> NoReturn:
-        if _program and threading.get_ident() == threading.main_thread().ident:
-            stack = list(frames.outwards(sys._getframe(1)))
-            # The traceback keeps this.
-            _call = _program.note_exit(frames.UNKNOWN if _is_interrupted(stack) else status, stack)
+        _call = _note_exit(status)  # The traceback keeps this.
         original(status)
 
     sys.exit = exit
+    original_call = Quitter.__call__  # That of the built-in `exit` and `quit`.
+
+    def call(self: Quitter, code: str | int | None = None) -> NoReturn:
+        _call = _note_exit(code)
+        original_call(self, code)
+
+    Quitter.__call__ = call  # type: ignore[method-assign]
+
+
+def _note_exit(status: object) -> _Exit | None:
+    if not _program or threading.get_ident() != threading.main_thread().ident:
+        return None
+    stack = list(frames.outwards(sys._getframe(2)))
+    return _program.note_exit(frames.UNKNOWN if _is_interrupted(stack) else status, stack)
 
 
 def _is_success(status: object) -> bool:

@@ -60,6 +60,9 @@ def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
     util = importlib.import_module(".util", package)
     util.Finalize(None, after_target, exitpriority=sys.maxsize)
     util.Finalize(None, after_threads, exitpriority=-sys.maxsize)
+    if util.is_exiting() and threading.current_thread() is not threading.main_thread():
+        # Its finalizers have run, and it only waits for its threads.
+        threading.Thread(target=_finish_after_other_threads, daemon=False).start()
 
 
 def callers() -> Iterator[FrameType]:
@@ -188,6 +191,14 @@ def _finish_at_exit() -> None:
             except Exception as error:
                 writer.discard(f"a wrapper around it could not be closed: {error}")
         _run(writer.finish_unclosed)
+
+
+def _finish_after_other_threads() -> None:
+    own = threading.current_thread(), threading.main_thread()
+    while others := [each for each in threading.enumerate() if not each.daemon and each not in own]:
+        with contextlib.suppress(RuntimeError):  # It has not quite started.
+            others[0].join()
+    _finish_at_exit()
 
 
 os.register_at_fork(after_in_child=_handed_off.clear)  # They are the parent's to finish.
