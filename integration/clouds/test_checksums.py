@@ -166,7 +166,7 @@ def test_parts_that_only_seem_equal_are_not_taken_for_damage(fs, bucket, root):
     assert fs.stats().bytes_fetched == sum(map(len, parts))
 
 
-def with_opaque_etags(proxy):
+def with_opaque_etags(proxy, server="another"):
     """The ETags still look like MD5s, in listings too."""
 
     def backwards(text):
@@ -179,12 +179,31 @@ def with_opaque_etags(proxy):
             return dataclasses.replace(reply, body=backwards(reply.body.decode()).encode())
         return dataclasses.replace(reply, headers=reply.headers | {"etag": backwards(reply.headers["etag"])})
 
-    proxy.spoil(opaque)
+    proxy.spoil(as_server(server, opaque))
 
 
-def rot(proxy, *paths):
+def rot(proxy, *paths, server="another"):
+    """Their first byte, however they are read."""
+
+    def flip(request, forward):
+        if (reply := forward(request)).headers.get("content-range", "bytes 0-").startswith("bytes 0-"):
+            reply.body = bytes([reply.body[0] ^ 1]) + reply.body[1:]
+        return reply
+
     names = {f"/{path}" for path in paths}
-    proxy.spoil(faults.flip_a_byte_of_the_reply, method="GET", when=lambda request: request.path in names)
+    proxy.spoil(as_server(server, flip), method="GET", when=lambda request: request.path in names)
+
+
+def deny_listing(proxy):
+    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda request: "list-type" in request.query)
+
+
+def as_server(name, fault):
+    def renamed(request, forward):
+        reply = fault(request, forward)
+        return dataclasses.replace(reply, headers=reply.headers | {"server": name}) if name else reply
+
+    return renamed
 
 
 def put_whole(bucket, root, data):
@@ -195,11 +214,11 @@ def put_whole(bucket, root, data):
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
-def test_etags_that_only_look_like_md5s_are_given_up_on(proxy, fs, bucket, root, caplog, size):
+@pytest.mark.parametrize(("size", "server"), [(5000, "another"), (6 * MIB, "another"), (5000, "AmazonS3")])
+def test_etags_that_only_look_like_md5s_are_given_up_on(proxy, fs, bucket, root, caplog, size, server):
     data = random_bytes(size)
     first, *others = [put_whole(bucket, root, data) for _ in range(3)]
-    with_opaque_etags(proxy)
+    with_opaque_etags(proxy, server)
     assert fs.cat(first) == data
     fetched = fs.stats().bytes_fetched
     assert [fs.cat(path) for path in others] == [data] * 2
@@ -211,7 +230,7 @@ def test_etags_that_only_look_like_md5s_are_given_up_on(proxy, fs, bucket, root,
 @pytest.mark.parametrize("where", ["", "/elsewhere"])
 def test_rot_in_the_first_objects_of_an_unknown_server_is_never_served(proxy, fs, bucket, root, size, where):
     data = random_bytes(size)
-    rotten = [put_whole(bucket, root + where, data) for _ in range(1 if where else 2)]
+    rotten = [put_whole(bucket, root + where, data) for _ in range(2 if where else 4)]
     put_whole(bucket, root, data + b"more")
     rot(proxy, *rotten)
     for path in rotten:
@@ -222,20 +241,40 @@ def test_rot_in_the_first_objects_of_an_unknown_server_is_never_served(proxy, fs
 
 
 @only_moto
-def test_with_no_right_to_list_only_a_small_objects_etag_is_sure_to_be_an_md5(proxy, fs, bucket, root):
-    small, large = put_whole(bucket, root, SMALL), put_whole(bucket, root, data := random_bytes(6 * MIB))
-    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda request: "list-type" in request.query)
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+def test_with_no_right_to_list_a_sound_object_is_read_whatever_its_etag(proxy, fs, bucket, root, size):
+    path = put_whole(bucket, root, data := random_bytes(size))
+    deny_listing(proxy)
     with_opaque_etags(proxy)
-    with pytest.raises(OSError, match="verify_downloads=False"):
-        fs.cat(small)
-    assert fs.cat(large) == data
+    assert fs.cat(path) == data
 
 
 @only_moto
-def test_the_md5s_of_small_objects_say_nothing_of_objects_from_parts(proxy, fs, bucket, root):
-    small, large = put_whole(bucket, root, SMALL), put_whole(bucket, root, data := random_bytes(6 * MIB))
-    assert fs.cat(small) == SMALL
-    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda request: "list-type" in request.query)
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+def test_rot_needs_no_other_object_on_a_server_whose_etags_are_md5s(proxy, fs, bucket, root, size):
+    deny_listing(proxy)
+    rot(proxy, path := put_whole(bucket, root, random_bytes(size)), server=None)
+    with pytest.raises(OSError, match="The bytes that arrived"):
+        fs.cat(path)
+
+
+@only_moto
+@pytest.mark.parametrize("count", [1, 4])
+def test_damage_to_every_reply_is_not_taken_for_etags_that_are_no_md5s(proxy, fs, bucket, root, count):
+    paths = [put_whole(bucket, root, SMALL) for _ in range(count)]
+    flip = as_server("another", faults.flip_a_byte_of_the_reply)
+    proxy.spoil(flip, method="GET", when=lambda request: not request.query)
+    for path in paths:
+        with pytest.raises(OSError, match="The bytes that arrived"):
+            fs.cat(path)
+
+
+@only_moto
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+def test_the_md5s_of_smaller_objects_say_nothing_of_objects_from_parts(proxy, fs, bucket, root, size):
+    smaller, large = put_whole(bucket, root, bytes(size)), put_whole(bucket, root, data := bytes(9 * MIB))
+    assert fs.cat(smaller) == bytes(size)
+    deny_listing(proxy)
     with_opaque_etags(proxy)
     assert fs.cat(large) == data
 

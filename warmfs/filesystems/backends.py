@@ -109,9 +109,9 @@ class S3FileSystem(BucketFileSystem):
     object that has only an ETag and is encrypted with a KMS key or your own key.
 
     On servers other than Amazon's and MinIO, an ETag may only look like an MD5. Until one has matched, a
-    mismatch has warmfs download the object again, and then up to two others of about its size. If those do
-    not match their ETags either, such ETags are not used. If there is no other to be listed, the ETag counts
-    as an MD5 only up to 5 MiB, since a larger object may have come in parts.
+    mismatch has warmfs download the object again in other pieces, and then a few others of about its size.
+    The object is damaged if the two downloads differ, or if one of the others matches its ETag. If nothing
+    shows that the ETag is a checksum, warmfs returns the bytes and logs that they are unchecked.
 
     **Access points.** An ARN can stand for a bucket, as in
     `warms3://arn:aws:s3:us-west-2:123456789012:accesspoint/reports/a.csv`. Listings spell it

@@ -156,9 +156,9 @@ async def feed_from_cache(tally: Tally, version: ObjectVersion, *, uses_ram: boo
     return True
 
 
-async def feed_from_store(tally: Tally, version: ObjectVersion) -> None:
-    for start, end in tally.lacking(0, version.size):
-        await _download(version, start, end, tally.add)
+async def feed_from_store(tally: Tally, version: ObjectVersion, *, end: int | None = None) -> None:
+    for span in tally.lacking(0, min(end or version.size, version.size)):
+        await _download(version, *span, tally.add)
 
 
 async def _add_again(

@@ -553,7 +553,9 @@ def conflict(version: ObjectVersion) -> DamagedDownload:
 
 async def _judge(version: ObjectVersion, checksum: Checksum, found: bytes) -> bool:
     async def download_again() -> bytes:
-        await feed_from_store(tally := tally_for(checksum), version)
+        # It is cut otherwise, so that whatever damages each reply alike cannot give the same bytes twice.
+        await feed_from_store(tally := tally_for(checksum), version, end=1)
+        await feed_from_store(tally, version)
         return tally.digest()
 
     return await version.session.verifier.judge(version.url, checksum, found, download_again)

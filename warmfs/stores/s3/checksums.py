@@ -16,7 +16,7 @@ from warmfs.stores.rest.client import Request
 from warmfs.stores.rest.errors import as_os_errors, ignoring
 from warmfs.stores.rest.formats import to_version
 from warmfs.stores.s3.dialect import S3Client
-from warmfs.stores.s3.endpoints import KNOWN_SERVERS
+from warmfs.stores.s3.endpoints import AMAZON, KNOWN_SERVERS
 
 ASKING_FOR_CHECKSUMS = {"x-amz-checksum-mode": "ENABLED"}
 UNANSWERABLE = (400, 403, 416, 501)  # The statuses of a server that will not say what the checksum is.
@@ -25,7 +25,7 @@ _MD5 = re.compile(r'"?([0-9a-fA-F]{32})"?')
 _MOTO = "Werkzeug"
 _FAKED_BY_MOTO = ("crc32c", "crc64nvme")  # It passes a CRC32 off as these.
 _HEADERS = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in DIGEST_BYTES}
-_WITNESSES = 2  # One alone may be damaged too.
+_LEAST_MISMATCHES, _WITNESSES_PER_FOLDER, _MAX_WITNESS_BYTES = 2, 6, 32 * MIB
 _PIECE_BYTES = 8 * MIB
 
 
@@ -66,39 +66,43 @@ class S3Checksums:
         is_plain = headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
         if not match or not is_plain or "x-amz-server-side-encryption-customer-algorithm" in headers:
             return None
-        if headers.get("server") in KNOWN_SERVERS:
-            return Checksum("md5", bytes.fromhex(match[1]))
-        name = "the ETags of large objects" if self._may_have_parts(entry) else "the ETags of small objects"
-        guess = Guess(name, functools.partial(self._is_etag_md5, entry))
-        return Checksum("md5", bytes.fromhex(match[1]), guess=guess)
+        checksum, server = Checksum("md5", bytes.fromhex(match[1])), headers.get("server", "")
+        # Many servers borrow Amazon's name.
+        if server in KNOWN_SERVERS and (server != AMAZON.server or self._client.dialect.endpoint.is_amazon):
+            return checksum
+        is_expected = server.startswith((*KNOWN_SERVERS, _MOTO))
+        is_right = functools.partial(self._is_etag_md5, entry, is_expected=is_expected)
+        return checksum._replace(guess=Guess(f"the ETags of {self._size_class(entry)}", is_right))
 
-    def _may_have_parts(self, entry: Entry) -> bool:
-        """Some servers, such as lakeFS, give an object from parts an ETag that looks like any other."""
-        return entry.size > self._store.limits.min_part_size
+    def _size_class(self, entry: Entry) -> str:
+        """Clients turn to parts at some size, and lakeFS gives those an ETag that looks like any other."""
+        if entry.size <= self._store.limits.min_part_size:
+            return "small objects"
+        return f"objects of about {(3 << entry.size.bit_length() - 2) // MIB} MiB"
 
-    async def _is_etag_md5(self, entry: Entry) -> bool | None:
-        """Objects like it tell. With none to be had, S3's rule holds for one that came in one piece."""
-        mismatches = 0
-        for witness in (await self._objects_like(entry))[: 2 * _WITNESSES]:
-            with contextlib.suppress(OSError):
-                if (matches := await self._matches_etag(witness)) is not None:
-                    mismatches += not matches
-                    if matches or mismatches == _WITNESSES:
-                        return matches
-        return None if mismatches or self._may_have_parts(entry) else True
+    async def _is_etag_md5(self, entry: Entry, *, is_expected: bool) -> bool | None:
+        """Objects like it tell, but some of them may be damaged too."""
+        name = self._store.split_version(entry.name)[0]
+        tried, mismatches = {name}, list[int]()  # By name, and by size.
+        for folder in dict.fromkeys([name.rpartition("/")[0], split_name(name)[0]]):
+            others = [each for each in await self._objects_like(entry, folder) if each.name not in tried]
+            for witness in others[:_WITNESSES_PER_FOLDER]:
+                if len(mismatches) >= _LEAST_MISMATCHES and sum(mismatches) > _MAX_WITNESS_BYTES:
+                    break
+                tried.add(witness.name)
+                with contextlib.suppress(OSError):
+                    if matches := await self._matches_etag(witness):
+                        return True
+                    mismatches += [witness.size] * (matches is not None)
+        return False if len(mismatches) >= _LEAST_MISMATCHES else is_expected or None
 
-    async def _objects_like(self, entry: Entry) -> list[Entry]:
+    async def _objects_like(self, entry: Entry, folder: str) -> list[Entry]:
         """Its neighbours were probably written in the same way, and those of about its size most so."""
-        name, is_large = self._store.split_version(entry.name)[0], self._may_have_parts(entry)
-        for prefix in dict.fromkeys([name.rpartition("/")[0], split_name(name)[0]]):
-            with contextlib.suppress(OSError):
-                page = await self._store.list_page(f"{prefix}/", recursive=True, token=None)
-                others = (each for each in page.entries if each.size and _MD5.fullmatch(each.version))
-                found = [
-                    each for each in others if each.name != name and self._may_have_parts(each) == is_large
-                ]
-                if found:
-                    return sorted(found, key=lambda other: abs(other.size - entry.size))
+        with contextlib.suppress(OSError):
+            page = await self._store.list_page(f"{folder}/", recursive=True, token=None)
+            others = (each for each in page.entries if each.size and _MD5.fullmatch(each.version))
+            found = [each for each in others if self._size_class(each) == self._size_class(entry)]
+            return sorted(found, key=lambda other: abs(other.size - entry.size))
         return []
 
     async def _matches_etag(self, entry: Entry) -> bool | None:
