@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import subprocess
+import sys
+import threading
 
 import pytest
 
+from tests.helpers import WAIT
 from warmfs import engine
 from warmfs.runtime.cancellation import Cancelled
 from warmfs.runtime.loop import current_task, pause, run
@@ -41,6 +45,38 @@ def test_files_that_are_ready_together_take_one_call(paths, monkeypatch):
     monkeypatch.setattr("warmfs.runtime.syncing.sleep", take_a_turn)
     run(gather(sync_file, paths, 20))
     assert calls == [paths]
+
+
+@needs_engine
+def test_files_that_come_during_a_call_wait_for_it_and_take_the_next(paths, monkeypatch):
+    def sync_files(given):
+        calls.append(given)
+        assert all_have_come.wait(WAIT)
+        return [0] * len(given)
+
+    async def sync(path):
+        while path != paths[0] and not (calls and len(have_come) == paths.index(path)):
+            await take_a_turn(0)
+        have_come.append(path)
+        if have_come == paths:
+            all_have_come.set()
+        await sync_file(path)
+
+    calls, have_come, all_have_come = [], [], threading.Event()
+    monkeypatch.setattr(engine.native, "sync_files", sync_files)
+    monkeypatch.setattr("warmfs.runtime.syncing.sleep", take_a_turn)
+    run(gather(sync, paths, 20))
+    assert calls == [paths[:1], paths[1:]]
+
+
+@needs_engine
+def test_a_call_takes_few_descriptors_for_many_files(paths):
+    script = """
+import resource, sys, warmfs.engine
+resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+print(set(warmfs.engine.native.sync_files(sys.argv[1:] * 20)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, *paths], text=True) == "{0}\n"
 
 
 @needs_engine

@@ -1,7 +1,8 @@
 """Bringing many small files to the disk.
 
 A thread for each `fsync` would take the GIL from the caller several times a file, which costs more than the
-disk does. So the files that a loop's tasks finish together go to the engine in one call.
+disk does. So the files that a loop's tasks finish together go to the engine in one call. A loop makes
+one such call at a time, since each takes a dozen descriptors.
 """
 
 import os
@@ -18,10 +19,11 @@ _GATHERING_SECONDS = 0.001
 class _Batch:
     paths: list[str] = field(default_factory=list)
     errors: list[int] | None = None  # It stays None if its first task is cancelled.
+    is_gathering: bool = True
     done: Event = field(default_factory=Event)
 
 
-_gathering: dict[Loop, _Batch] = {}
+_latest: dict[Loop, _Batch] = {}
 
 
 async def sync_file(path: str) -> None:
@@ -36,21 +38,21 @@ async def sync_file(path: str) -> None:
 async def _in_a_batch(path: str) -> int | None:
     """The number of the error, 0, or None if the batch was given up."""
     loop = current_task().loop
-    if batch := _gathering.get(loop):
-        place = len(batch.paths)
-        batch.paths.append(path)
-        await batch.done.wait()
-        return batch.errors[place] if batch.errors else None
+    if (last := _latest.get(loop)) and last.is_gathering:
+        place = len(last.paths)
+        last.paths.append(path)
+        await last.done.wait()
+        return last.errors[place] if last.errors else None
     batch = _Batch([path])
     try:
-        try:
-            _gathering[loop] = batch
-            await sleep(_GATHERING_SECONDS)
-        finally:
-            _gathering.pop(loop, None)
+        _latest[loop] = batch
+        await (last.done.wait() if last else sleep(_GATHERING_SECONDS))
+        batch.is_gathering = False
         batch.errors = errors = await blocking(engine.native.sync_files, batch.paths)
         return errors[0]
     finally:
+        if _latest.get(loop) is batch:
+            del _latest[loop]
         batch.done.set()
 
 
