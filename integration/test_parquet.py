@@ -67,7 +67,7 @@ def stored(folder):
     return store
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "000000_0"])
+@pytest.mark.parametrize("name", ["a.parquet", "A.PARQUET", "000000_0", "part-0.c000"])
 @pytest.mark.parametrize("reader", READERS)
 def test_two_columns_cost_their_bytes_and_then_nothing(stored, reader, name):
     (table, data), fs = table_file(), cold()
@@ -149,6 +149,35 @@ def test_the_filter_of_a_dataset_costs_a_tenth_more_at_most(stored, groups):
     found = pyarrow.dataset.dataset(stored(data), filesystem=fs).to_table(TWO, filter=passing)
     assert len(found) == 5000 * len(groups)
     assert fs.stats().bytes_fetched <= 1.1 * needed(data, ["c0", *TWO], groups)
+
+
+def test_a_schema_chooses_columns_too(stored):
+    (table, data), fs = table_file(), cold()
+    found = pyarrow.parquet.read_table(stored(data), schema=table.select(TWO).schema, filesystem=fs)
+    assert (found, fs.stats().bytes_fetched) == (table.select(TWO), needed(data, TWO))
+
+
+def test_a_column_that_is_renamed_costs_none_of_its_namesake(stored):
+    (table, data), fs = table_file(), cold()
+    assert read_table(fs, stored(data), {"c1": pyarrow.dataset.field("c3")})["c1"] == table["c3"]
+    assert fs.stats().bytes_fetched == needed(data, ["c3"])
+
+
+@pytest.mark.parametrize("reader", ["read_table", "ParquetFile"])
+def test_a_dot_in_a_name_is_no_nesting(stored, reader):
+    table, fs, file = table_file()[0].select(range(1, 6)), cold(), io.BytesIO()
+    pyarrow.parquet.write_table(table.rename_columns(["a.b", "a", "a.c", "a.d", "a.e"]), file)
+    assert READERS[reader](fs, stored(file.getvalue()), ["a"])["a"] == table["c2"]
+    assert fs.stats().bytes_fetched == needed(file.getvalue(), ["c1"])
+
+
+def test_a_filter_may_choose_other_row_groups_in_each_partition(stored, folder):
+    (_, data), fs = table_file(), cold()
+    for key in range(2):
+        stored(data, f"y={key}/a.parquet")
+    filters = [[("y", "=", 0)], [("y", "=", 1), ("c0", "<", 5000)]]
+    assert len(pyarrow.parquet.read_table(folder, columns=TWO, filters=filters, filesystem=fs)) == 9 * 5000
+    assert fs.stats().bytes_fetched <= 1.01 * (needed(data, ["c0", *TWO]) + needed(data, ["c0", *TWO], [0]))
 
 
 def test_each_call_on_one_file_costs_its_own_chunks(stored):

@@ -36,6 +36,7 @@ from warmfs.stores.checksums import Span
 
 TAIL_BYTES = 64 * KIB  # What pyarrow reads first, hoping that it holds the footer.
 _EXTENSIONS = ".parquet", ".parq", ".pq"
+_OF_ANY_TABLE = "", ".c000", ".snappy"  # Hive, Trino and Spark name files so, whatever their format.
 _MAX_FOOTER_BYTES = 4 * MIB  # Parsing one takes about a fifth of a second for each MiB.
 _MAX_REMEMBERED_CHUNKS = 50_000
 _MAX_PROBES = 256
@@ -60,11 +61,12 @@ def note_probe(session: Session, name: str, size: float) -> None:
 
 
 def may_be_table(session: Session, name: str) -> bool:
-    """Whether to open it by its tail. The files that Hive and Trino write have no extension."""
+    """Whether to open it by its tail."""
     size = _probed_sizes.pop(session.cache_name(name), None)
     if size is None:
-        return name.endswith(_EXTENSIONS)
-    return size > session.pool.block_size and posixpath.splitext(name)[1] in ("", *_EXTENSIONS)
+        return name.lower().endswith(_EXTENSIONS)
+    extension = posixpath.splitext(name)[1].lower()
+    return size > session.pool.block_size and extension in (*_EXTENSIONS, *_OF_ANY_TABLE)
 
 
 def prepare(session: Session, name: str, pieces: FileKey) -> None:
@@ -79,7 +81,7 @@ def open_columns(version: ObjectVersion) -> "ColumnReader | None":
     if is_small(version) or not version.session.has_ram_cache:
         return None
     magic = version.peek(version.size - len(MAGIC), version.size)
-    is_table = magic == MAGIC if magic else version.entry.name.endswith(_EXTENSIONS)
+    is_table = magic == MAGIC if magic else version.entry.name.lower().endswith(_EXTENSIONS)
     return ColumnReader(version) if is_table else None
 
 

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     cuts: list[int]  # The offsets between chunks. Tiny neighbours have none between them.
     clustered: set[int]  # The columns by whose statistics a filter could tell row groups apart.
     schema: int  # Equal for files with the same columns.
-    paths: list[str]  # By column: its name, after those of its parents and a dot each.
+    paths: list[list[str]]  # By column: the names of its parents, and its own.
     footer_start: int
 
 
@@ -55,7 +55,8 @@ def read_layout(footer: bytes, data_end: int) -> Layout:
                     bounds[column] += _bounds(meta)
         clustered = {column for column, each in bounds.items() if each and max(each[::2]) > min(each[1::2])}
         schema = hash(tuple(element[_NAME] for element in fields[_SCHEMA]))
-        paths = [b".".join(each[_META_DATA][_PATH]).decode() for each in fields[_ROW_GROUPS][0][_COLUMNS]]
+        columns = fields[_ROW_GROUPS][0][_COLUMNS]
+        paths = [[name.decode() for name in each[_META_DATA][_PATH]] for each in columns]
     except (AttributeError, LookupError, TypeError, ValueError, struct.error):
         return Layout([], [], set(), 0, [], data_end)
     chunks.sort()

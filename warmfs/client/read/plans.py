@@ -38,7 +38,7 @@ def find_plan(version: ObjectVersion, layout: Layout, group: int) -> Plan | None
         return None
     for frame in calls:
         with contextlib.suppress(Exception):  # It reads another file, or this pyarrow is built otherwise.
-            plans.append(_plan_of(frame.f_code.co_qualname, frame.f_locals, layout, footer))
+            plans.append(_plan_of(frame, version.entry.name, layout, footer))
     if not (fitting := [plan for plan in plans if plan and group in plan.groups]):
         return None
     return Plan(*(frozenset.intersection(*each) for each in zip(*fitting, strict=True)))
@@ -67,14 +67,16 @@ def _is_call(frame: FrameType) -> bool:
     return frame.f_code.co_qualname in _CALLS and frame.f_globals.get("__name__") == _MODULE
 
 
-def _plan_of(call: str, given: Mapping[str, Any], layout: Layout, footer: bytes) -> Plan | None:
+def _plan_of(call: FrameType, name: str, layout: Layout, footer: bytes) -> Plan | None:
+    given = call.f_locals
     reader, names = given["self"], given["columns"]
     groups: Iterable[int] = range(layout.chunks[-1].group + 1)
-    if call == _READS_A_DATASET:
-        if not _columns_of(layout, reader.schema.names):
-            return None
+    if call.f_code.co_qualname == _READS_A_DATASET:
+        if isinstance(names, Mapping) or not _columns_of(layout, reader.schema.names):
+            return None  # A mapping's expressions do not show their columns.
+        names = reader.schema.names if names is None else names
         if reader._filter_expression is not None:
-            groups = _passing(reader._filter_expression, reader.schema, footer)
+            groups = _passing(reader, name, footer)
     elif reader.metadata.serialized_size != len(footer) - TRAILER_BYTES:
         return None
     else:
@@ -88,12 +90,14 @@ def _plan_of(call: str, given: Mapping[str, Any], layout: Layout, footer: bytes)
 def _columns_of(layout: Layout, names: Any) -> frozenset[int]:
     """A name stands for all the columns that are nested in it."""
     chosen = set(names)
-    lineages = (itertools.accumulate(path.split("."), "{}.{}".format) for path in layout.paths)
+    lineages = (itertools.accumulate(path, "{}.{}".format) for path in layout.paths)
     return frozenset(index for index, lineage in enumerate(lineages) if not chosen.isdisjoint(lineage))
 
 
-def _passing(expression: Any, schema: Any, footer: bytes) -> list[int]:
-    """The row groups that pyarrow cannot rule out by their statistics."""
+def _passing(reader: Any, name: str, footer: bytes) -> list[int]:
+    """The row groups that pyarrow cannot rule out by their statistics, or by the keys in the file's name."""
     pyarrow, dataset = sys.modules["pyarrow"], sys.modules["pyarrow.dataset"]
-    fragment = dataset.ParquetFileFormat().make_fragment(pyarrow.py_buffer(MAGIC + footer))
-    return [group.id for group in fragment.subset(expression, schema).row_groups]
+    file, folders = pyarrow.py_buffer(MAGIC + footer), reader.partitioning
+    keys = folders.parse(name) if isinstance(folders, dataset.HivePartitioning) else None
+    fragment = dataset.ParquetFileFormat().make_fragment(file, partition_expression=keys)
+    return [group.id for group in fragment.subset(reader._filter_expression, reader.schema).row_groups]
