@@ -84,6 +84,7 @@ def oracle(**config):
         ("use_dualstack_endpoint = true", {"AWS_DEFAULT_REGION": "cn-north-1"}, {}),
         ("s3 =\n  use_dualstack_endpoint = true", {"AWS_USE_DUALSTACK_ENDPOINT": "false"}, {}),
         ("use_dualstack_endpoint = true", {}, {"use_dualstack_endpoint": False}),
+        ("endpoint_url = https://store.example", {}, {"ignore_configured_endpoint_urls": True}),
         ("response_checksum_validation = when_required", {}, {}),
         ("", {"AWS_RESPONSE_CHECKSUM_VALIDATION": "WHEN_REQUIRED"}, {}),
         ("", {}, {"response_checksum_validation": "when_required"}),
@@ -107,6 +108,19 @@ def test_a_read_goes_where_botocores_does(configure, profile, variables, config)
     for bucket in ("bucket", "dotted.bucket"):
         theirs = destination(lambda: client.get_object(Bucket=bucket, Key="a b"))  # noqa: B023
         assert destination(lambda: fs.cat_file(f"s3://{bucket}/a b")) == theirs  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    ("host", "region"),
+    [
+        ("s3.cn-north-1.amazonaws.com.cn", "us-east-1"),
+        ("s3.us-gov-west-1.amazonaws.com", "us-east-1"),
+        ("s3.eu-west-1.amazonaws.com", "cn-north-1"),
+    ],
+)
+def test_no_region_leads_out_of_an_endpoints_partition(host, region):
+    fs = connect(endpoint_url=f"https://{host}", region_name=region)
+    assert stopped(lambda: fs.cat_file("bucket/a"))[0] == f"https://bucket.{host}/a"
 
 
 @pytest.mark.parametrize("more", ["", "  use_dualstack_endpoint = true", "  addressing_style = path"])

@@ -31,7 +31,16 @@ from warmfs.stores.rest.errors import (
 from warmfs.stores.rest.formats import parse_xml, to_etag, to_version
 from warmfs.stores.rest.urls import describe_connection
 from warmfs.stores.s3.credentials import Keys, S3Credentials
-from warmfs.stores.s3.endpoints import AMAZON, BY_SERVER, KNOWN_SERVERS, UNKNOWN, Endpoint, Regions, Variants
+from warmfs.stores.s3.endpoints import (
+    AMAZON,
+    BY_SERVER,
+    KNOWN_SERVERS,
+    UNKNOWN,
+    Endpoint,
+    Regions,
+    Variants,
+    partition_of,
+)
 from warmfs.stores.s3.options import S3Options, parse_region
 from warmfs.transport.network import Network
 from warmfs.transport.retries import Transient
@@ -115,8 +124,10 @@ class S3Dialect(Dialect):
         self.has_sent_tags = False
         self.buckets_counting_tags: set[str] = set()  # Their replies to a HEAD have shown it.
         self.checks_crc32c = self.service.checks_crc32c  # Of a whole object, once known.
-        given = options.region_name and settings.region_name
-        self.regions = Regions(given or endpoint.implied_region or settings.region_name or DEFAULT_REGION)
+        given, implied = options.region_name and settings.region_name, endpoint.implied_region
+        if given and implied and partition_of(given) != partition_of(implied):
+            given = None  # The endpoint says where the data may go.
+        self.regions = Regions(given or implied or settings.region_name or DEFAULT_REGION)
         self.network = Network(
             verify=True if settings.verify is None else settings.verify,
             proxies=options.proxies,

@@ -140,6 +140,7 @@ _S3_CONFIG: dict[str, Parser] = {
 }
 _CONFIG_KWARGS: dict[str, Parser] = {
     "connect_timeout": parse_timeout,
+    "ignore_configured_endpoint_urls": parse_flag,
     "proxies": parse_proxies,
     "read_timeout": parse_timeout,
     "region_name": parse_region,
@@ -201,6 +202,7 @@ class S3Options:
     profile: str | None = None
     anon: bool = False
     endpoint_url: str | None = None
+    ignore_configured_endpoint_urls: bool | None = None
     use_ssl: bool = True
     addressing_style: str | None = None
     use_accelerate_endpoint: bool | None = None

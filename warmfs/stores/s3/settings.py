@@ -78,7 +78,9 @@ def _filled_in(options: S3Options, config: Mapping[str, Any], profile: Mapping[s
     fill("use_dualstack_endpoint", parse_flag, "AWS_USE_DUALSTACK_ENDPOINT")
     fill("use_fips_endpoint", parse_flag, "AWS_USE_FIPS_ENDPOINT")
     fill("response_checksum_validation", parse_validation, "AWS_RESPONSE_CHECKSUM_VALIDATION")
-    values["endpoint_url"] = options.endpoint_url or _configured_endpoint(config, profile)
+    fill("ignore_configured_endpoint_urls", parse_flag, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
+    if not (options.endpoint_url or values["ignore_configured_endpoint_urls"]):
+        values["endpoint_url"] = _configured_endpoint(config, profile)
     region = values["region_name"] or ""
     if _FIPS_IN_REGION.search(region):  # The older way to ask for it.
         values |= {"region_name": _FIPS_IN_REGION.sub("", region), "use_fips_endpoint": True}
@@ -92,11 +94,6 @@ def _setting(label: str, parser: Parser, value: object) -> Any:
 
 
 def _configured_endpoint(config: Mapping[str, Any], profile: Mapping[str, Any]) -> Any:
-    is_ignored = os.environ.get(
-        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", profile.get("ignore_configured_endpoint_urls")
-    )
-    if str(is_ignored).lower() == "true":
-        return None
     variables = (os.environ.get(name) for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"))
     endpoint = next((value for value in variables if not is_unset(value)), None)
     if not endpoint and "services" in profile:
