@@ -4,6 +4,7 @@ import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
+import warmfs
 from tests.helpers import run_python, start_fork
 from warmfs import metrics
 from warmfs.runtime import shared_rows, stats
@@ -63,6 +64,15 @@ def test_the_parent_alone_exports_the_filesystems_that_workers_make(root, collec
     for epoch in (1, 2):
         start_fork(work)()
         assert [collect()["bytes", "memory", "uploaded"] for _ in range(2)] == [40 * epoch] * 2
+
+
+def test_the_workers_of_a_worker_are_exported_too(root, collect):
+    def work():
+        (fs := warmfs.filesystem("memory", skip_instance_cache=True)).pipe(f"{root}/a", b"a")
+        start_fork(lambda: fs.pipe(f"{root}/b", b"bb"))()
+
+    start_fork(work)()
+    assert collect()["bytes", "memory", "uploaded"] == 3
 
 
 def test_latencies_fall_into_their_buckets_and_a_flood_is_sampled(collect, monkeypatch):

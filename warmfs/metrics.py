@@ -52,9 +52,10 @@ def enable(meter_provider: MeterProvider | None = None) -> None:
     | `warmfs.cache.hit_ratio` | Gauge, since the start | `tier` |
     | `warmfs.request.duration` | Histogram of seconds until the reply | `operation`: `read` or `write` |
 
-    The counts are those of `fs.stats()`, and include every filesystem of a forked worker.
-    A process that was started in any other way has to call this itself. Durations are rounded by up to
-    a tenth, and beyond 20,000 requests between two collections the histogram gets a proportional sample.
+    The counts are those of `fs.stats()`, and include those of forked workers, for up to 32 sets of options
+    that are first used there. A process that was started in any other way has to call this itself. Durations
+    are rounded by up to a tenth, and beyond 20,000 requests between two collections the histogram gets a
+    proportional sample.
 
     Args:
         meter_provider: The default is OpenTelemetry's global one. A second call for it does nothing.
@@ -110,7 +111,7 @@ class _Exporter:
         return [(store, totals.copy()) for store, totals in self._totals.copy().items()]
 
     def _add_own(self, counted: Stats) -> None:
-        if not (self._is_inherited and counted.is_on_board):
+        if not (self._is_inherited and counted.board_label):
             self._add(id(counted), counted.store, counted.totals())
 
     def _add(self, source: int | str, store: str, now: Totals) -> None:

@@ -150,7 +150,7 @@ class Stats:
         self.counts = Counts()
         self.latencies = Latencies()
         self.is_inherited = False
-        self.is_on_board = False
+        self.board_label = ""  # If it counts on the board.
         self._label = ""  # On the board, if workers may have made the same filesystem.
         self._excluded: Totals = Counter()  # What was under that label for an earlier filesystem.
         self._table: Table | None = None
@@ -168,7 +168,7 @@ class Stats:
             self._excluded = self._of_equals() if label in _shown else Counter()
         if numbers := board.take(label, self):
             self._count_in(_SharedCounts.from_buffer(numbers), self.totals())
-            self.is_on_board = True
+            self.board_label = label
 
     def note_reply(self, seconds: float, *, is_read: bool) -> None:
         if is_read:
@@ -199,7 +199,7 @@ class Stats:
 
     def after_fork(self) -> None:
         self.is_inherited, self._excluded = True, Counter()
-        numbers = self.is_on_board and self._label and board.take(self._label, self)
+        numbers = self.board_label and board.take(self.board_label, self)
         row = _SharedCounts.from_buffer(numbers) if numbers else self._table and self._table.own_row()
         self._count_in(row or Counts(), self._at_fork.copy())
 
