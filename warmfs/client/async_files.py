@@ -4,7 +4,7 @@ import asyncio
 import io
 from typing import Any, Self
 
-from warmfs.client.read.file import Reader
+from warmfs.client.read.file import HeldReader, Reader
 from warmfs.client.read.streams import Stream
 from warmfs.client.write.file import Writer
 from warmfs.client.write.transactions import Transaction
@@ -33,7 +33,7 @@ class _AsyncFile:
 class AsyncReader(_AsyncFile):
     """It yields bytes of the version that it opened, and reads ahead as a plain file does."""
 
-    def __init__(self, source: Reader | Stream, entry: Entry) -> None:
+    def __init__(self, source: Reader | HeldReader | Stream, entry: Entry) -> None:
         super().__init__()
         self.path = entry.name
         self.size = entry.known_size

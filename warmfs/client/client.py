@@ -23,7 +23,7 @@ from warmfs.client.namespace.tree import Tree, check_depth
 from warmfs.client.namespace.walk import OnError, Walk
 from warmfs.client.pinned import PinnedFiles
 from warmfs.client.read import columns, hits, lookup
-from warmfs.client.read.file import Reader, StreamReader
+from warmfs.client.read.file import HeldReader, Reader, StreamReader
 from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
@@ -195,7 +195,9 @@ class Client:
         """
         transaction = self.transactions.current() if mode != "r" and autocommit is not True else None
         native_threads.note_opening()
-        opened = self._open_cached(name, mode) or run(self._begin(name, mode, attributes))
+        if held := self._open_cached(name, mode, fs):
+            return add_layers(held, compression, text)
+        opened = run(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
             autocommit = transaction is None if autocommit is None else autocommit
             writer = Writer(fs, opened, mode + "b", autocommit=autocommit)
@@ -208,8 +210,7 @@ class Client:
     def reader(self, opened: Source, compression: str | None, text: dict[str, Any] | None, fs: Any) -> Any:
         """A blocking file over a version that has been looked up."""
         reader = StreamReader(self, opened, fs) if isinstance(opened, Stream) else Reader(self, opened, fs)
-        native_threads.track(reader)
-        return add_layers(reader, compression, text) if compression or text is not None else reader
+        return add_layers(reader, compression, text)
 
     async def open_async(
         self, name: str, mode: str = "r", attributes: Attributes = _NO_ATTRIBUTES, *, fs: Any = None
@@ -218,9 +219,9 @@ class Client:
         from warmfs.client.async_files import AsyncReader, AsyncWriter  # asyncio is slow to import.
         from warmfs.runtime.aio import in_asyncio
 
-        opened: Source | ObjectUpload | None = self._open_cached(name, mode)
-        if opened is None:
-            opened = await in_asyncio(self._begin(name, mode, attributes))
+        if held := self._open_cached(name, mode, fs):
+            return AsyncReader(held, held.entry)
+        opened = await in_asyncio(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
             return AsyncWriter(fs, opened, mode + "b", self.transactions.current())
         return AsyncReader(opened if isinstance(opened, Stream) else Reader(self, opened, fs), opened.entry)
@@ -582,8 +583,9 @@ class Client:
             self._handler_sessions[depth] = HandlerSession(self._usual, self.driver.make_store)
         return self._handler_sessions[depth]
 
-    def _open_cached(self, name: str, mode: str) -> Source | None:
-        return hits.open_version(self._session, name) if self.trusts_disk and mode == "r" else None
+    def _open_cached(self, name: str, mode: str, fs: Any) -> HeldReader | None:
+        held = hits.hold(self._session, name) if self.trusts_disk and mode == "r" else None
+        return held and HeldReader(self, *held, fs)
 
     async def _begin(self, name: str, mode: str, attributes: Attributes) -> Source | ObjectUpload:
         if mode == "r":

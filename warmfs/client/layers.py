@@ -4,10 +4,11 @@ import contextlib
 import io
 from typing import IO, Any, Self, cast
 
-from warmfs.client.read.file import Reader, StreamReader
+from warmfs.client.read.file import HeldReader, Reader, StreamReader
 from warmfs.client.write.file import Writer, refuse_zipfile
+from warmfs.runtime import native_threads
 
-Readable = Reader | StreamReader
+Readable = Reader | StreamReader | HeldReader
 
 # In a reference cycle the collector finalizes objects in any order, and could close a file before its codec
 # had written the trailer. What is held here is never garbage.
@@ -17,6 +18,7 @@ _open_codecs: set[Any] = set()
 def add_layers(file: Readable | Writer, compression: str | None, text: dict[str, Any] | None) -> Any:
     """`text` holds the arguments of `io.TextIOWrapper`, or is None for a binary file."""
     if not isinstance(file, Writer):
+        native_threads.track(file)
         readable = _DecompressingReader(file, compression) if compression else file
         return readable if text is None else _TextReader(readable, text)
     try:

@@ -108,7 +108,7 @@ class Session:
         kind = DiskObject if self.verifier.is_on else UncheckedObject
         return kind(self.disk, self.disk_block_size, key, entry.version, entry.size, base_name)
 
-    def read_small_from_disk(self, entry: Entry, *, is_served: bool = True) -> bytes | None:
+    def read_small_from_disk(self, entry: Entry) -> bytes | None:
         """All of an object of one block, by the shortest way. After None, `read_ranges` looks more closely.
 
         Such an object was checked before it was stored. It gets no copy in RAM, where the system keeps one.
@@ -123,7 +123,7 @@ class Session:
         if data is not None:
             counts.ram_misses += 1
             counts.disk_hits += 1
-            counts.bytes_served += size * is_served  # An open file counts them as they are read.
+            counts.bytes_served += size
         return data
 
     def cache_name(self, name: str) -> Hashable:

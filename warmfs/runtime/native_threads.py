@@ -20,7 +20,7 @@ _MAX_WAIT_SECONDS = 5
 
 _has_opened = False  # Whether such a thread has opened a file.
 _has_anyone_opened = False
-_readers: weakref.WeakSet[io.IOBase] = weakref.WeakSet()  # Any that is open may have been handed to one.
+_readers: set[weakref.ref[io.IOBase]] = set()  # Any that is open may have been handed to one.
 
 
 def note_opening() -> None:
@@ -30,7 +30,7 @@ def note_opening() -> None:
 
 
 def track(reader: io.IOBase) -> None:
-    _readers.add(reader)
+    _readers.add(weakref.ref(reader, _readers.discard))  # A `WeakSet` would run Python for it, twice.
 
 
 def _is_native(thread: threading.Thread) -> bool:
@@ -62,10 +62,7 @@ def _stays_quiet(most_work: float) -> bool:
 
 
 def _is_any_reader_open() -> bool:
-    try:
-        return not all(reader.closed for reader in _readers)
-    except RuntimeError:  # Another thread has just opened one.
-        return True
+    return any(not reader.closed for ref in _readers.copy() if (reader := ref()))
 
 
 def _may_be_at_work() -> bool:

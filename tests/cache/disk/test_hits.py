@@ -1,5 +1,8 @@
 """A small object's first read in a process, while `metadata_ttl` spares the lookup."""
 
+import asyncio
+import gzip
+import io
 import pickle
 
 import pytest
@@ -17,7 +20,9 @@ def by_open(fs, path):
         return file.read()
 
 
-pytestmark = pytest.mark.parametrize("read", [by_cat, by_open])
+@pytest.fixture(params=[by_cat, by_open])
+def read(request):
+    return request.param
 
 
 @pytest.fixture
@@ -63,3 +68,32 @@ def test_parts_and_pickles_of_a_hit_have_its_bytes(connect, prefetched, read):
         assert file.read(4) == b"0123"
         assert pickle.loads(pickle.dumps(file)).read() == file._fetch_range(4, 20) == b"456789"
     assert fs.stats().requests == 0
+
+
+@pytest.mark.parametrize("metadata_ttl", [0, "inf"])
+def test_the_file_of_a_hit_behaves_as_any_other(connect, prefetched, metadata_ttl):
+    path, fs = prefetched(b"01\n3456789"), connect(metadata_ttl=metadata_ttl)
+    with fs.open(path) as file:
+        assert (file.readline(), file.seek(-2, 2), file.seek(-1, 1), file.read(99)) == (b"01\n", 8, 7, b"789")
+        assert (file.seek(20), file.read(), file.size, file.info()) == (20, b"", 10, fs.info(path))
+        assert (file.writable(), file.mode, file.full_name) == (False, "rb", fs.unstrip_protocol(path))
+        for start in [(-1, 0), (-11, 2)]:
+            with pytest.raises(OSError, match="before the start"):
+                file.seek(*start)
+        for change in [lambda: file.write(b"a"), lambda: file.writelines([b"a"]), file.truncate]:
+            with pytest.raises(io.UnsupportedOperation):
+                change()
+    with pytest.raises(ValueError, match="closed file"):
+        file.read()
+
+
+def test_a_hit_can_be_decoded_and_awaited(connect, prefetched):
+    async def read():
+        async with await fs.open_async(path) as file:
+            return await file.read(3) + await file.read()
+
+    path = prefetched(packed := gzip.compress("é\nb".encode()))
+    fs = connect(metadata_ttl="inf", asynchronous=True)
+    with fs.open(path, "rt", compression="gzip", encoding="utf-8") as file:
+        assert list(pickle.loads(pickle.dumps(file))) == list(file) == ["é\n", "b"]
+    assert (asyncio.run(read()), fs.stats().requests) == (packed, 0)

@@ -2,7 +2,8 @@
 
 `Reader` serves a read by the cheapest of four ways: a copy from a popular block, a slice of the chunk that it
 has last taken from disk, any other cache hit, or `read_ranges`. A Parquet file's chunks go to a
-`ColumnReader` instead. `StreamReader` is for objects that must be read in order. Both can be pickled.
+`ColumnReader` instead. `StreamReader` is for objects that must be read in order, and `HeldReader` for a small
+one that is in memory whole. All can be pickled.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import errno
 import io
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from warmfs.cache.disk import BLOCK_BYTES, DiskStream
 from warmfs.cache.pool import Block
@@ -26,7 +27,7 @@ from warmfs.runtime import forks
 from warmfs.runtime.buffers import BytesBuilder, Target, allocate, as_bytes
 from warmfs.runtime.interpreter import IS_FREE_THREADED
 from warmfs.runtime.loop import Work, run
-from warmfs.stores.base import is_changed
+from warmfs.stores.base import Entry, is_changed
 from warmfs.stores.checksums import DamagedDownload
 
 if TYPE_CHECKING:
@@ -52,26 +53,25 @@ class _FsspecFile:
     fs: Any  # The fsspec filesystem that opened it, if one did.
     _client: "Client"
     _source: Source
+    entry: Entry
     mode = "rb"
     # fsspec's `blockcache::` gives a file a cache of its own, which it fills through `_fetch_range`.
     blocksize = 4 * MIB
     cache: Any = None
 
     def info(self) -> dict[str, Any]:
-        return dict(self.fs.details_of(self._source.entry))
+        return dict(self.fs.details_of(self.entry))
 
     details = property(info)
 
     @property
     def full_name(self) -> str:
-        return str(self.fs.unstrip_protocol(self._source.entry.name)) if self.fs else self._source.url
+        return str((self.fs.unstrip_protocol if self.fs else self._client.url)(self.entry.name))
 
     def __repr__(self) -> str:
-        return f"<warmfs reader of {self._source.url!r}>"
+        return f"<warmfs reader of {self._client.url(self.entry.name)!r}>"
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        if isinstance(self._source, ObjectVersion) and self._source.content:
-            return self._source.content[start:end]
         return run(read_bytes(self._source, [slice(start, end)]))[0]
 
 
@@ -96,7 +96,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._client = client
         self.path = source.entry.name
         self.size = source.size
-        self._source = source
+        self._source, self.entry = source, source.entry
         self._block_size = source.block_size
         self._position = position or 0
         if IS_FREE_THREADED:
@@ -105,11 +105,10 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         self._stats = source.session.stats
         self._cached: Mapping[int, Block] = {}  # The blocks that `read` may copy from with no other work.
         self._unobserved = 0  # Bytes of such hits since the last read that did not.
-        self._chunk = 0, len(source.content), source.content  # Its start and end, and bytes that are sound.
-        if not source.content:
-            self._ahead = ReadAhead(source)
-            self._find_columns()
-            self._checker = FileChecker(source)
+        self._chunk = _NO_CHUNK  # Its start and end, and bytes that are sound.
+        self._ahead = ReadAhead(source)
+        self._find_columns()
+        self._checker = FileChecker(source)
 
     def readable(self) -> bool:
         self._check_open()
@@ -128,14 +127,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             return offset
         if not self._is_ready:
             self._check_open()
-        position = operator.index(offset)
-        if whence == io.SEEK_CUR:
-            position += self._position
-        elif whence == io.SEEK_END:
-            position += self.size
-        elif whence != io.SEEK_SET:
-            raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
-        self._position = _checked_position(self._source, position)
+        self._position = position = _position_after_seek(self, offset, whence)
         return position
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -222,7 +214,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         while position < limit:
             if not self._lines_hold(position, position + 1):
                 self._lines = self._read(position, min(position + _LINE_BUFFER_BYTES, self.size))
-                self._lines_start, self._lines_failures = position, self._failures()
+                self._lines_start, self._lines_failures = position, self._checker.failures()
             offset, stop = position - self._lines_start, limit - self._lines_start
             line_end = self._lines.find(b"\n", offset, stop) + 1
             pieces.append(self._lines[offset : line_end or stop])
@@ -235,7 +227,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
     def close(self) -> None:
         self._is_ready = False
         self._lines, self._cached, self._chunk, self._stream = b"", {}, _NO_CHUNK, None
-        if hasattr(self, "_checker"):  # Not if it has the content, or Ctrl-C has interrupted `__init__`.
+        if hasattr(self, "_checker"):  # Not if Ctrl-C has interrupted `__init__`.
             self._ahead.stop()
             if self._columns:
                 self._columns.stop()
@@ -274,17 +266,11 @@ class Reader(_FsspecFile, io.BufferedIOBase):
 
     def _lines_hold(self, start: int, end: int) -> bool:
         is_inside = self._lines_start <= start and end <= self._lines_start + len(self._lines)
-        return is_inside and self._lines_failures == self._failures()
-
-    def _failures(self) -> int:
-        return 0 if self._source.content else self._checker.failures()
+        return is_inside and self._lines_failures == self._checker.failures()
 
     def _read(self, start: int, end: int) -> bytes:
         if self.cache is not None:
             return bytes(self.cache._fetch(start, end))
-        if content := self._source.content:
-            self._stats.counts.bytes_served += end - start
-            return content[start:end]
         if self._columns and self._columns.takes(start, end):
             return run(self._copy_columns(self._columns, start, end))
         if self._source.disk and (pieces := self._from_chunks(start, end)):
@@ -346,11 +332,6 @@ class Reader(_FsspecFile, io.BufferedIOBase):
         start, end, _ = span.indices(self.size)
         if end <= start:
             return b""
-        if self._source.content:
-            data = self._read(start, end)
-            if into is not None:
-                into[:] = data
-            return data
         if self._columns and self._columns.takes(start, end):
             return await self._copy_columns(self._columns, start, end, into)
         return await self._read_blocks(start, end, into)
@@ -430,6 +411,38 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
 
 
+class HeldReader(_FsspecFile, io.BytesIO):
+    closed = _settable(io.BytesIO.closed)
+
+    def __init__(self, client: "Client", entry: Entry, content: bytes, fs: Any) -> None:
+        io.BytesIO.__init__(self, content)
+        self.fs = fs
+        self._client = client
+        self.path = entry.name
+        self.size = entry.size
+        self.entry = entry
+
+    def writable(self) -> bool:
+        return False
+
+    def write(self, *given: object) -> NoReturn:
+        raise io.UnsupportedOperation("not writable")
+
+    writelines = truncate = write
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return super().seek(_position_after_seek(self, offset, whence))
+
+    async def read_span(self, span: slice) -> bytes:
+        return self.getvalue()[span]
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.getvalue()[start:end]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self._client.reopen, (self.entry, self.tell(), self.fs)
+
+
 class StreamReader(_FsspecFile, io.BufferedReader):
     closed = _settable(io.BufferedReader.closed)
     _source: Stream
@@ -440,7 +453,7 @@ class StreamReader(_FsspecFile, io.BufferedReader):
         self.fs = fs
         self._client = client
         self.path = stream.entry.name
-        self._source = stream
+        self._source, self.entry = stream, stream.entry
 
     @property
     def size(self) -> int | None:
@@ -467,7 +480,7 @@ class _RawStream(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         origin = run(self._ready().find_size()) if whence == io.SEEK_END else self._position * whence
-        self._position = _checked_position(self._stream, origin + operator.index(offset))
+        self._position = _checked_position(self._stream.url, origin + operator.index(offset))
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:
@@ -504,7 +517,18 @@ async def _confirm_version(source: Source) -> None:
         raise object_changed(source.url)
 
 
-def _checked_position(source: Source, position: int) -> int:
+def _position_after_seek(file: Reader | HeldReader, offset: int, whence: int) -> int:
+    position = operator.index(offset)
+    if whence == io.SEEK_CUR:
+        position += file.tell()
+    elif whence == io.SEEK_END:
+        position += file.size
+    elif whence != io.SEEK_SET:
+        raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
+    return position if position >= 0 else _checked_position(file._client.url(file.path), position)
+
+
+def _checked_position(url: str, position: int) -> int:
     if position < 0:  # zipfile and others expect a local file's error here.
-        raise os_error(errno.EINVAL, source.url, "Cannot seek before the start of the file")
+        raise os_error(errno.EINVAL, url, "Cannot seek before the start of the file")
     return position

@@ -4,7 +4,6 @@ Such a hit waits for nothing, so it needs no coroutine, which would make it take
 is not found here is left to `lookup`.
 """
 
-from warmfs.client.read.versions import ObjectVersion
 from warmfs.client.session import Session
 from warmfs.options import KIB
 from warmfs.runtime import signals
@@ -18,13 +17,13 @@ def cat(session: Session, name: str) -> bytes | None:
     return session.read_small_from_disk(entry) if entry else None
 
 
-def open_version(session: Session, name: str) -> ObjectVersion | None:
-    """The version, with its content."""
+def hold(session: Session, name: str) -> tuple[Entry, bytes] | None:
+    """What a `HeldReader` is made of."""
     entry = _entry_of(session, name)
     if not entry or entry.is_streamed or entry.size > _HELD_BYTES:
         return None
-    content = session.read_small_from_disk(entry, is_served=False)
-    return ObjectVersion(session, entry, content) if content else None
+    content = session.read_small_from_disk(entry)
+    return (entry, content) if content else None
 
 
 def _entry_of(session: Session, name: str) -> Entry | None:

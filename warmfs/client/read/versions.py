@@ -47,14 +47,12 @@ class ObjectVersion:
     has_bypassed_ram = False  # Since its reads were last checked.
     has_bypassed_disk = False
 
-    def __init__(self, session: Session, entry: Entry, content: bytes = b"") -> None:
-        """`content` is all of a small object that opening it found on disk. Its file reads nothing else."""
-        self.content = content
+    def __init__(self, session: Session, entry: Entry) -> None:
         self.session = session
         self.entry = entry
         self.size = entry.size
         self.key = FileKey(session.cache_name(entry.name), entry.version, entry.size)
-        self.disk = session.on_disk(entry) if session.disk and not content else None
+        self.disk = session.on_disk(entry) if session.disk else None
         self.pool = pool = session.pool
         self.block_size = pool.block_size
         self._stats = session.stats
