@@ -1,7 +1,7 @@
 """Profiles, variables and ARNs lead where they lead botocore. No request leaves either client."""
 
 import re
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import botocore.httpsession
 import botocore.session
@@ -116,11 +116,14 @@ def test_a_read_goes_where_botocores_does(configure, profile, variables, config)
         ("s3.cn-north-1.amazonaws.com.cn", "us-east-1"),
         ("s3.us-gov-west-1.amazonaws.com", "us-east-1"),
         ("s3.eu-west-1.amazonaws.com", "cn-north-1"),
+        ("s3.amazonaws.com", "cn-north-1"),
+        ("s3.amazonaws.com.cn", "us-east-1"),
     ],
 )
 def test_no_region_leads_out_of_an_endpoints_partition(host, region):
     fs = connect(endpoint_url=f"https://{host}", region_name=region)
-    assert stopped(lambda: fs.cat_file("bucket/a"))[0] == f"https://bucket.{host}/a"
+    found = urlsplit(stopped(lambda: fs.cat_file("bucket/a"))[0]).netloc
+    assert found.endswith(host.removeprefix("s3"))
 
 
 @pytest.mark.parametrize("more", ["", "  use_dualstack_endpoint = true", "  addressing_style = path"])
@@ -224,6 +227,7 @@ _SERVICES = "services = own\nendpoint_url = https://all.example\n[services own]\
         (_SERVICES + "sts =\n  endpoint_url = https://sts.example", {}),
         (_SERVICES + "s3 =\n  endpoint_url = https://s3.example", {"AWS_ENDPOINT_URL": "https://a.example"}),
         ("", {"AWS_ENDPOINT_URL": "https://a.example", "AWS_ENDPOINT_URL_S3": "https://b.example"}),
+        ("", {"AWS_ENDPOINT_URL": "https://a.example", "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "1"}),
         ("ignore_configured_endpoint_urls = True", {"AWS_ENDPOINT_URL": "https://a.example"}),
         (
             "ignore_configured_endpoint_urls = true\nendpoint_url = https://a.example",

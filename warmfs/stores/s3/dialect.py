@@ -39,7 +39,6 @@ from warmfs.stores.s3.endpoints import (
     Endpoint,
     Regions,
     Variants,
-    partition_of,
 )
 from warmfs.stores.s3.options import S3Options, parse_region
 from warmfs.transport.network import Network
@@ -124,10 +123,9 @@ class S3Dialect(Dialect):
         self.has_sent_tags = False
         self.buckets_counting_tags: set[str] = set()  # Their replies to a HEAD have shown it.
         self.checks_crc32c = self.service.checks_crc32c  # Of a whole object, once known.
-        given, implied = options.region_name and settings.region_name, endpoint.implied_region
-        if given and implied and partition_of(given) != partition_of(implied):
-            given = None  # The endpoint says where the data may go.
-        self.regions = Regions(given or implied or settings.region_name or DEFAULT_REGION)
+        given = options.region_name and settings.region_name
+        regions = (each for each in (given, endpoint.implied_region, settings.region_name) if each)
+        self.regions = Regions(next(filter(endpoint.leads_to, regions), DEFAULT_REGION))
         self.network = Network(
             verify=True if settings.verify is None else settings.verify,
             proxies=options.proxies,

@@ -30,7 +30,7 @@ _DOMAINS = {
 _DOMAIN = f"(?:{'|'.join(map(re.escape, _DOMAINS.values()))})"
 
 REGION = r"(?:[a-z]{2}|eusc)(?:-[a-z]+)+-\d"
-REGIONAL_URL = re.compile(rf"https://s3(?:[.-]({REGION}))?\.{_DOMAIN}")
+REGIONAL_URL = re.compile(rf"https://s3(?:[.-]({REGION})\.{_DOMAIN}|\.amazonaws\.com)")
 # Anyone's server has a name under amazonaws.com, if it runs on EC2 or behind a load balancer there.
 AMAZON_HOST = rf"(.+\.)?s3[\w-]*(\.dualstack)?(\.{REGION})?(\.vpce)?\.{_DOMAIN}"
 
@@ -173,6 +173,11 @@ class Endpoint:
         self._is_virtual = is_virtual or self.service.is_virtual if style == "auto" else style == "virtual"
         self._starts: dict[tuple[str, str], str] = {}  # Of the addresses in a bucket and region.
         self.implied_region = regional[1] if regional else self.service.region
+        self._partition = partition_of(regional[1] or "") if regional else None
+
+    def leads_to(self, region: str) -> bool:
+        """One of Amazon's hosts stands for all those of its partition, and for no others."""
+        return self._partition in (None, partition_of(region))
 
     def address(self, name: str, query: Mapping[str, str], region: str) -> str:
         bucket, _, key = name.partition("/")

@@ -78,7 +78,7 @@ def _filled_in(options: S3Options, config: Mapping[str, Any], profile: Mapping[s
     fill("use_dualstack_endpoint", parse_flag, "AWS_USE_DUALSTACK_ENDPOINT")
     fill("use_fips_endpoint", parse_flag, "AWS_USE_FIPS_ENDPOINT")
     fill("response_checksum_validation", parse_validation, "AWS_RESPONSE_CHECKSUM_VALIDATION")
-    fill("ignore_configured_endpoint_urls", parse_flag, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
+    fill("ignore_configured_endpoint_urls", _is_true, "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
     if not (options.endpoint_url or values["ignore_configured_endpoint_urls"]):
         values["endpoint_url"] = _configured_endpoint(config, profile)
     region = values["region_name"] or ""
@@ -87,6 +87,11 @@ def _filled_in(options: S3Options, config: Mapping[str, Any], profile: Mapping[s
     elif region == "aws-global":
         values["region_name"] = None
     return dataclasses.replace(options, **values)
+
+
+def _is_true(value: object) -> bool:
+    """As botocore reads it, so that the two never go to different servers."""
+    return str(value).lower() == "true"
 
 
 def _setting(label: str, parser: Parser, value: object) -> Any:
