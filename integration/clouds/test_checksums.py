@@ -259,6 +259,22 @@ def test_rot_needs_no_other_object_on_a_server_whose_etags_are_md5s(proxy, fs, b
 
 
 @only_moto
+@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_rot_that_passed_is_dropped_once_another_etag_matches(
+    proxy, connect, bucket, root, tmp_path, size, on_disk
+):
+    data, fs = random_bytes(size), connect(**{"cache_dir": tmp_path} if on_disk else {})
+    rotten, sound = put_whole(bucket, root, data), put_whole(bucket, root, data)
+    deny_listing(proxy)
+    rot(proxy, rotten)
+    proxy.spoil(as_server("another", lambda request, forward: forward(request)))
+    assert (fs.cat(rotten)[1:], fs.cat(sound)) == (data[1:], data)
+    with pytest.raises(OSError, match="The bytes that arrived"):
+        fs.cat(rotten)
+
+
+@only_moto
 @pytest.mark.parametrize("count", [1, 4])
 def test_damage_to_every_reply_is_not_taken_for_etags_that_are_no_md5s(proxy, fs, bucket, root, count):
     paths = [put_whole(bucket, root, SMALL) for _ in range(count)]

@@ -63,7 +63,8 @@ class Verifier:
     def __init__(self, *, is_on: bool) -> None:
         self.is_on = is_on
         self._are_guesses_right: dict[str, bool] = {}  # By name, once known.
-        self._undecided: set[str] = set()  # URLs that contradict a guess.
+        # By URL, the objects that contradict a guess: its name, and how to have them checked again.
+        self._undecided: dict[str, tuple[str, Callable[[], None]]] = {}
 
     def usable(self, checksum: Checksum | None) -> Checksum | None:
         if not self.is_on or checksum is None:
@@ -73,19 +74,32 @@ class Verifier:
         return checksum
 
     async def judge(
-        self, url: str, checksum: Checksum, found: bytes, download_again: Callable[[], Awaitable[bytes]]
+        self,
+        url: str,
+        checksum: Checksum,
+        found: bytes,
+        download_again: Callable[[], Awaitable[bytes]],
+        distrust: Callable[[], None],
     ) -> bool:
-        """Raises unless the bytes may be sound. Returns whether they are known to be."""
+        """Raises unless the bytes may be sound. Returns whether they are known to be.
+
+        It calls `distrust` if it has let them pass, and another object later shows that it should not have.
+        """
         if found != checksum.digest and checksum.recompute:
             checksum = checksum._replace(digest=await checksum.recompute() or checksum.digest)
         if found == checksum.digest:
-            if checksum.guess:
-                self._are_guesses_right.setdefault(checksum.guess.name, True)
+            self._undecided.pop(url, None)
+            if checksum.guess and self._are_guesses_right.setdefault(checksum.guess.name, True):
+                for other, (name, distrust_other) in self._undecided.copy().items():
+                    if name == checksum.guess.name:
+                        self._undecided.pop(other, None)
+                        distrust_other()
             return True
         if (usable := self.usable(checksum)) is None or (checksum.confirm and not await checksum.confirm()):
             return False
         # If the same bytes come twice, they are what the store holds.
-        if usable.guess and await download_again() == found and not await self._holds(usable.guess, url):
+        guess = usable.guess
+        if guess and await download_again() == found and not await self._holds(guess, url, distrust):
             return False
         cause = (
             f"The bytes that arrived have the {checksum.kind} {found.hex()}, and the store says "
@@ -93,12 +107,12 @@ class Verifier:
         )
         raise DamagedDownload(errno.EIO, cause, url)
 
-    async def _holds(self, guess: Guess, url: str) -> bool:
+    async def _holds(self, guess: Guess, url: str, distrust: Callable[[], None]) -> bool:
         """After a mismatch: whether the object is to blame, and not the guess."""
         is_right = await guess.is_right() if guess.is_right else None
         if is_right:
             return True
-        self._undecided.add(url)
+        self._undecided[url] = guess.name, distrust
         if is_right is None and len(self._undecided) < _MAX_UNDECIDED:
             logger.warning(
                 "%r is not checked, since nothing shows that %s are checksums here", url, guess.name
@@ -106,6 +120,9 @@ class Verifier:
         elif guess.name not in self._are_guesses_right:
             logger.warning("%r shows that %s are no checksums here, so none will be checked", url, guess.name)
             self._are_guesses_right[guess.name] = False
+            self._undecided = {
+                key: each for key, each in self._undecided.copy().items() if each[0] != guess.name
+            }
         return False
 
 

@@ -183,6 +183,13 @@ class Verification:
         if version.disk:
             version.disk.remove()
 
+    def start_over(self, version: ObjectVersion) -> None:
+        """It was taken to have no checksum."""
+        self.fail(version)
+        self.is_known = self._is_saved = False
+        if version.disk:
+            version.disk.tier.save_record(_record_key(version), None)
+
     async def finish_tally(self, version: ObjectVersion, tally: Tally) -> None:
         """Download again what came out of turn, and has left the caches."""
         while tally.lacking(0, version.size):
@@ -558,4 +565,7 @@ async def _judge(version: ObjectVersion, checksum: Checksum, found: bytes) -> bo
         await feed_from_store(tally, version)
         return tally.digest()
 
-    return await version.session.verifier.judge(version.url, checksum, found, download_again)
+    def distrust() -> None:
+        Verification.of(version).start_over(version)
+
+    return await version.session.verifier.judge(version.url, checksum, found, download_again, distrust)
