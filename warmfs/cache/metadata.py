@@ -41,7 +41,7 @@ class MetadataCache(Generic[V]):
         forks.reset_in_children(self)
 
     def get(self, key: str) -> tuple[V, ...] | None:
-        if not self._ttl:
+        if key not in self._answers:  # A miss needs no lock.
             return None
         with self._lock:
             if (found := self._answers.get(key)) is None:

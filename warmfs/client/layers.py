@@ -17,7 +17,7 @@ _open_codecs: set[Any] = set()
 
 def add_layers(file: Readable | Writer, compression: str | None, text: dict[str, Any] | None) -> Any:
     """`text` holds the arguments of `io.TextIOWrapper`, or is None for a binary file."""
-    if not isinstance(file, Writer):
+    if isinstance(file, HeldReader) or not isinstance(file, Writer):  # The second test is slow to fail.
         native_threads.track(file)
         readable = _DecompressingReader(file, compression) if compression else file
         return readable if text is None else _TextReader(readable, text)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import hashlib
 import io
 import pickle
 
@@ -75,6 +76,7 @@ def test_the_file_of_a_hit_behaves_as_any_other(connect, prefetched, metadata_tt
     path, fs = prefetched(b"01\n3456789"), connect(metadata_ttl=metadata_ttl)
     with fs.open(path) as file:
         assert (file.readline(), file.seek(-2, 2), file.seek(-1, 1), file.read(99)) == (b"01\n", 8, 7, b"789")
+        assert (file.seek(8), hashlib.file_digest(file, "sha1").digest()) == (8, hashlib.sha1(b"89").digest())
         assert (file.seek(20), file.read(), file.size, file.info()) == (20, b"", 10, fs.info(path))
         assert (file.writable(), file.mode, file.full_name) == (False, "rb", fs.unstrip_protocol(path))
         for start in [(-1, 0), (-11, 2)]:

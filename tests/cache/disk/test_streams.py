@@ -59,7 +59,8 @@ def test_the_system_is_asked_to_load_only_what_it_lacks(connect, path, monkeypat
         return 1
 
     session, asked = connect().client._session, []
-    monkeypatch.setattr(os, "preadv", read_without_waiting)
+    monkeypatch.setattr(os, "preadv", read_without_waiting, raising=False)
+    monkeypatch.setattr(os, "RWF_NOWAIT", 8, raising=False)  # Python has these only if its libc had.
     monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: asked.append(arguments))
     disk = session.name_on_disk(path)
     assert [disk.preload(start * MIB) for start in (0, 9, 10)] == [True, True, False]

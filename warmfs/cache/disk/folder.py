@@ -235,7 +235,9 @@ def footer(name: str, identity: bytes, start: int, length: int) -> bytes:
 
 def digest_of(*parts: object) -> bytes:
     """Hash texts, numbers and tuples of them. Only digests reach file names, so no name leads outside."""
-    return digest_of_bytes(ascii(parts).encode())
+    hasher = _new_hasher()  # A hit takes four of these, and a call of `digest_of_bytes` would show.
+    hasher.update(ascii(parts).encode())
+    return hasher.digest()
 
 
 def digest_of_bytes(data: bytes) -> bytes:

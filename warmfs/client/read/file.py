@@ -11,7 +11,7 @@ import errno
 import io
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from warmfs.cache.disk import BLOCK_BYTES, DiskStream
 from warmfs.cache.pool import Block
@@ -411,33 +411,27 @@ class Reader(_FsspecFile, io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
 
 
-class HeldReader(_FsspecFile, io.BytesIO):
-    closed = _settable(io.BytesIO.closed)
+class HeldReader(_FsspecFile, io.BufferedReader):
+    """It is no `BytesIO` itself, since libraries read those whole and leave their position alone."""
+
+    closed = _settable(io.BufferedReader.closed)
 
     def __init__(self, client: "Client", entry: Entry, content: bytes, fs: Any) -> None:
-        io.BytesIO.__init__(self, content)
+        io.BufferedReader.__init__(self, io.BytesIO(content))
         self.fs = fs
         self._client = client
         self.path = entry.name
         self.size = entry.size
         self.entry = entry
 
-    def writable(self) -> bool:
-        return False
-
-    def write(self, *given: object) -> NoReturn:
-        raise io.UnsupportedOperation("not writable")
-
-    writelines = truncate = write
-
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         return super().seek(_position_after_seek(self, offset, whence))
 
     async def read_span(self, span: slice) -> bytes:
-        return self.getvalue()[span]
+        return cast(io.BytesIO, self.raw).getvalue()[span]
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self.getvalue()[start:end]
+        return cast(io.BytesIO, self.raw).getvalue()[start:end]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return self._client.reopen, (self.entry, self.tell(), self.fs)
