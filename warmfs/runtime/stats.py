@@ -216,8 +216,9 @@ class Stats:
         return _named(found) - self._excluded
 
     def __del__(self) -> None:
-        for report in last_totals_go_to if self.store and not self.is_inherited else ():
-            report(self)
+        if last_totals_go_to and self.store and not self.is_inherited:  # At exit the list may be None.
+            for report in last_totals_go_to:
+                report(self)
 
 
 def made_here() -> list[Stats]:
