@@ -129,14 +129,16 @@ def open(
     | The file is never closed, and is garbage collected or the program ends successfully. | Written |
     | Any thread closes the file as an exception passes through a `finally` or an `__exit__`. | Discarded |
     | C++ code, such as DuckDB's, closes the file while it handles its own exception. | Discarded |
-    | An exception ends the thread, the process or the asyncio task that holds the file. | Discarded |
+    | An exception ends the thread or the process that holds the file. | Discarded |
+    | The task that opened it is cancelled, fails unawaited or never ends, with the file open. | Discarded |
+    | An exception ends the task that wrote last to an unclosed file of `open_async`. | Discarded |
     | An exception cuts short a wrapper such as `GzipFile`, and the file is never closed. | Discarded |
     | The program ends before a daemon thread has closed its file. | Discarded |
     | A `write` fails or is interrupted. Every later `write` and the `close` then raise. | Discarded |
 
     Prefer a `with` block, because warmfs has to infer what happened to a file that is never closed:
 
-    - If a function or a pool's job drops its file and its exception is caught, the file is written.
+    - If a function, a task or a pool's job drops its file and its exception is caught, the file is written.
     - If a call fails that received the file straight from `open`, as in `pickle.dump(value, fs.open(path,
       "wb"))`, the file is discarded. It is still written if you keep the exception beyond its `except`
       clause.

@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 IS_FREE_THREADED = "t" in sys.abiflags
@@ -91,3 +92,17 @@ def asyncio_loop() -> object:
     """The one that runs on this thread, or None. asyncio is slow to import, and has none until then."""
     find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
     return find and find()
+
+
+def frames_of_other_threads() -> dict[int, FrameType]:
+    """With this thread's own among them, a cycle would keep every thread's variables alive."""
+    was_enabled = gc.isenabled()
+    try:
+        if was_enabled:
+            gc.disable()  # Python 3.11 can deadlock if it collects in here while a thread starts.
+        frames = sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+    frames.pop(threading.get_ident(), None)
+    return frames

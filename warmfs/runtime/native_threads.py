@@ -13,6 +13,8 @@ import time
 import weakref
 from types import FrameType
 
+from warmfs.runtime.interpreter import frames_of_other_threads
+
 # Between two calls such a thread runs no Python, so only a pause shows that its work has ended.
 _QUIET_SECONDS = 0.1
 _POLL_SECONDS = 0.002
@@ -39,7 +41,8 @@ def _is_native(thread: threading.Thread) -> bool:
 
 def _is_any_in_warmfs() -> bool:
     known = {thread.ident for thread in threading.enumerate() if not _is_native(thread)}
-    return any(ident not in known and _is_in_warmfs(frame) for ident, frame in sys._current_frames().items())
+    others = frames_of_other_threads().items()
+    return any(ident not in known and _is_in_warmfs(frame) for ident, frame in others)
 
 
 def _is_in_warmfs(frame: FrameType | None) -> bool:

@@ -251,6 +251,8 @@ future.exception()
         ("raise SystemExit(main('no'))", False),
         ("main(0, exit)", True),
         ("main(0, lambda _: quit(1))", False),
+        ("import asyncio\nasync def run(): main(0, lambda _: sys.exit())\nasyncio.run(run())", True),
+        ("import asyncio\nasync def run(): main(0, lambda _: 1 / 0)\nasyncio.run(run())", False),
         ("run_app(0)", True),
         ("run_app(2)", False),
         ("run_command(0)", True),

@@ -6,24 +6,19 @@ ahead, so a wrong one costs time and never changes a result.
 """
 
 import contextlib
-import gc
 import itertools
 import sys
-import threading
 from collections.abc import Iterable, Mapping, Sized
 from types import FrameType
 from typing import Any, NamedTuple
 
 from warmfs.client.read.parquet import MAGIC, TRAILER_BYTES, Layout
 from warmfs.client.read.versions import ObjectVersion
-from warmfs.runtime import forks
-from warmfs.runtime.interpreter import IS_FREE_THREADED
+from warmfs.runtime.interpreter import IS_FREE_THREADED, frames_of_other_threads
 
 _MODULE = "pyarrow.parquet.core"
 _READS_A_DATASET = "ParquetDataset.read"  # `read_table` and pandas call it.
 _CALLS = _READS_A_DATASET, "ParquetFile.read", "ParquetFile.read_row_group", "ParquetFile.read_row_groups"
-
-_lock = forks.Lock()  # Guards the switch of the garbage collector.
 
 
 class Plan(NamedTuple):
@@ -51,16 +46,7 @@ def _calls() -> list[FrameType]:
         frame = frame.f_back
     if frame or IS_FREE_THREADED:  # Without the GIL, another thread's variables cannot be read safely.
         return [frame] if frame else []
-    with _lock:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()  # Python 3.11 can deadlock if it collects in here while a thread starts.
-            frames = sys._current_frames()
-        finally:
-            if was_enabled:
-                gc.enable()
-    del frames[threading.get_ident()]  # Or a cycle would keep every thread's variables alive.
-    return [each for each in frames.values() if _is_call(each)]
+    return [each for each in frames_of_other_threads().values() if _is_call(each)]
 
 
 def _is_call(frame: FrameType) -> bool:

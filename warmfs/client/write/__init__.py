@@ -7,6 +7,7 @@ multipart     sending a large object as parallel parts, in bounded memory
 transactions  blocks whose writes are committed together at the end
 unwinding     whether an exception is on its way past a file, which must then be discarded
 unclosed      finishing files that are never closed
-endings       how a program, a thread or a task has ended
-frames        reading the interpreter's stack, for the last three
+endings       how a program or a raw thread has ended
+tasks         which asyncio task has opened a file, and how it has ended
+frames        reading the interpreter's stack, for the last four
 """

@@ -1,4 +1,4 @@
-"""Tells how a program, a `multiprocessing` child, a raw thread or an asyncio task has ended."""
+"""Tells how a program, a `multiprocessing` child or a raw thread has ended, which Python tells no handler."""
 
 import contextlib
 import functools
@@ -11,16 +11,11 @@ import weakref
 from _sitebuiltins import Quitter
 from collections.abc import Iterable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
 from warmfs.client.write import frames, unclosed
 from warmfs.runtime import forks
-from warmfs.runtime.interpreter import asyncio_loop
-
-if TYPE_CHECKING:
-    import asyncio
-
-_RUN = "_warmfs_run"  # On a task. A weak map would keep one alive that never ends.
+from warmfs.runtime.interpreter import asyncio_loop, frames_of_other_threads
 
 _program: "Run | None" = None
 _raw_threads = threading.local()
@@ -123,46 +118,6 @@ class _RawThread:
         self.run.has_ended()
 
 
-class TaskRun:
-    """The work of an asyncio task. It lets go of the task, and so of its exception, when that has ended."""
-
-    def __init__(self, task: "asyncio.Task[Any]") -> None:
-        self.task: asyncio.Task[Any] | None = task
-        self._is_cancelled = False
-        self._error_id: int | None = None
-        task.add_done_callback(self._note_end)
-
-    def has_ended(self) -> bool:
-        task = self.task
-        if task and task.done():  # Whoever awaits it may drop its files before the callback comes.
-            self._note_end(task)
-        return self.task is None or bool(task and task.get_loop().is_closed())
-
-    def has_failed(self, unless_of: list[BaseException]) -> bool:
-        if not self.has_ended():
-            return False
-        if self._is_cancelled:
-            return not any(isinstance(each, sys.modules["asyncio"].CancelledError) for each in unless_of)
-        return self.task is not None or self._error_id not in (None, *map(id, unless_of))
-
-    def _note_end(self, task: "asyncio.Task[Any]") -> None:
-        error = getattr(task, "_exception", None)  # `exception()` would silence the log of an unseen one.
-        self._is_cancelled, self._error_id = task.cancelled(), None if error is None else id(error)
-        self.task = None
-
-
-def current_task() -> "asyncio.Task[Any] | None":
-    return sys.modules["asyncio"].current_task(loop) if (loop := asyncio_loop()) else None
-
-
-def running_task() -> TaskRun | None:
-    if not (task := current_task()):
-        return None
-    if not (run := getattr(task, _RUN, None)):
-        setattr(task, _RUN, run := TaskRun(task))
-    return run
-
-
 def running_raw_thread(outermost: FrameType) -> Run | None:
     """One that `threading` did not start has no hook for its exception."""
     if not isinstance(threading.current_thread(), threading._DummyThread):
@@ -178,7 +133,7 @@ def running_program(stack: list[FrameType]) -> Run | None:
     if _program is None:
         _wrap_exit()
         if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
-            stack = list(frames.outwards(sys._current_frames().get(main_thread)))
+            stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
         names = [frame.f_code.co_qualname for frame in stack]
         if "BaseProcess._bootstrap" in names[1:]:
             depth = names.index("BaseProcess._bootstrap", 1)

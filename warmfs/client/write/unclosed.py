@@ -24,7 +24,7 @@ from warmfs.client.write import frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
 _FILE_MODULES = {"warmfs.client.layers"} | {
-    f"warmfs.client.write.{name}" for name in ("endings", "frames", "unclosed", "unwinding", "file")
+    f"warmfs.client.write.{name}" for name in ("endings", "frames", "tasks", "unclosed", "unwinding", "file")
 }
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -1,7 +1,7 @@
 """Decides whether a file is discarded: whether an exception raised since its opening is on its way out.
 
 `close()` and finalizers are told nothing about that, so it is read from how the exception is being handled.
-A `Watch` follows one file, and `endings` tells it how a program or a raw thread has ended.
+A `Watch` follows one file, and `endings` and `tasks` tell it how the code that holds the file has ended.
 """
 
 import contextlib
@@ -10,17 +10,13 @@ import functools
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from warmfs.client.write import endings, frames, unclosed
+from warmfs.client.write import endings, frames, tasks, unclosed
 from warmfs.errors import describe
-from warmfs.runtime.interpreter import asyncio_loop
-
-if TYPE_CHECKING:
-    import asyncio
+from warmfs.runtime.interpreter import frames_of_other_threads
 
 Finish = Callable[[str | None], None]  # Takes the reason to discard.
 
@@ -43,7 +39,9 @@ class Watch:
         # Where each caller stood. Holding the frames would keep their variables alive.
         self._offsets = {(id(frame), id(frame.f_code)): frame.f_lasti for frame in stack}
         self._site = next(((frame.f_code, frame.f_lasti) for frame in stack if not _is_library(frame)), None)
-        self._task = weakref.ref(task) if (task := _current_task()) else None
+        self._task = tasks.find_opener(stack)
+        if self._task:
+            self._older_clean_ups |= _clean_ups(self._task.stack_at_opening())
         self.opener = self._holder = unclosed.watch_this_thread()  # The holder wrote last.
         self._raw_thread = endings.running_raw_thread(stack[-1])
         self._program = endings.running_program(stack)
@@ -75,10 +73,12 @@ class Watch:
     def reason_if_unclosed(self) -> str | None:
         if self.is_in_with_block:
             return "its `with` block was cut short"
+        if self._task and self._task.has_failed(unless_of=self._older):
+            return "its asyncio task was cancelled, died or never ended"
         return self.reason_if_cut_short() or self._leaving_call() or self._leaving_run(self._holder())
 
     def reason_at_exit(self) -> str | None:
-        holder, others = self._holder(), sys._current_frames().keys() - {threading.get_ident()}
+        holder, others = self._holder(), frames_of_other_threads().keys()
         is_cut_off = holder and holder.daemon and holder.ident in others
         return "the program ended while a daemon thread was writing it" if is_cut_off else None
 
@@ -105,9 +105,9 @@ class Watch:
         """Through a `finally` or an `__exit__` that has had this thread close the file."""
         stack: list[FrameType] = []
         if (holder := self._holder()) and holder.ident and holder is not threading.current_thread():
-            stack += frames.outwards(sys._current_frames().get(holder.ident))
-        if self._task and (task := self._task()) and not _current_task():
-            stack += frames.awaiting(task.get_coro())
+            stack += frames.outwards(frames_of_other_threads().get(holder.ident))
+        if self._task:
+            stack += self._task.stack()
         is_leaving = _clean_ups(stack) - self._older_clean_ups
         return "it was closed for code that an exception was leaving" if is_leaving else None
 
@@ -206,10 +206,6 @@ def _after_next_step(frame: FrameType, finish: Finish) -> bool:
 
 def _is_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(("warmfs.", "fsspec."))
-
-
-def _current_task() -> "asyncio.Task[object] | None":
-    return sys.modules["asyncio"].current_task(loop) if (loop := asyncio_loop()) else None
 
 
 def _clean_ups(stack: list[FrameType]) -> set[tuple[int, frames.Handler]]:
