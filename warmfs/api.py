@@ -127,7 +127,7 @@ def open(
     | You call `close()` in an `except` clause, which has caught the exception. | Written |
     | You open, write and close a file while an exception is being handled. | Written |
     | The file is never closed, and is garbage collected or the program ends successfully. | Written |
-    | Any thread closes the file as an exception passes through a `finally` or an `__exit__`. | Discarded |
+    | A `finally` or an `__exit__` closes it during an exception, or waits for a thread to. | Discarded |
     | C++ code, such as DuckDB's, closes the file while it handles its own exception. | Discarded |
     | An exception ends the thread or the process that holds the file. | Discarded |
     | The task that opened it is cancelled, fails unawaited or never ends, with the file open. | Discarded |

@@ -1,4 +1,4 @@
-"""Files that are still open when their asyncio task ends."""
+"""Files that are still open when their asyncio task ends, or that a worker thread closes."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,13 @@ import gc
 import gzip
 import io
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.helpers import WAIT
+from warmfs.runtime.interpreter import frames_of_other_threads
 
 
 @pytest.fixture
@@ -155,17 +157,137 @@ def test_a_task_that_cancels_itself_publishes_nothing_wherever_it_opened(begin, 
     assert stored_after(main()) == b"old"
 
 
+WAITS = {
+    "await": lambda work: work,
+    "gather": asyncio.gather,
+    "shield": asyncio.shield,
+    "wait_for": lambda work: asyncio.wait_for(work, WAIT),
+}
+
+
 @pytest.mark.parametrize("run", RUNNERS)
+@pytest.mark.parametrize("how", WAITS)
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_worker_may_close_the_file_for_a_finally(begin, stored_after, run, fails):
+def test_a_worker_may_close_the_file_for_a_finally(begin, stored_after, run, how, fails):
     async def main():
-        file = await run(begin)
+        file = await asyncio.create_task(run(begin))
+        await asyncio.to_thread(file.write, b"")
         try:
             await (fail() if fails else asyncio.sleep(0))
         finally:
-            await asyncio.to_thread(file.close)
+            await WAITS[how](asyncio.to_thread(file.close))
 
     assert stored_after(main()) == (b"old" if fails else b"ha")
+
+
+def test_a_worker_may_close_the_file_for_a_generators_finally(begin, stored_after):
+    async def lines(file):
+        try:
+            yield await fail()
+        finally:
+            await asyncio.to_thread(file.close)
+
+    async def main():
+        await anext(lines(begin()))
+
+    assert stored_after(main()) == b"old"
+
+
+def test_a_file_that_was_handed_on_outlives_the_clean_up_of_its_opener(begin, stored_after):
+    async def work(step):
+        file = begin()
+        try:
+            await step()
+        finally:
+            await asyncio.wait([asyncio.create_task(finish(file))])
+
+    async def finish(file):
+        await asyncio.to_thread(file.close)
+
+    assert stored_after(cancelled(work)) == b"ha"
+
+
+@pytest.mark.parametrize("is_opened_there", [False, True])
+def test_the_failure_of_a_workers_next_job_costs_no_file(fs, root, begin, is_opened_there):
+    def unrelated():
+        try:
+            raise ZeroDivisionError
+        finally:
+            is_cleaning_up.set()
+            assert is_closed.wait(WAIT)
+
+    is_cleaning_up, is_closed = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with pool.submit(begin).result() if is_opened_there else begin() as file:
+            pool.submit(file.write, b"lf").result()
+            pool.submit(unrelated)
+            assert is_cleaning_up.wait(WAIT)
+        is_closed.set()
+    assert fs.cat_file(f"{root}/a") == b"half"
+
+
+def test_a_job_finishes_its_file_while_a_failed_program_waits_for_the_pool(fs, root, begin):
+    def finish(file):
+        file.write(b"lf")
+        while frames_of_other_threads()[waiter].f_back.f_code.co_name not in ("join", "shutdown"):
+            time.sleep(0)
+        file.close()
+
+    waiter = threading.get_ident()
+    with contextlib.suppress(ZeroDivisionError), ThreadPoolExecutor(1) as pool:
+        pool.submit(finish, begin())
+        raise ZeroDivisionError
+    assert fs.cat_file(f"{root}/a") == b"half"
+
+
+def test_a_finally_may_have_a_worker_flush_and_close_a_wrapper(fs, root, begin):
+    def close(file):
+        while frames_of_other_threads()[waiter].f_back.f_code.co_name != "result":
+            time.sleep(0)
+        file.close()
+
+    waiter = threading.get_ident()
+    with contextlib.suppress(ZeroDivisionError), ThreadPoolExecutor(1) as pool:
+        (file := io.BufferedWriter(begin())).write(b"l")
+        try:
+            raise ZeroDivisionError
+        finally:
+            pool.submit(close, file).result()
+    assert fs.cat_file(f"{root}/a") == b"old"
+
+
+def test_the_failure_of_another_task_costs_no_file(begin, stored_after):
+    async def main():
+        closing = asyncio.create_task(asyncio.to_thread(close, begin()))
+        await asyncio.sleep(0)
+        with contextlib.suppress(ZeroDivisionError):
+            try:
+                raise ZeroDivisionError
+            finally:
+                is_cleaning_up.release()
+                is_closed.acquire(timeout=WAIT)
+        await closing
+
+    def close(file):
+        is_cleaning_up.acquire(timeout=WAIT)
+        file.close()
+        is_closed.release()
+
+    is_cleaning_up, is_closed = threading.Lock(), threading.Lock()
+    assert [is_cleaning_up.acquire(), is_closed.acquire()] == [True, True]
+    assert stored_after(main()) == b"ha"
+
+
+def test_a_thread_that_dies_after_a_worker_has_written_publishes_nothing(fs, root, begin, monkeypatch):
+    async def main():
+        await asyncio.to_thread((_unclosed := begin()).write, b"l")
+        await fail()
+
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    (thread := threading.Thread(target=asyncio.run, args=[main()])).start()
+    thread.join()
+    gc.collect()
+    assert fs.cat_file(f"{root}/a") == b"old"
 
 
 @pytest.mark.parametrize("is_closed", [False, True])

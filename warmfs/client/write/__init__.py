@@ -8,6 +8,6 @@ transactions  blocks whose writes are committed together at the end
 unwinding     whether an exception is on its way past a file, which must then be discarded
 unclosed      finishing files that are never closed
 endings       how a program or a raw thread has ended
-tasks         which asyncio task has opened a file, and how it has ended
+tasks         which asyncio task a call is made for, and how it has ended
 frames        reading the interpreter's stack, for the last four
 """

@@ -38,9 +38,14 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def awaiting(coroutine: object) -> Iterator[FrameType]:
-    while frame := getattr(coroutine, "cr_frame", None):
+    while True:
+        if type(coroutine).__name__ in ("async_generator_asend", "async_generator_athrow"):
+            coroutine = next(filter(inspect.isasyncgen, gc.get_referents(coroutine)), None)
+        kind = "ag" if inspect.isasyncgen(coroutine) else "cr"
+        if not (frame := getattr(coroutine, f"{kind}_frame", None)):
+            return
         yield frame
-        coroutine = getattr(coroutine, "cr_await", None)
+        coroutine = getattr(coroutine, f"{kind}_await", None)
 
 
 @functools.lru_cache(512)

@@ -10,6 +10,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -23,8 +24,32 @@ Finish = Callable[[str | None], None]  # Takes the reason to discard.
 _EXITS = ("__exit__", "__aexit__")
 _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with the code that is under them.
 _EXIT_STACKS = (contextlib.ExitStack.__exit__.__code__, contextlib.AsyncExitStack.__aexit__.__code__)
+_WAITING = ("threading", "queue", "concurrent.futures")  # The modules in which a thread waits for another.
+_ASKING = ("Future.result", "ThreadPoolExecutor.submit")
 _OPENED_SINCE = "_warmfs_opened"  # On an exception: the names of local files opened since it was raised.
 _CPP_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
+
+
+class _User:
+    """A thread that uses a file. A pool's worker is done with it once its job has ended."""
+
+    def __init__(self) -> None:
+        self.thread = unclosed.watch_this_thread()
+        self._job = weakref.ref(job) if (job := tasks.current_job()) else None
+
+    def job(self) -> Any:
+        return self._job and self._job()
+
+    def is_this_job(self) -> bool:
+        return (job := self.job()) is not None and job is tasks.current_job()
+
+    def stack_if_waiting(self) -> list[FrameType]:
+        """One that waits for no other thread has not asked this one for anything."""
+        thread, job = self.thread(), self.job()
+        if not thread or thread is threading.current_thread() or (self._job and (not job or job.done())):
+            return []
+        stack = list(frames.outwards(frames_of_other_threads().get(thread.ident or 0)))
+        return stack if stack and str(stack[0].f_globals.get("__name__")).startswith(_WAITING) else []
 
 
 class Watch:
@@ -39,10 +64,9 @@ class Watch:
         # Where each caller stood. Holding the frames would keep their variables alive.
         self._offsets = {(id(frame), id(frame.f_code)): frame.f_lasti for frame in stack}
         self._site = next(((frame.f_code, frame.f_lasti) for frame in stack if not _is_library(frame)), None)
-        self._task = tasks.find_opener(stack)
-        if self._task:
-            self._older_clean_ups |= _clean_ups(self._task.stack_at_opening())
-        self.opener = self._holder = unclosed.watch_this_thread()  # The holder wrote last.
+        self._opener = self._holder = _User()  # The holder wrote last.
+        self.opener = self._opener.thread
+        self._task = self._find_task()
         self._raw_thread = endings.running_raw_thread(stack[-1])
         self._program = endings.running_program(stack)
         self.is_in_with_block = False
@@ -53,15 +77,15 @@ class Watch:
         self._older = []  # A traceback may hold a whole model.
 
     def note_write(self) -> None:
-        if threading.current_thread() is not self._holder():
-            self._holder, self._raw_thread = unclosed.watch_this_thread(), None
+        if threading.current_thread() is not self._holder.thread():
+            self._holder, self._raw_thread = _User(), None
         self._is_cut_short = sys.exception() is not None and bool(self._leaving_block())
 
     def note_death(self, thread: threading.Thread, error: BaseException) -> bool:
-        """Whether it has cut the file short."""
-        is_hit = self._holder() is thread and not _is_among(error, self._older)
+        """Whether it has cut the file short, and nobody else has written since it did."""
+        is_hit = thread in (self._holder.thread(), self.opener()) and not _is_among(error, self._older)
         self._is_cut_short |= is_hit
-        return is_hit
+        return is_hit and self._holder.thread() is thread
 
     def reason_at_close(self) -> str | None:
         reason = self._leaving_block() or self._leaving_elsewhere()
@@ -73,12 +97,13 @@ class Watch:
     def reason_if_unclosed(self) -> str | None:
         if self.is_in_with_block:
             return "its `with` block was cut short"
-        if self._task and self._task.has_failed(unless_of=self._older):
+        # A job that opens a file and drops it goes on whatever becomes of its task.
+        if self._task and self._task.has_failed(unless_of=self._older) and not self._opener.is_this_job():
             return "its asyncio task was cancelled, died or never ended"
-        return self.reason_if_cut_short() or self._leaving_call() or self._leaving_run(self._holder())
+        return self.reason_if_cut_short() or self._leaving_call() or self._leaving_run(self._holder.thread())
 
     def reason_at_exit(self) -> str | None:
-        holder, others = self._holder(), frames_of_other_threads().keys()
+        holder, others = self._holder.thread(), frames_of_other_threads().keys()
         is_cut_off = holder and holder.daemon and holder.ident in others
         return "the program ended while a daemon thread was writing it" if is_cut_off else None
 
@@ -93,6 +118,14 @@ class Watch:
             return False
         return frames.is_using_result_of(caller, offset) and _after_next_step(caller, finish)
 
+    def _find_task(self) -> tasks.TaskRun | None:
+        if not (task := tasks.current_task()):
+            stack = tasks.stack_of(task := tasks.waiter_of(self._opener.job()))
+            self._older_clean_ups |= _clean_ups(stack)
+            if any(frames.handlers_at(frame.f_code, frame.f_lasti).running for frame in stack):
+                return None  # An emergency save, for an exception that this thread cannot see.
+        return tasks.TaskRun.of(task) if task else None
+
     def _leaving_block(self) -> str | None:
         """Through an `__exit__` or a `finally` that this call is in."""
         if error := _passing_through(self._older):
@@ -103,11 +136,14 @@ class Watch:
 
     def _leaving_elsewhere(self) -> str | None:
         """Through a `finally` or an `__exit__` that has had this thread close the file."""
-        stack: list[FrameType] = []
-        if (holder := self._holder()) and holder.ident and holder is not threading.current_thread():
-            stack += frames.outwards(frames_of_other_threads().get(holder.ident))
-        if self._task:
-            stack += self._task.stack()
+        if (job := tasks.current_job()) and job is self._opener.job():
+            return None
+        stack = tasks.stack_of(tasks.waiter_of(job))
+        is_own_work = self._holder.thread() is threading.current_thread() and self._holder.job() is job
+        for waiting in (user.stack_if_waiting() for user in {self._opener, self._holder}):
+            # Code that only waits for its workers to end has not asked for this.
+            if not is_own_work or any(frame.f_code.co_qualname in _ASKING for frame in waiting):
+                stack += waiting
         is_leaving = _clean_ups(stack) - self._older_clean_ups
         return "it was closed for code that an exception was leaving" if is_leaving else None
 
