@@ -166,6 +166,9 @@ def test_parts_that_only_seem_equal_are_not_taken_for_damage(fs, bucket, root):
     assert fs.stats().bytes_fetched == sum(map(len, parts))
 
 
+ETAG_SIZES = [5000, pytest.param(6 * MIB, marks=pytest.mark.full)]
+
+
 def with_opaque_etags(proxy, server="another"):
     """The ETags still look like MD5s, in listings too."""
 
@@ -226,7 +229,7 @@ def test_etags_that_only_look_like_md5s_are_given_up_on(proxy, fs, bucket, root,
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("size", ETAG_SIZES)
 @pytest.mark.parametrize("where", ["", "/elsewhere"])
 def test_rot_in_the_first_objects_of_an_unknown_server_is_never_served(proxy, fs, bucket, root, size, where):
     data = random_bytes(size)
@@ -241,7 +244,7 @@ def test_rot_in_the_first_objects_of_an_unknown_server_is_never_served(proxy, fs
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("size", ETAG_SIZES)
 def test_with_no_right_to_list_a_sound_object_is_read_whatever_its_etag(proxy, fs, bucket, root, size):
     path = put_whole(bucket, root, data := random_bytes(size))
     deny_listing(proxy)
@@ -250,7 +253,7 @@ def test_with_no_right_to_list_a_sound_object_is_read_whatever_its_etag(proxy, f
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("size", ETAG_SIZES)
 def test_rot_needs_no_other_object_on_a_server_whose_etags_are_md5s(proxy, fs, bucket, root, size):
     deny_listing(proxy)
     rot(proxy, path := put_whole(bucket, root, random_bytes(size)), server=None)
@@ -259,7 +262,7 @@ def test_rot_needs_no_other_object_on_a_server_whose_etags_are_md5s(proxy, fs, b
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("size", ETAG_SIZES)
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_rot_that_passed_is_dropped_once_another_etag_matches(
     proxy, connect, bucket, root, tmp_path, size, on_disk
@@ -286,7 +289,7 @@ def test_damage_to_every_reply_is_not_taken_for_etags_that_are_no_md5s(proxy, fs
 
 
 @only_moto
-@pytest.mark.parametrize("size", [5000, 6 * MIB])
+@pytest.mark.parametrize("size", ETAG_SIZES)
 def test_the_md5s_of_smaller_objects_say_nothing_of_objects_from_parts(proxy, fs, bucket, root, size):
     smaller, large = put_whole(bucket, root, bytes(size)), put_whole(bucket, root, data := bytes(9 * MIB))
     assert fs.cat(smaller) == bytes(size)
