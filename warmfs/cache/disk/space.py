@@ -28,7 +28,6 @@ from warmfs.cache.disk.folder import (
     Folder,
     OpenFile,
     Trailer,
-    clear_directory,
     unlink_if_there,
 )
 from warmfs.cache.disk.locks import LockFile
@@ -129,7 +128,7 @@ class Space:
         with contextlib.suppress(*ABSENT), contextlib.ExitStack() as cleanup:
             status = os.lstat(path)
             if not stat.S_ISREG(status.st_mode):  # It has our name, and so is in the way.
-                (clear_directory if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
+                unlink_if_there(path)
                 return False
             if not even_in_use and is_in_use(self._folder, path, cleanup):
                 return False

@@ -474,8 +474,10 @@ class _RawStream(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         origin = run(self._ready().find_size()) if whence == io.SEEK_END else self._position * whence
-        self._position = _checked_position(self._stream.url, origin + operator.index(offset))
-        return self._position
+        if (position := origin + operator.index(offset)) < 0:
+            raise _before_the_start(self._stream.url)
+        self._position = position
+        return position
 
     def readinto(self, buffer: Any, /) -> int:
         view = as_bytes(buffer)
@@ -519,10 +521,11 @@ def _position_after_seek(file: Reader | HeldReader, offset: int, whence: int) ->
         position += file.size
     elif whence != io.SEEK_SET:
         raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
-    return position if position >= 0 else _checked_position(file._client.url(file.path), position)
-
-
-def _checked_position(url: str, position: int) -> int:
-    if position < 0:  # zipfile and others expect a local file's error here.
-        raise os_error(errno.EINVAL, url, "Cannot seek before the start of the file")
+    if position < 0:
+        raise _before_the_start(file._client.url(file.path))
     return position
+
+
+def _before_the_start(url: str) -> OSError:
+    """zipfile and others expect a local file's error."""
+    return os_error(errno.EINVAL, url, "Cannot seek before the start of the file")
