@@ -111,7 +111,8 @@ class S3FileSystem(BucketFileSystem):
     On servers other than Amazon's and MinIO, an ETag may only look like an MD5. Until one has matched, a
     mismatch has warmfs download the object again in other pieces, and then a few others of about its size.
     The object is damaged if the two downloads differ, or if one of the others matches its ETag. If nothing
-    shows that the ETag is a checksum, warmfs returns the bytes and logs that they are unchecked.
+    shows that the ETag is a checksum, warmfs returns the bytes and logs that they are unchecked. Other
+    filesystems and processes that share its caches are then given those bytes too.
 
     **Access points.** An ARN can stand for a bucket, as in
     `warms3://arn:aws:s3:us-west-2:123456789012:accesspoint/reports/a.csv`. Listings spell it

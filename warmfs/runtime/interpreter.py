@@ -4,6 +4,8 @@ Ctrl-C can leave a `with lock:` holding its lock, so our locks are this module's
 one `memoryview` can free its memory, so views that threads may share come from `shared_view`. And a new
 thread can inherit its starter's context, from which we then keep our variables. Where Python needs no guard,
 these names are its own and cost nothing.
+
+It also has the two safe ways to look at a running program: for its asyncio loop, and at its other threads.
 """
 
 import _thread
