@@ -157,7 +157,13 @@ def test_a_task_that_cancels_itself_publishes_nothing_wherever_it_opened(begin, 
     assert stored_after(main()) == b"old"
 
 
+async def in_a_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work)
+
+
 WAITS = {
+    "TaskGroup": in_a_group,
     "await": lambda work: work,
     "gather": asyncio.gather,
     "shield": asyncio.shield,
@@ -237,6 +243,23 @@ def test_a_job_finishes_its_file_while_a_failed_program_waits_for_the_pool(fs, r
     with contextlib.suppress(ZeroDivisionError), ThreadPoolExecutor(1) as pool:
         pool.submit(finish, begin())
         raise ZeroDivisionError
+    assert fs.cat_file(f"{root}/a") == b"half"
+
+
+def test_a_finally_that_waits_for_another_job_costs_no_file(fs, root, begin):
+    def finish(file):
+        file.write(b"lf")
+        while frames_of_other_threads()[waiter].f_back.f_code.co_name != "result":
+            time.sleep(0)
+        file.close()
+
+    waiter = threading.get_ident()
+    with contextlib.suppress(ZeroDivisionError), ThreadPoolExecutor(1) as pool:
+        pool.submit(finish, begin())
+        try:
+            raise ZeroDivisionError
+        finally:
+            pool.submit(int).result()
     assert fs.cat_file(f"{root}/a") == b"half"
 
 

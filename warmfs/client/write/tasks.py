@@ -111,7 +111,7 @@ def _futures_of(job: object) -> "list[Future[Any]]":
 
 
 def _first_waiter(futures: "list[Future[Any]]") -> "Task[Any] | None":
-    """Past what `gather`, `shield` and `wait_for` put in between."""
+    """Past what `gather`, `shield`, `wait_for` and `TaskGroup` put in between."""
     asyncio, found = sys.modules["asyncio"], list(futures)
     for future in found:
         is_task = isinstance(future, asyncio.Task)
@@ -125,7 +125,8 @@ def _first_waiter(futures: "list[Future[Any]]") -> "Task[Any] | None":
 
 def _woken_by(callbacks: Iterable[object]) -> Iterator[Any]:
     for callback in callbacks:
-        yield getattr(callback, "__self__", None)
+        owner = getattr(callback, "__self__", None)
+        yield getattr(owner, "_parent_task", owner)  # A `TaskGroup` stands for the task that it is in.
         yield from getattr(callback, "args", ())
         for cell in getattr(callback, "__closure__", None) or ():
             with contextlib.suppress(ValueError):  # It is empty.

@@ -25,7 +25,6 @@ _EXITS = ("__exit__", "__aexit__")
 _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with the code that is under them.
 _EXIT_STACKS = (contextlib.ExitStack.__exit__.__code__, contextlib.AsyncExitStack.__aexit__.__code__)
 _WAITING = ("threading", "queue", "concurrent.futures")  # The modules in which a thread waits for another.
-_ASKING = ("Future.result", "ThreadPoolExecutor.submit")
 _OPENED_SINCE = "_warmfs_opened"  # On an exception: the names of local files opened since it was raised.
 _CPP_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
 
@@ -142,7 +141,7 @@ class Watch:
         is_own_work = self._holder.thread() is threading.current_thread() and self._holder.job() is job
         for waiting in (user.stack_if_waiting() for user in {self._opener, self._holder}):
             # Code that only waits for its workers to end has not asked for this.
-            if not is_own_work or any(frame.f_code.co_qualname in _ASKING for frame in waiting):
+            if not is_own_work or any(_asks_for(job, frame) for frame in waiting):
                 stack += waiting
         is_leaving = _clean_ups(stack) - self._older_clean_ups
         return "it was closed for code that an exception was leaving" if is_leaving else None
@@ -238,6 +237,11 @@ def _after_next_step(frame: FrameType, finish: Finish) -> bool:
         frame.f_trace, frame.f_trace_opcodes = former_local, traced_opcodes
         sys.settrace(former)
     return bool(calls)
+
+
+def _asks_for(job: object, frame: FrameType) -> bool:
+    name = {"Future.result": "self", "ThreadPoolExecutor.submit": "f"}.get(frame.f_code.co_qualname)
+    return name is not None and job is not None and frame.f_locals.get(name) is job
 
 
 def _is_library(frame: FrameType) -> bool:
