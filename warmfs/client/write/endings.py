@@ -2,20 +2,17 @@
 
 import atexit
 import contextlib
-import functools
 import itertools
 import os
 import signal
 import sys
 import threading
 import weakref
-from _sitebuiltins import Quitter
 from collections.abc import Iterable
 from types import FrameType
-from typing import NoReturn
 
 from warmfs.client.write import frames, unclosed
-from warmfs.runtime import forks
+from warmfs.runtime import exits, forks
 from warmfs.runtime.interpreter import asyncio_loop, frames_of_other_threads
 
 _program: "Run | None" = None
@@ -51,7 +48,7 @@ class Run:
         self._bootstrap = bootstrap  # The frame of `multiprocessing` that gives a child its status.
         self._first_offset = self._frame.f_lasti if self._frame else 0
         self._identity = self._frame and (id(self._frame), self._frame.f_code)
-        # `sys.exit(main())` has looked up `exit` before it was wrapped, so the result of `main` must tell.
+        # `raise SystemExit(main())`, or an exit that was looked up before our import, shows only its result.
         self._main = _giving_status(stack)
         if self._main:  # Its variables must go before threads are joined, since a finalizer may stop one.
             with contextlib.suppress(RuntimeError):
@@ -62,7 +59,7 @@ class Run:
         self._has_reraised = False
 
     def note_exit(self, status: object, stack: list[FrameType]) -> _Exit | None:
-        if self.has_ended() or self._frame not in stack:  # A spawned child exits once more, after its work.
+        if self._frame not in stack:  # A spawned child exits once more, after its work.
             return None
         self._exits.add(call := _Exit(self, status, stack[: stack.index(self._frame) + 1]))
         return call
@@ -76,8 +73,8 @@ class Run:
             self._has_reraised = frames.has_reraised(frame)
             if frames.has_returned(frame):
                 self._status = 0
-            elif exits := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
-                self._status = max(exits, key=lambda each: each.number).status
+            elif calls := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
+                self._status = max(calls, key=lambda each: each.number).status
             elif self._status is frames.UNKNOWN:
                 is_uncut = frames.has_finished_exit(frame, self._first_offset)
                 self._status = None if is_uncut else frames.status_of(frame)
@@ -131,7 +128,7 @@ def running_raw_thread(outermost: FrameType) -> Run | None:
 def running_program(stack: list[FrameType]) -> Run | None:
     global _program
     if _program is None:
-        _wrap_exit()
+        exits.watch(_note_exit)
         if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
             stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
         names = [frame.f_code.co_qualname for frame in stack]
@@ -146,26 +143,6 @@ def running_program(stack: list[FrameType]) -> Run | None:
             scripts = (depth for depth, frame in enumerate(stack, 1) if _is_main_script(frame))
             _program = Run(stack[: max(scripts, default=0)])
     return None if _program.has_ended() else _program
-
-
-@functools.cache
-def _wrap_exit() -> None:
-    """No exit handler is told the status."""
-    original = sys.exit
-
-    @functools.wraps(original)
-    def exit(status: str | int | None = None, /) -> NoReturn:
-        _call = _note_exit(status)  # The traceback keeps this.
-        original(status)
-
-    sys.exit = exit
-    original_call = Quitter.__call__  # That of the built-in `exit` and `quit`.
-
-    def call(self: Quitter, code: str | int | None = None) -> NoReturn:
-        _call = _note_exit(code)
-        original_call(self, code)
-
-    Quitter.__call__ = call  # type: ignore[method-assign]
 
 
 def _note_exit(status: object) -> _Exit | None:

@@ -16,6 +16,7 @@ UNKNOWN = object()  # A value that the bytecode does not show.
 
 _MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
 _COLLECTING = ("append", "appendleft", "extend", "insert", "add", "setdefault")
+_GIVING_NOTHING = ("POP_", "STORE_", "DELETE_", "NOP", "EXTENDED_ARG")
 _EXITS = ("exit", "quit", "SystemExit")
 
 
@@ -133,11 +134,22 @@ def has_let_exit_pass(ended: FrameType, offset: int) -> bool:
 
 
 def result_of(ended: FrameType) -> object:
-    """What it has returned, if that is a constant or a variable."""
-    *_, before, last = (each for each in steps_of(ended.f_code) if each.offset <= ended.f_lasti)
-    if last.opname == "RETURN_VALUE" and not last.is_jump_target:
-        return _value_of(before, ended)
-    return last.argval if last.opname == "RETURN_CONST" else UNKNOWN
+    """What it has returned, if that is a constant or a variable. A clean-up may have run in between."""
+    *before, last = (each for each in steps_of(ended.f_code) if each.offset <= ended.f_lasti)
+    if last.opname == "RETURN_CONST":
+        return last.argval
+    depth, later = 0, last  # How far the result is from the top of the stack.
+    for step in reversed(before):
+        if later.is_jump_target or depth < 0:
+            break
+        if step.opname == "SWAP":
+            depth = {0: step.argval - 1, step.argval - 1: 0}.get(depth, depth)
+        elif not (depth or step.opname.startswith(_GIVING_NOTHING)):
+            return _value_of(step, ended)
+        else:
+            depth -= dis.stack_effect(step.opcode, step.arg)
+        later = step
+    return UNKNOWN
 
 
 def status_of(ended: FrameType) -> object:
@@ -213,6 +225,8 @@ def _loads_of_exit(code: CodeType, offset: int) -> list[dis.Instruction]:
 def _value_of(load: dis.Instruction, frame: FrameType) -> object:
     if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
         return load.argval
+    if load.opname == "LOAD_GLOBAL":
+        return frame.f_globals.get(load.argval, UNKNOWN)
     is_variable = load.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME"))
     return frame.f_locals.get(load.argval, UNKNOWN) if is_variable else UNKNOWN
 
