@@ -138,17 +138,18 @@ def open(
 
     A worker closes a file for a `finally` or an `__exit__` in these cases:
 
-    - The clean-up has submitted the job that closes the file to a pool of `concurrent.futures` or AnyIO.
-    - The clean-up has started the thread or the task that closes it, has given the close to a `ThreadPool`,
+    - The clean-up has submitted the job that closes the file to a pool of `concurrent.futures` or AnyIO, or
+      has started a thread or a task whose function is named `close` or `aclose`.
+    - The clean-up has started any other thread or task that closes it, has given the close to a `ThreadPool`,
       or has put the file or a sentinel on a plain `queue.Queue` or `asyncio.Queue` that this worker reads. A
-      sentinel is `None`, `object()`, `""` or `b""`. The exception must not have been caught by the time of
-      the close, so wait for the worker.
+      sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
+      Such a worker may go on to other things, so it writes its file once the exception has been caught.
 
-    Work that was handed over before the exception is written, even if a clean-up waits for it. A worker that
-    is stopped in any other way, such as by an `Event`, sees no exception, so it should raise one of its own
-    to discard its file. To follow handovers, the first file that is opened for writing wraps
-    `Future.__init__`, `Thread.start`, the event loops' `create_task`, the queues' `_put` and the calls of
-    `ThreadPool`.
+    Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
+    flag or any other message hands over no close. The worker that receives it decides by itself, so it calls
+    `discard()` or raises if its file is not to be written. To follow handovers, the first file that is opened
+    for writing wraps `Future.__init__`, `Thread.start`, the event loops' `create_task`, the queues' `_put`
+    and `_get`, and the calls of `ThreadPool`.
 
     Prefer a `with` block, because warmfs has to infer what happened to a file that is never closed:
 
@@ -159,10 +160,10 @@ def open(
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
-      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit`, `exit` and `quit` when
-      the first file is opened for writing. It cannot see the status of `raise SystemExit` inside a function,
-      or of `from sys import exit` there. With `sys.exit(main())`, the files are written if `main` returns,
-      unless it plainly returns a failing status, as in `return 1`.
+      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit` when it is imported, and
+      `exit` and `quit` when the first file is opened for writing. It cannot see the status of `raise
+      SystemExit` inside a function. With `raise SystemExit(main())`, or if `main` is the first to import
+      warmfs, the files are written if `main` returns, unless it returns a failing constant or variable.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

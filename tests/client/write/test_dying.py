@@ -31,6 +31,8 @@ def work(ending, prefix=""):
     finally:
         saved = begin(f"{prefix}saved")
 """
+# fsspec imports warmfs as the first file is opened.
+LATE_PRELUDE = PRELUDE.replace(", warmfs", ", fsspec").replace("warmfs.", "fsspec.filesystem('warmfile').")
 NAMES = ["global", "local", "packed.gz"]
 
 
@@ -38,8 +40,8 @@ NAMES = ["global", "local", "packed.gz"]
 def run_program(tmp_path):
     """Gives the names of the files that it has written, and how many discards it has logged."""
 
-    def run(script):
-        (tmp_path / "main.py").write_text(PRELUDE + script)
+    def run(script, prelude=PRELUDE):
+        (tmp_path / "main.py").write_text(prelude + script)
         (folder := tmp_path / "files").mkdir()
         command = [sys.executable, tmp_path / "main.py", folder]
         errors = subprocess.run(command, capture_output=True, text=True, timeout=WAIT).stderr
@@ -148,6 +150,33 @@ try:
     {ending}
 finally:
     lines.put(None)
+"""
+    assert run_program(script) == result
+
+
+@pytest.mark.parametrize(("token", "result"), [("None", (["a"], 0)), ("''", ([], 1))])
+def test_a_queue_may_have_been_in_use_before_the_first_file(run_program, token, result):
+    """With `None` it is a semaphore, whose token is returned. With text it is a stream that `None` ends."""
+    script = f"""
+import queue
+
+def work():
+    with file:
+        for _ in iter(items.get, None):
+            pass
+        items.put(None)
+
+items = queue.Queue()
+items.put({token})
+if {token} is None:
+    items.get()
+file = begin("a")
+(thread := threading.Thread(target=work)).start()
+try:
+    1 / 0
+finally:
+    items.put(None)
+    thread.join()
 """
     assert run_program(script) == result
 
@@ -352,6 +381,40 @@ def run_command(status):
 {ending}
 """
     assert run_program(script) == ((["closed at exit", "global", "local"], 0) if is_written else ([], 3))
+
+
+MAIN = """
+import contextlib
+STATUS = {status}
+
+def main(status):
+    global kept
+    kept = begin("a")
+    {body}
+
+sys.exit(main(STATUS))
+"""
+either_status = pytest.mark.parametrize(("status", "result"), [(0, (["a"], 0)), (2, ([], 1))])
+
+
+@either_status
+@pytest.mark.parametrize("body", ["return 1 if status else 0", "return int(status)"])
+def test_main_may_work_out_its_status(run_program, body, status, result):
+    assert run_program(MAIN.format(status=status, body=body)) == result
+
+
+@either_status
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return STATUS",
+        "with contextlib.nullcontext(): return status",
+        "try: return status\n    finally: sys.stdout.flush()",
+        "try: 1 / 0\n    except ZeroDivisionError as error: return status",
+    ],
+)
+def test_the_status_of_main_decides_though_warmfs_is_imported_inside_it(run_program, body, status, result):
+    assert run_program(MAIN.format(status=status, body=body), LATE_PRELUDE) == result
 
 
 @pytest.mark.parametrize(("status", "result"), [("len([])", (["a"], 0)), ("len([0])", ([], 1))])

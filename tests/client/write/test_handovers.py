@@ -1,45 +1,18 @@
 """Files that one thread closes while an exception passes through another."""
 
-import asyncio
-import contextlib
-import functools
 import io
-import itertools
 import queue
 import threading
-import time
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing.pool import ThreadPool
 
 import pytest
 
+from tests.client.write.workers import catching, either_ending, started, until_joined, until_test_is_in
 from tests.helpers import WAIT
-from warmfs.client.write import frames
-from warmfs.runtime.interpreter import frames_of_other_threads
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-either_ending = pytest.mark.parametrize(("divisor", "expected"), [(1, b"half"), (0, b"old")])
-
-
-def catching():
-    return contextlib.suppress(ZeroDivisionError)
-
-
-def until_test_is_in(*names):
-    while True:
-        stack = frames.outwards(frames_of_other_threads()[threading.main_thread().ident])
-        if any(frame.f_code.co_name in names for frame in itertools.islice(stack, 2)):
-            return
-        time.sleep(0)
-
-
-until_joined = functools.partial(until_test_is_in, "join", "shutdown")
-
-
-def started(target, *given):
-    (thread := threading.Thread(target=target, args=given)).start()
-    return thread
 
 
 def through_another_pool(pool, file):
@@ -213,174 +186,6 @@ def test_a_finally_may_wait_for_the_work_that_finishes_a_file(begin, stored, is_
     assert stored() == b"half"
 
 
-class Consumer:
-    """Each of its loops writes what it is sent, until it is stopped."""
-
-    def __init__(self, begin, pieces):
-        self.begin, self.pieces, self.is_open = begin, pieces, threading.Event()
-
-    def open(self):
-        file = self.begin()
-        self.is_open.set()
-        return file
-
-    def stop(self):
-        self.pieces.put(None)
-
-    def in_a_block(self):
-        with self.open() as file:
-            file.writelines(iter(self.pieces.get, None))
-
-    def closing_in_the_loop(self):
-        file = self.open()
-        while True:
-            if (piece := self.pieces.get()) is None:
-                return file.close()
-            file.write(piece)
-
-    def opening_in_the_loop(self):
-        file = None
-        for piece in iter(self.pieces.get, None):
-            (file := file or self.open()).write(piece)
-        file.close()
-
-
-@either_ending
-@pytest.mark.parametrize("loop", ["in_a_block", "closing_in_the_loop", "opening_in_the_loop"])
-@pytest.mark.parametrize("is_opened_there", [False, True])
-@pytest.mark.parametrize("is_pooled", [False, True])
-def test_a_worker_that_a_queue_feeds_shares_the_fate_of_its_feeder(
-    begin, stored, loop, is_opened_there, is_pooled, divisor, expected
-):
-    consumer = Consumer(begin if is_opened_there else [begin()].pop, queue.Queue())
-    with catching(), ThreadPoolExecutor(1) as pool:
-        worker = (pool.submit if is_pooled else started)(getattr(consumer, loop))
-        try:
-            consumer.pieces.put(b"")
-            assert consumer.is_open.wait(WAIT)
-            consumer.pieces.put(b"lf" * (1 // divisor))
-        finally:
-            consumer.stop()
-            if not is_pooled:
-                worker.join()
-    assert stored() == expected
-
-
-def test_a_task_may_stop_a_fed_thread_and_have_a_job_wait_for_it(begin, stored):
-    async def main():
-        try:
-            raise ZeroDivisionError(consumer.is_open.wait(WAIT))
-        finally:
-            await asyncio.to_thread(lambda: (consumer.stop(), thread.join()))
-
-    thread = started((consumer := Consumer(begin, queue.Queue())).in_a_block)
-    with catching():
-        asyncio.run(main())
-    assert stored() == b"old"
-
-
-def test_content_that_had_ended_before_the_exception_is_written(begin, stored):
-    def consume():
-        with begin() as file:
-            is_open.set()
-            until_joined()
-            file.writelines(iter(pieces.get, None))
-
-    pieces, is_open = queue.Queue(), threading.Event()
-    thread = started(consume)
-    with catching():
-        try:
-            assert is_open.wait(WAIT)
-            pieces.put(b"lf")
-            pieces.put(None)
-            raise ZeroDivisionError
-        finally:
-            pieces.put(None)
-            thread.join()
-    assert stored() == b"half"
-
-
-def test_a_thread_that_closes_for_many_discards_only_the_file_of_a_clean_up(fs, root, begin, stored):
-    def close():
-        until_joined()
-        for file in iter(files.get, "stop"):
-            file.close()
-
-    before, after = (fs.open(f"{root}/{name}", "wb") for name in ("before", "after"))
-    files, file = queue.Queue(), begin()
-    thread, has_failed = started(close), threading.Event()
-    with catching(), ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: (has_failed.wait(WAIT), files.put(after), files.put("stop")))
-        try:
-            raise ZeroDivisionError(files.put(before))
-        finally:
-            files.put(file)
-            has_failed.set()
-            other.result()
-            thread.join()
-    assert (stored(), len(fs.ls(root))) == (b"old", 3)
-
-
-@pytest.mark.parametrize("value", [Future(), memoryview(b"")])
-def test_a_programs_own_run_is_not_taken_for_a_pools(begin, stored, value):
-    def run():
-        with begin():
-            is_open.set()
-            future = value
-            orders.get()
-        return future
-
-    if isinstance(value, memoryview):
-        value.release()  # Like an array, it now has no truth value.
-    orders, is_open = queue.Queue(), threading.Event()
-    thread = started(run)
-    with catching():
-        try:
-            raise ZeroDivisionError(is_open.wait(WAIT))
-        finally:
-            orders.put(None)
-            thread.join()
-    assert stored() == b"old"
-
-
-def test_a_message_from_a_clean_up_costs_no_file(begin, stored):
-    lines, file = queue.Queue(), begin()
-    thread = started(lambda: (lines.get(), file.close()))
-    with catching():
-        try:
-            raise ZeroDivisionError
-        finally:
-            lines.put("The request has failed")
-            thread.join()
-    assert stored() == b"ha"
-
-
-def test_a_token_from_a_request_whose_exception_was_caught_costs_no_file(begin, stored):
-    tokens, file = queue.Queue(), begin()
-    thread = started(lambda: (tokens.get(), until_joined(), file.close()))
-    try:
-        try:
-            raise ZeroDivisionError
-        finally:
-            tokens.put(None)
-    except ZeroDivisionError:
-        thread.join()
-    assert stored() == b"ha"
-
-
-def test_a_worker_that_opens_late_publishes_nothing(begin, stored):
-    consumer = Consumer(lambda: until_joined() or begin(), queue.Queue())
-    begin().discard()
-    thread = started(consumer.in_a_block)
-    with catching():
-        try:
-            raise ZeroDivisionError
-        finally:
-            consumer.stop()
-            thread.join()
-    assert stored() == b"old"
-
-
 def test_requests_that_fail_alike_are_told_apart(begin, stored):
     def fail(clean_up):
         with catching():
@@ -414,6 +219,28 @@ def test_a_thread_that_a_clean_up_has_started_may_go_on_to_other_things(begin, s
     is_caught.set()
     thread.join()
     assert stored() == b"ha"
+
+
+@pytest.mark.parametrize(
+    ("make_thread", "expected"),
+    [(threading.Thread, b"old"), (lambda target: threading.Timer(0, target), b"ha")],
+)
+def test_a_clean_up_need_not_wait_for_a_thread_that_only_closes(begin, stored, make_thread, expected):
+    """A timer, such as one that closes a log that has gone idle, is meant for after the clean-up."""
+
+    def close():
+        assert is_caught.wait(WAIT)
+        file.close()
+
+    file, is_caught = begin(), threading.Event()
+    with catching():
+        try:
+            raise ZeroDivisionError
+        finally:
+            (thread := make_thread(target=close)).start()
+    is_caught.set()
+    thread.join()
+    assert stored() == expected
 
 
 def test_a_thread_that_began_to_close_before_the_exception_writes(begin, stored):
@@ -452,28 +279,6 @@ def test_a_future_of_any_class_can_be_made_in_a_clean_up(begin):
         finally:
             (request := Request()).set_result(1)
     assert request.result() == 1
-
-
-@pytest.mark.parametrize("is_opened_there", [False, True])
-def test_a_worker_that_takes_whole_files_from_a_queue_finishes_them(begin, stored, is_opened_there):
-    def save():
-        for file, pieces in iter(states.get, None):
-            with file or begin() as file:
-                for piece in pieces:
-                    file.write(piece)
-                is_written.set()
-                until_joined()
-
-    states, is_written = queue.Queue(), threading.Event()
-    thread = started(save)
-    with catching():
-        try:
-            states.put((None if is_opened_there else begin(), [b"l", b"f"]))
-            raise ZeroDivisionError(is_written.wait(WAIT))
-        finally:
-            states.put(None)
-            thread.join()
-    assert stored() == b"half"
 
 
 @pytest.mark.parametrize("is_opened_there", [False, True])

@@ -306,6 +306,38 @@ def test_a_finally_may_have_another_threads_loop_close_the_file(begin, stored_af
     assert stored_after(main()) == b"old"
 
 
+async def aclose(file):
+    await asyncio.to_thread(file.close)
+
+
+@pytest.mark.parametrize("close", [aclose, lambda file: asyncio.to_thread(file.close)])
+@pytest.mark.parametrize(("divisor", "expected"), [(1, b"half"), (0, b"old")])
+def test_a_clean_up_need_not_wait_for_a_task_that_only_closes(begin, stored_after, close, divisor, expected):
+    async def main():
+        file = begin()
+        with contextlib.suppress(ZeroDivisionError):
+            try:
+                file.write(b"lf" * (1 // divisor))
+            finally:
+                closing = asyncio.create_task(close(file))
+        await closing
+
+    assert stored_after(main()) == expected
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="Needs Python 3.12")
+def test_a_clean_up_may_make_a_task_that_ends_at_once(begin, stored_after):
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        file = begin()
+        try:
+            await fail()
+        finally:
+            await asyncio.create_task(call(file.close))
+
+    assert stored_after(main()) == b"old"
+
+
 def test_the_failure_of_another_task_costs_no_file(begin, stored_after):
     async def main():
         closing = asyncio.create_task(asyncio.to_thread(close, begin()))

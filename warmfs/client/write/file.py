@@ -41,7 +41,7 @@ class Writer(io.BufferedIOBase):
         self.autocommit = autocommit
         self._upload = upload
         self._owner = os.getpid()
-        self._watch = Watch()
+        self._watch = Watch(self)
         self._lock = RLock()  # Guards the upload, the position and `_ended`.
         self._is_busy_here = self._lock._is_owned  # type: ignore[attr-defined]
         self._position: int | None = None  # None at the end.

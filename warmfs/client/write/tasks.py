@@ -115,18 +115,30 @@ def is_working(task: "Task[Any]") -> bool:
     )
 
 
+def call_of(task: "Task[Any]") -> object:
+    """Its coroutine, or what that gives to a thread if it is a `to_thread` or its like."""
+    for coroutine, frame in _awaiting(task):
+        return frame.f_locals.get("func") if _hands_over(frame) else coroutine
+    return None
+
+
 def stack_of(task: "Task[Any]") -> list[FrameType]:
     """The innermost frame comes first."""
-    return [frame for _, frame in frames.awaiting(task.get_coro())][::-1]
+    return [frame for _, frame in reversed(_awaiting(task))]
 
 
 def exception_of(task: "Task[Any]") -> BaseException | None:
     """The one that a waiting task is handling. A coroutine shows it to the collector last of all."""
-    for coroutine, frame in reversed(list(frames.awaiting(task.get_coro()))):
+    for coroutine, frame in reversed(_awaiting(task)):
         if frames.handlers_at(frame.f_code, frame.f_lasti).running:
             last = gc.get_referents(coroutine)[-1]
             return last if issubclass(type(last), BaseException) else None
     return None
+
+
+def _awaiting(task: "Task[Any]") -> list[tuple[object, FrameType]]:
+    """Early releases of Python 3.12 crash when asked for the coroutine of an eager task that is done."""
+    return [] if task.done() else list(frames.awaiting(task.get_coro()))
 
 
 def _is_any_handing_over() -> bool:

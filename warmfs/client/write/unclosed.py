@@ -23,9 +23,9 @@ from typing import Any
 from warmfs.client.write import frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
-_FILE_MODULES = {"warmfs.client.layers"} | {
-    f"warmfs.client.write.{name}"
-    for name in ("endings", "file", "frames", "handling", "handovers", "tasks", "unclosed", "unwinding")
+_WATCHING = "causes", "endings", "frames", "handling", "handovers", "queues", "tasks", "unwinding"
+_FILE_MODULES = {"warmfs.client.layers", "warmfs.runtime.exits"} | {
+    f"warmfs.client.write.{name}" for name in ("file", "unclosed", *_WATCHING)
 }
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()

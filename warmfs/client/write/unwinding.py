@@ -1,7 +1,7 @@
 """Decides whether a file is discarded: whether an exception raised since its opening is on its way out.
 
 `close()` and finalizers are told nothing about that, so it is read from how the exception is being handled.
-A `Watch` follows one file. `handling` tells it of this thread's exceptions, `handovers` of those in the code
+A `Watch` follows one file. `handling` tells it of this thread's exceptions, `causes` of those in the code
 that has had this thread close the file, and `endings` and `tasks` of how the code that holds it has ended.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from warmfs.client.write import endings, frames, handling, handovers, tasks, unclosed
+from warmfs.client.write import causes, endings, frames, handling, handovers, tasks, unclosed
 from warmfs.errors import describe
 from warmfs.runtime.interpreter import frames_of_other_threads
 
@@ -24,7 +24,7 @@ _OPENED_SINCE = "_warmfs_opened"  # On an exception: the names of local files op
 class Watch:
     """Made as a file is opened. A reason is why the file must be discarded, or None if it is written."""
 
-    def __init__(self) -> None:
+    def __init__(self, file: object) -> None:
         stack = list(frames.outwards(sys._getframe(1)))
         # A file that is opened while these are being handled is an emergency save.
         self._older = handling.in_flight(stack)
@@ -35,7 +35,8 @@ class Watch:
         self.opener = self._holder = unclosed.watch_this_thread()  # The holder wrote last.
         self._job = weakref.ref(job) if (job := tasks.current_job()) else None
         own, waiting = tasks.current_task(), tasks.waiting_for(job)
-        self._opening = handovers.Opening([*self._older, *map(tasks.exception_of, waiting)])
+        self._opening = causes.Opening(file, [*self._older, *map(tasks.exception_of, waiting)])
+        handovers.watch()
         task = own or next(filter(tasks.is_working, waiting), None)
         is_emergency = task and not own and tasks.exception_of(task) is not None
         self._task = tasks.TaskRun.of(task) if task and not is_emergency else None
@@ -101,7 +102,7 @@ class Watch:
 
     def _leaving_elsewhere(self) -> str | None:
         """Through a `finally` or an `__exit__` that has had this thread or task close the file."""
-        if (cause := handovers.cause_of_close()) and self._opening.is_before(cause):
+        if (cause := causes.cause_of_close()) and self._opening.is_hit_by(cause):
             return f"it was closed for code that {cause.name} was leaving"
         return None
 
@@ -152,7 +153,7 @@ def _is_closing(frame: FrameType, local_names: object) -> bool:
 
 
 def _passing_here(older: list[BaseException]) -> list[BaseException]:
-    return handling.passing_through(handovers.own_stack(), sys.exception(), older)
+    return handling.passing_through(causes.own_stack(), sys.exception(), older)
 
 
 def _after_next_step(frame: FrameType, finish: Finish) -> bool:
