@@ -1,4 +1,5 @@
 import math
+import resource
 
 import pytest
 
@@ -94,3 +95,11 @@ def test_variables(monkeypatch):
     monkeypatch.setenv("WARMFS_METADATA_TLL", "1")
     with pytest.raises(ValueError, match=r"WARMFS_METADATA_TLL. Did you mean WARMFS_METADATA_TTL"):
         Options.parse({})
+
+
+@pytest.mark.parametrize(("ulimit", "requests"), [(128, 32), (256, 64), (resource.RLIM_INFINITY, 64)])
+def test_the_default_concurrency_leaves_descriptors_for_local_files(monkeypatch, ulimit, requests):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (ulimit, ulimit))
+    options = Options.parse({"transport": "requests"})
+    assert (options.concurrency, options.small_concurrency) == (requests, requests)
+    assert Options.parse({"max_concurrency": 100}).concurrency == 100

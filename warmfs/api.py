@@ -69,9 +69,9 @@ def filesystem(protocol: Any, **options: Any) -> WarmFileSystem:
       `cache_dir_bytes` is under 32 MiB. Reads of 128 KiB or more from disk skip the RAM cache, since the
       system's page cache holds one copy for all processes.
     - With `metadata_ttl`, up to 100,000 entries are kept in each of four tables.
-    - By default, a request of up to 256 KiB counts as a quarter of one towards `max_concurrency`, as long as
-      that uses no more than a quarter of `ulimit -n`. The fallback allows 16 requests, or 64 small ones. A
-      value that you give counts every request alike. Hedges come on top.
+    - By default, a request of up to 256 KiB counts as a quarter of one towards `max_concurrency`, and all
+      requests use no more than a quarter of `ulimit -n`. The fallback allows 16 requests, or 64 small ones.
+      A value that you give counts every request alike. Hedges come on top.
     - By default, parts double in size after every tenth of the store's limit on their number. S3 accepts a
       `part_size` from 5 MiB to 5 GiB.
     - A SOCKS proxy always uses the fallback transport.

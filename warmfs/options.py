@@ -9,6 +9,7 @@ import difflib
 import math
 import os
 import re
+import resource
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ _ENVIRONMENT_PREFIX = "WARMFS_"
 _DEFAULT_BLOCK_SIZE = 512 * KIB
 _USUAL_REQUESTS, _USUAL_SMALL_REQUESTS = 64, 256
 _MAX_REQUESTS = 1024  # Each is a socket, so even `inf` stops somewhere.
+_SHARE_OF_DESCRIPTORS = 4  # Of the process's limit, a filesystem's connections take one in so many.
 
 # What libraries pass to any filesystem. None of it can change a result, so it is accepted and ignored.
 _FILESYSTEM_HINTS = {
@@ -119,13 +121,13 @@ class Options:
 
     @property
     def concurrency(self) -> int:
-        return self.max_concurrency or _USUAL_REQUESTS
+        return self.max_concurrency or _affordable(_USUAL_REQUESTS)
 
     @property
     def small_concurrency(self) -> int:
         """Small requests mostly wait, so more are worth having, unless each needs a thread."""
         is_cheap = self.chosen_transport == "native"
-        return self.max_concurrency or (_USUAL_SMALL_REQUESTS if is_cheap else _USUAL_REQUESTS)
+        return self.max_concurrency or _affordable(_USUAL_SMALL_REQUESTS if is_cheap else _USUAL_REQUESTS)
 
     @property
     def block_size(self) -> int:
@@ -325,6 +327,12 @@ def parse_size(value: object) -> int:
     if not 1 <= size < math.inf:
         raise ValueError(f"expected a finite size above zero, such as 8MiB, not {value!r}")
     return round(size)
+
+
+def _affordable(requests: int) -> int:
+    """A transfer holds a local file open beside each connection."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return requests if limit == resource.RLIM_INFINITY else min(requests, limit // _SHARE_OF_DESCRIPTORS)
 
 
 def _concurrency(value: object) -> int:

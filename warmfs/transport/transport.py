@@ -6,7 +6,6 @@ once the head has come. The body waits on the connection until the caller says w
 
 import functools
 import logging
-import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -44,7 +43,6 @@ _THROTTLING = (429, 503)
 _LAST_BYTES = 16 * KIB  # A server may act, late, on a body that lacks no more.
 _MAX_SERVERS = 64
 _LARGE_ON_THREADS = 16  # More only fight for the GIL, which Python's ssl hands over for each record.
-_SHARE_OF_DESCRIPTORS = 4  # Of the process's limit, a filesystem's connections take one in so many.
 
 Payload = memoryview | Sequence[memoryview]
 
@@ -64,11 +62,9 @@ class Transport:
         stats.transport = options.chosen_transport
         if stats.transport == "requests" or network.has_proxies():
             load_fallback()  # Now, since the first request may come at exit, when nothing can be imported.
-        affordable = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _SHARE_OF_DESCRIPTORS
-        most = options.small_concurrency
-        self._most = most if affordable < 0 else max(min(most, affordable), options.concurrency)
+        self._most = options.small_concurrency
         is_crowded = stats.transport == "requests" and not options.max_concurrency
-        self._slot_count = _LARGE_ON_THREADS if is_crowded else options.concurrency
+        self._slot_count = min(_LARGE_ON_THREADS, self._most) if is_crowded else options.concurrency
         self._light = self._slot_count / self._most  # The weight of a small request.
         # What a request is taken to weigh until its reply tells. It follows the latest one.
         self._guess = self._light
