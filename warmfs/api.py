@@ -144,12 +144,15 @@ def open(
       or has put the file or a sentinel on a plain `queue.Queue` or `asyncio.Queue` that this worker reads. A
       sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
+    - The only feeder of such a queue has put the sentinel from its clean-up, and has then died. This does not
+      apply to the main thread, or to the thread or task that started the feeder, which must check on it.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls
     `discard()` or raises if its file is not to be written. To follow handovers, the first file that is opened
     for writing wraps `Future.__init__`, `Thread.start`, the event loops' `create_task`, the queues' `_put`
-    and `_get`, and the calls of `ThreadPool`.
+    and `_get`, and the calls of `ThreadPool`. If a worker opens that first file when the clean-up has already
+    begun, the file counts as an emergency save.
 
     Prefer a `with` block, because warmfs has to infer what happened to a file that is never closed:
 
@@ -162,8 +165,9 @@ def open(
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
       status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit` when it is imported, and
       `exit` and `quit` when the first file is opened for writing. It cannot see the status of `raise
-      SystemExit` inside a function. With `raise SystemExit(main())`, or if `main` is the first to import
-      warmfs, the files are written if `main` returns, unless it returns a failing constant or variable.
+      SystemExit` inside a function, or of an `exit` that a library has imported before warmfs. With `raise
+      SystemExit(main())`, or if `main` is the first to import warmfs, the files are written if `main`
+      returns, unless it returns a failing constant or variable.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _note: Callable[[object], object] | None = None
-_exit, _quit = sys.exit, Quitter.__call__
+exit, _quit = sys.exit, Quitter.__call__
 
 
 def watch(note: Callable[[object], object]) -> None:
@@ -20,10 +20,15 @@ def watch(note: Callable[[object], object]) -> None:
     Quitter.__call__ = _noting_quit  # type: ignore[method-assign]
 
 
-@functools.wraps(_exit)
-def _noting_exit(status: str | int | None = None, /) -> NoReturn:
-    _kept = _note and _note(status)
-    _exit(status)
+class _NotingExit:
+    """Like the built-in function, it pickles by name, and is no method when it is a class's attribute."""
+
+    def __call__(self, *status: str | int | None) -> NoReturn:
+        _kept = _note and _note(status[0] if status else None)
+        exit(*status)
+
+    def __reduce__(self) -> str:
+        return "exit"
 
 
 def _noting_quit(self: Quitter, code: str | int | None = None) -> NoReturn:
@@ -31,4 +36,12 @@ def _noting_quit(self: Quitter, code: str | int | None = None) -> NoReturn:
     _quit(self, code)
 
 
-sys.exit = _noting_exit
+def _wrap_exit() -> None:
+    sys.exit = functools.update_wrapper(_NotingExit(), exit, updated=())
+    exit.__module__ = __name__  # Where pickle now finds it, for modules that have imported it earlier.
+    script = vars(sys.modules["__main__"])
+    if script.get("exit") is exit:
+        script["exit"] = sys.exit
+
+
+_wrap_exit()

@@ -132,7 +132,9 @@ threading.Thread(target=finish, args=[begin("a")]).start()
     assert run_program(script) == (["a"], 0)
 
 
-@pytest.mark.parametrize(("ending", "result"), [("pass", (["a"], 0)), ("1 / 0", ([], 1))])
+@pytest.mark.parametrize(
+    ("ending", "result"), [("pass", (["a"], 0)), ("1 / 0", ([], 1)), ("terminate()", ([], 1))]
+)
 def test_a_thread_that_a_failed_program_has_fed_publishes_nothing(run_program, ending, result):
     script = f"""
 import queue
@@ -395,6 +397,12 @@ def main(status):
 sys.exit(main(STATUS))
 """
 either_status = pytest.mark.parametrize(("status", "result"), [(0, (["a"], 0)), (2, ([], 1))])
+
+
+@either_status
+def test_a_script_may_have_imported_exit_before_warmfs(run_program, status, result):
+    script = MAIN.format(status=status, body="exit(status)")
+    assert run_program(script, f"from sys import exit\n{PRELUDE}") == result
 
 
 @either_status

@@ -1,6 +1,8 @@
 """Files that a worker closes after a clean-up has put something on its queue."""
 
 import asyncio
+import contextlib
+import gc
 import gzip
 import io
 import queue
@@ -291,6 +293,144 @@ def test_a_clean_up_may_stop_many_workers(fs, root, pieces_sent, is_passed_on):
             for worker in workers:
                 worker.join()
     assert len(fs.ls(root)) == 1
+
+
+def feed(pieces, divisor):
+    try:
+        pieces.put_nowait(b"lf" * (1 // divisor))
+    finally:
+        pieces.put_nowait(None)
+
+
+def feed_and_catch(pieces, divisor):
+    with catching():
+        feed(pieces, divisor)
+
+
+def on_a_thread(work, *given):
+    started(work, *given).join()
+
+
+def in_a_pool(work, *given):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work, *given)
+
+
+def write_all(file, pieces, sentinels=1):
+    with file:
+        for _ in range(sentinels):
+            file.writelines(iter(pieces.get, None))
+
+
+@pytest.fixture
+def quiet_deaths(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+
+
+@either_ending
+@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
+def test_a_feeder_may_have_died_before_its_worker_closes(begin, stored, quiet_deaths, run, divisor, expected):
+    file, pieces = begin(), queue.Queue()
+    run(feed, pieces, divisor)
+    gc.collect()
+    run(write_all, file, pieces)
+    assert stored() == expected
+
+
+@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
+def test_a_feeder_that_has_caught_its_exception_costs_no_file(begin, stored, run):
+    file, pieces = begin(), queue.Queue()
+    run(feed_and_catch, pieces, 0)
+    run(write_all, file, pieces)
+    assert stored() == b"ha"
+
+
+@pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
+def test_one_of_several_feeders_may_die(begin, stored, divisors):
+    file, pieces = begin(), queue.Queue()
+    for divisor in divisors:
+        in_a_pool(feed, pieces, divisor)
+    in_a_pool(write_all, file, pieces, len(divisors))
+    assert stored() == b"half"
+
+
+@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
+def test_a_worker_that_has_started_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run):
+    def oversee():
+        run(feed, pieces, 0)
+        write_all(file, pieces)
+
+    file, pieces = begin(), queue.Queue()
+    run(oversee)
+    assert stored() == b"ha"
+
+
+def test_an_exception_that_is_raised_again_as_another_is_still_on_its_way(begin, stored):
+    file, pieces = begin(), queue.Queue()
+    thread = started(lambda: until_joined() or write_all(file, pieces))
+    with contextlib.suppress(RuntimeError):
+        try:
+            feed(pieces, 0)
+        except ZeroDivisionError as error:
+            raise RuntimeError from error
+        finally:
+            thread.join()
+    assert stored() == b"old"
+
+
+async def feed_as_a_task(pieces, divisor):
+    feed(pieces, divisor)
+
+
+async def write_all_as_a_task(file, pieces):
+    with file:
+        while piece := await pieces.get():
+            file.write(piece)
+
+
+async def in_a_group(*works):
+    async with asyncio.TaskGroup() as group:
+        for work in works:
+            group.create_task(work)
+
+
+@either_ending
+@pytest.mark.parametrize("together", [asyncio.gather, in_a_group])
+def test_a_task_that_feeds_its_sibling_may_die(begin, stored, together, divisor, expected):
+    async def main():
+        pieces = asyncio.Queue()
+        await together(write_all_as_a_task(begin(), pieces), feed_as_a_task(pieces, divisor))
+
+    with contextlib.suppress(ZeroDivisionError, ExceptionGroup):
+        asyncio.run(main())
+    assert stored() == expected
+
+
+def test_a_task_may_do_without_a_feeder_that_it_has_started(begin, stored):
+    async def main():
+        file, pieces = begin(), asyncio.Queue()
+        await asyncio.gather(feed_as_a_task(pieces, 0), return_exceptions=True)
+        await write_all_as_a_task(file, pieces)
+
+    asyncio.run(main())
+    assert stored() == b"ha"
+
+
+def test_a_feeder_may_be_cancelled_to_end_its_stream(begin, stored):
+    async def feed_for_ever():
+        try:
+            pieces.put_nowait(b"lf")
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+        finally:
+            pieces.put_nowait(None)
+
+    async def main():
+        await asyncio.gather(write_all_as_a_task(begin(), pieces), feed_for_ever(), return_exceptions=True)
+
+    pieces = asyncio.Queue()
+    asyncio.run(main())
+    assert stored() == b"half"
 
 
 WRAPPERS = {
