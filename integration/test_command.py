@@ -1,5 +1,6 @@
 """The command on servers. `tests/cli` has the rest."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import urllib.request
 import uuid
 
 import pytest
+from azure.storage.blob import ContentSettings
 
 from integration.conftest import on_server
 from tests.cli import conftest
@@ -107,6 +109,18 @@ def test_sync_up_within_across_and_down(cli, request, server, moto, key, monkeyp
     assert cli("du", "--json", url, *here).json[-1] == {"url": url, "size": 14, "files": 8}
     cli("rm", "-r", url, *here)
     assert bucket.keys(f"{key}/") == []
+
+
+@pytest.mark.parametrize("is_upload", [False, True])
+def test_sync_does_not_believe_a_stale_md5(cli, azurite, key, is_upload):
+    fill("here", {"a": b"old bytes"})
+    azurite.put(f"{key}/a", b"new bytes")
+    stale = ContentSettings(content_md5=bytearray(hashlib.md5(b"old bytes").digest()))
+    azurite.client.get_blob_client(f"{key}/a").set_http_headers(stale)
+    route = ["here", f"az://{azurite.name}/{key}"]
+    cli("sync", *(route if is_upload else route[::-1]), *flags(azurite.options()))
+    wanted = b"old bytes" if is_upload else b"new bytes"
+    assert (contents("here"), azurite.get(f"{key}/a").data) == ({"a": wanted}, wanted)
 
 
 def test_sync_takes_one_request_a_file_and_aborts_what_a_kill_has_left(cli, moto, proxy, key):

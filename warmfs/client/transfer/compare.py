@@ -198,7 +198,8 @@ async def _stated(version: ObjectVersion) -> Checksum | None:
     session, entry = version.session, version.entry
     if not isinstance(session.store, SupportsChecksums):
         return None
-    return session.verifier.usable(await session.store.checksum(entry.name, entry))
+    checksum = session.verifier.usable(await session.store.checksum(entry.name, entry))
+    return None if checksum and checksum.recompute else checksum  # It may be that of earlier content.
 
 
 async def _has_checksum(version: ObjectVersion, checksum: Checksum) -> bool:
