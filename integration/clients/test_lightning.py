@@ -65,15 +65,21 @@ def test_the_best_are_kept_and_training_resumes(folder, model_class):
     assert resumed.weight.equal(unbroken.weight)
 
 
-def test_a_refused_save_keeps_the_old_checkpoint_and_is_logged(warm_folder, model_class, caplog):
-    """Lightning swallows the PermissionError."""
-    folder = warm_folder
-    fit(model_class(), folder.url, epochs=1)
-    old = folder.get("last.ckpt")
-    folder.proxy.spoil(faults.error(403, "AccessDenied"), method="PUT")
-    fit(model_class(), folder.url, epochs=2, resume=f"{folder.url}/last.ckpt")
-    assert folder.get("last.ckpt") == old
-    assert f"Nothing was written to 's3://{folder.path}/last.ckpt'" in caplog.text
+def test_a_refused_save_ends_the_fit_and_keeps_the_old_checkpoints(warm_folder, model_class, caplog):
+    """Lightning would swallow a PermissionError, and delete the checkpoint that the new one beats."""
+
+    class Refused(model_class):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                old.update({name: folder.get(name) for name in folder.names()})
+                folder.proxy.spoil(faults.error(403, "AccessDenied"), method="PUT")
+
+    folder, old = warm_folder, {}
+    with pytest.raises(OSError, match=r"The checkpoint was not saved.*epoch=2"):
+        fit(Refused(), folder.url, epochs=3)
+    assert list(old) == ["epoch=0.ckpt", "epoch=1.ckpt", "last.ckpt"]
+    assert {name: folder.get(name) for name in folder.names()} == old
+    assert f"Nothing was written to 's3://{folder.path}/epoch=2.ckpt'" in caplog.text
     assert folder.bucket.pending_uploads(folder.path.partition("/")[2]) == []
 
 

@@ -167,6 +167,14 @@ def pyarrow_opener(depth: int) -> str | None:
     return name if name in (_OPENS_TO_SEEK, _OPENS_TO_STREAM) else None
 
 
+def raise_past_lightning(error: BaseException | None) -> None:
+    """It swallows a `PermissionError` from the transaction of a save, and deletes the checkpoint before."""
+    caller = sys._getframe(2)
+    is_saving = caller.f_code.co_name == "_atomic_save" and "lightning" in caller.f_globals["__name__"]
+    if is_saving and isinstance(error, PermissionError):
+        raise OSError(f"The checkpoint was not saved: {error}") from error
+
+
 def listed_names(path: Any, entries: Sequence[Entry]) -> list[str]:
     """DuckDB calls `ls(url)` and reads details from the result. Users of s3fs, gcsfs and adlfs expect names.
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 from fsspec.transaction import Transaction as BaseTransaction
 
 from warmfs.client import Transaction, Transactions
+from warmfs.filesystems.conventions import raise_past_lightning
 
 
 class TransactionBlock(BaseTransaction):  # type: ignore[misc]
@@ -33,8 +34,13 @@ class TransactionBlock(BaseTransaction):  # type: ignore[misc]
         self.start()
         return self
 
-    def __exit__(self, kind: object, *exception: object) -> None:
-        self.complete(commit=kind is None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.complete(commit=kind is None)
+        except PermissionError as refusal:
+            raise_past_lightning(refusal)
+            raise
+        raise_past_lightning(error)
 
     def _innermost(self) -> Transaction | None:
         current, own = self._transactions.current(), [each for each in self._own if each.outcome is None]
