@@ -41,8 +41,8 @@ class BucketFileSystem(WarmFileSystem):
     `data/1`. `data/` then always means the directory, and a call that deletes or is recursive raises
     `NotADirectoryError` if only the file exists. `data` means the directory to `isdir`, `ls`, `find`, `walk`
     and `du`, both to a recursive call, and the file to any other call. A copy into a local folder leaves out
-    such a file if it is empty, and is refused otherwise. `prefetch` looks for a directory only behind an
-    empty file.
+    such a file if it is empty, and is refused otherwise. `prefetch` and `local_path` look for a directory
+    only behind an empty file.
 
     `open`, `touch`, `put_file` and `cp_file` refuse to write over a directory. `pipe` and bulk calls skip
     that check to save a request, and write a file beside the directory. Under a file's name, reads raise

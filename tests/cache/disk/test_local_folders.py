@@ -48,6 +48,16 @@ def test_it_has_the_real_names_and_each_byte_is_fetched_and_stored_once(connect,
     assert files_in(cache_dir, "*.draft") == blocks_in(cache_dir) == list(cache_dir.glob("*/held/*")) == []
 
 
+@pytest.mark.parametrize("ttl", [0, 60])
+def test_a_placeholder_stands_for_its_folder(connect, store, model, ttl):
+    store.pipe(model, b"")
+    for _ in range(2):
+        with connect(metadata_ttl=ttl).local_path(model) as folder:
+            assert contents(folder) == FILES
+        with connect(metadata_ttl=ttl).local_path(f"{model}/empty") as file:
+            assert Path(file).read_bytes() == b""
+
+
 def test_many_at_once_make_one_download(connect, model, ranges):
     def use(_):
         with connect().local_path(model) as folder:

@@ -101,18 +101,27 @@ class _LocalPath:
         tree, saved = self._session.tree, self._session.offline
         if place.has_slash:
             return await tree.visible_directory(place.name) is not None
-        found = saved and not tree.trusted_stat(place.name) and saved.directory(place.name)
+        file = saved and tree.trusted_stat(place.name)
+        found = saved and not (file and file.size) and saved.directory(place.name)
         return bool(found and found.entries)
 
     async def _file_unless_folder(self, name: str) -> str | None:
+        """An empty file may be a folder's placeholder, unless it is one that must work offline."""
+        session = self._session
+        may_list = session.store.limits.has_listings and not (session.offline and session.offline.stat(name))
         try:
-            return (await retry_read(lambda: self._file(name)))[0]
+            path, _ = await retry_read(lambda: self._file(name))
         except (IsADirectoryError, PermissionError) as error:
             if error.filename != self._url(name):
                 raise
             if isinstance(error, PermissionError):  # Credentials for one prefix may list it, and not read it.
                 await self._session.tree.directory_instead(name, error)
             return None
+        if os.path.getsize(path) or not (may_list and await session.fresh_tree.visible_directory(name)):
+            return path
+        if session.offline and session.offline.stat(name):  # Saved just now, it would hide the folder.
+            session.offline.note_stat(name, None)
+        return None
 
     async def _file(self, name: str) -> tuple[str, bool]:
         """The path of the current version, and whether that is cached and not a private copy."""
