@@ -118,6 +118,24 @@ def test_a_failure_that_nobody_collected_is_the_exit_status(tmp_path, where):
     assert (result.returncode, result.stdout) == (1, "the last handler\n")
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("atexit.register(manager.close)", 1),
+        ("weakref.finalize(manager, manager.wait)", 1),
+        ("with contextlib.suppress(FileExistsError): manager.wait()", 0),
+    ],
+)
+def test_a_failure_that_only_an_exit_handler_collects_is_the_exit_status(tmp_path, ending, status):
+    CheckpointManager(tmp_path).save(1, 0)
+    script = f"""
+        import atexit, contextlib, sys, weakref, warmfs
+        (manager := warmfs.checkpoint.CheckpointManager(sys.argv[1])).save(1, 1, wait=False)
+        {ending}
+    """
+    assert run_python(script, tmp_path).returncode == status
+
+
 def test_a_forked_child_does_not_wait_for_its_parents_save(manager, gate, requests):
     manager.save(1, state_of(1), wait=False)
 

@@ -251,7 +251,8 @@ class SaveThread:
         failures = []
         for done in list(self._failures):
             if not (but_latest and done is self._done) and (failure := self._failures.pop(done, None)):
-                _unraised.pop(done, None)
+                if threading.current_thread().is_alive():  # An exit handler cannot set the status.
+                    _unraised.pop(done, None)
                 failures.append(failure)
         if failures:
             for note in (*(f"A later one failed too: {describe(each)}" for each in failures[1:]), *notes):
@@ -279,7 +280,7 @@ def _end_child() -> None:
 
 def _report_unraised() -> bool:
     for subject in list(_unraised.values()):
-        logger.error("%s failed, and no call has raised that; the exit status is 1", subject)
+        logger.error("%s failed, and no call has raised that in time; the exit status is 1", subject)
     return bool(_unraised)
 
 
