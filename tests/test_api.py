@@ -154,6 +154,11 @@ def test_open_takes_local_paths(tmp_path, monkeypatch):
             (url, "Malformed URL")
             for url in ["s3:/b/k", "s3//b/k", " s3://b/k", "'s3://b/k'", "://b/k", "s3:///k", "warms3:/b/k"]
         ),
+        *(
+            (url, "chained URL")
+            for url in ["simplecache::warms3://b/k", "filecache::k", "zip::blockcache::warm+s3://b/k"]
+        ),
+        (Path("simplecache::s3://b/k"), "chained URL"),
         (Path("s3://b/k"), "pathlib"),
         ("s4://b/k", "Unknown protocol 's4'; warmfs has abfs"),
         ("s3://b/../other/k", "out of the bucket"),

@@ -14,6 +14,8 @@ _NEARLY_A_URL = re.compile(
     re.IGNORECASE,
 )
 
+_CHAIN = re.compile(r"(?!warm::)(?:\w*cached?::|(?:\w+::)+[\w+]+:/)")  # As in `simplecache::s3://b/k`.
+
 # Here warmfs reaches the same objects as fsspec's own filesystem. Its memory store is another one.
 _SAME_AS_FSSPEC = frozenset(
     ["s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https", "file", "local"]
@@ -95,6 +97,11 @@ def split_scheme(path: Any) -> tuple[str, str]:
     scheme, host, rest = parse_url(text)
     if scheme:
         return scheme.lower(), host + rest
+    if _CHAIN.match(text):
+        raise ValueError(
+            f"Only fsspec opens a chained URL such as {shortened(text)!r}. Give the last URL alone, "
+            "with cache_dir to cache it on disk, or start the chain with warm::"
+        )
     if _NEARLY_A_URL.match(text) or text.startswith("://"):
         raise ValueError(
             f"Malformed URL {shortened(text)!r}: expected scheme://bucket/key, with no spaces or "
