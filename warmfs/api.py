@@ -128,7 +128,7 @@ def open(
     | You open, write and close a file while an exception is being handled. | Written |
     | The file is never closed, and is garbage collected or the program ends successfully. | Written |
     | A `finally` or an `__exit__` closes it during an exception, itself or through a worker. | Discarded |
-    | C++ code, such as DuckDB's, closes the file while it handles its own exception. | Discarded |
+    | C++ code, such as DuckDB's, closes or drops the file while it handles its own exception. | Discarded |
     | An exception ends the thread or the process that holds the file. | Discarded |
     | The task that opened it is cancelled, fails unawaited or never ends, with the file open. | Discarded |
     | An exception ends the task that wrote last to an unclosed file of `open_async`. | Discarded |
@@ -176,7 +176,8 @@ def open(
     A writer can `seek` back into its first part, where formats keep their headers, and within the part that
     it is filling. Writing over any other byte raises and discards the file, so a library that swallows the
     error publishes nothing. Where parts are sent one after another, as through `warm::`, changing a first
-    part that has been sent makes `close()` raise. A compressed file cannot seek.
+    part that has been sent makes `close()` raise. A compressed file cannot seek. `fsspec.open` adds its own
+    codecs, whose refusal warmfs cannot see, so give such a library a file from `fs.open` or from here.
 
     Args:
         url: The file. A `UPath` brings its own options. One whose protocol warmfs lacks, fsspec's own

@@ -17,7 +17,7 @@ import pytest
 
 import warmfs
 from warmfs import gfile
-from warmfs.client.write import unclosed
+from warmfs.client.write import handling, unclosed
 from warmfs.client.write.upload import ObjectUpload
 
 
@@ -624,3 +624,10 @@ def test_wrappers_in_a_reference_cycle_are_flushed_before_the_file_is_written(ur
     is_lost = "lost gzip_file" in failures
     assert set(failures) <= {"lost gzip_file"}
     assert (stored(url), gc.callbacks) == (b"old" if is_lost else b"ha", callbacks)
+
+
+def test_a_file_that_a_library_drops_in_its_own_handler_is_discarded(begin, stored, monkeypatch):
+    file = begin()
+    monkeypatch.setattr(handling, "is_in_cpp_handler", lambda: True)
+    del file
+    assert stored() == b"old"

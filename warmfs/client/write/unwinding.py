@@ -74,7 +74,8 @@ class Watch:
         is_that_job = self._job and (job := self._job()) and job is tasks.current_job()
         if self._task and self._task.has_failed(unless_of=self._older) and not is_that_job:
             return "its asyncio task was cancelled, died or never ended"
-        return self.reason_if_cut_short() or self._leaving_call() or self._leaving_run(self._holder())
+        reason = self.reason_if_cut_short() or self._leaving_library()
+        return reason or self._leaving_call() or self._leaving_run(self._holder())
 
     def reason_at_exit(self) -> str | None:
         holder, others = self._holder(), frames_of_other_threads().keys()
@@ -96,9 +97,12 @@ class Watch:
         """Through an `__exit__` or a `finally` that this call is in."""
         if (error := _passing_here(self._older)) and not self._opening.has_seen(error[0]):
             return f"it was closed while {describe(error[0])} was on its way out"
-        if handling.is_in_cpp_handler() and not self._was_in_cpp_handler:
-            return "the library that was writing it failed"
-        return None
+        return self._leaving_library()
+
+    def _leaving_library(self) -> str | None:
+        """DuckDB closes its file after an error, and only drops it after Ctrl-C."""
+        has_failed = handling.is_in_cpp_handler() and not self._was_in_cpp_handler
+        return "the library that was writing it failed" if has_failed else None
 
     def _leaving_elsewhere(self) -> str | None:
         """Through a `finally` or an `__exit__` that has had this thread or task close the file."""
