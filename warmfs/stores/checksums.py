@@ -8,7 +8,7 @@ import binascii
 import bisect
 import errno
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import cachetools
@@ -53,6 +53,13 @@ class Checksum(NamedTuple):
     @property
     def is_crc(self) -> bool:
         return self.algorithm.startswith("crc")
+
+
+class Piece(NamedTuple):
+    """What an upload remembers of some of its bytes. It may not know the CRC of those that were copied."""
+
+    size: int
+    crc: int | None
 
 
 class DamagedDownload(OSError):
@@ -146,6 +153,14 @@ def from_base64(algorithm: str, text: str | None) -> Checksum | None:
     except ValueError:
         return None
     return Checksum(algorithm, digest) if len(digest) == DIGEST_BYTES[algorithm] else None
+
+
+def join_pieces(algorithm: str, pieces: Iterable[Piece]) -> Piece:
+    size, value, is_known = 0, 0, True
+    for piece in pieces:
+        size, is_known = size + piece.size, is_known and piece.crc is not None
+        value = join_crcs(algorithm, value, piece.crc or 0, piece.size)
+    return Piece(size, value if is_known else None)
 
 
 async def digest_of(checksum: Checksum, whole: bytes | memoryview) -> bytes:

@@ -216,6 +216,7 @@ def test_the_arguments_of_adlfs(bucket, root, large):
         file.write(large)
     blob = bucket.client.get_blob_client(key_of(f"{root}/a"))
     found = blob.get_blob_properties()
+    assert found.metadata.pop("warmfs_crc64").startswith(f"{len(large)}:")
     assert (found.content_settings.cache_control, found.metadata, blob.get_blob_tags()) == (
         "no-cache",
         {"Run_Id": "1"},

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from warmfs.errors import logger, object_changed, os_error
 from warmfs.runtime.background import clean_up
 from warmfs.runtime.parallel import sleep_on
+from warmfs.stores.azure.checksums import crc_as_metadata, stored_crc
 from warmfs.stores.azure.dialect import AzureClient, blob_headers, head_entry, is_source_unreadable
 from warmfs.stores.azure.options import WRITE_ID_HEADER
 from warmfs.stores.azure.upload import metadata_of, tier_and_tags_of
@@ -46,6 +47,7 @@ async def copy_to_new(store: BucketStore, client: AzureClient, source: Entry, sp
         headers |= await tier_and_tags_of(client, name, version_id, original)
         if spec.condition:  # A copy that is given any metadata takes none from its source.
             headers |= metadata_of(original) | {WRITE_ID_HEADER: uuid.uuid4().hex}
+            headers |= crc_as_metadata(stored_crc(original, source.size))
         try:
             progress = await _start_copy(client, request)
         except HttpError as error:

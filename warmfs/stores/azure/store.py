@@ -3,16 +3,15 @@
 import contextlib
 import errno
 import functools
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import unquote, urlsplit
 
-from warmfs.errors import object_changed, os_error
+from warmfs.errors import needing_extra, object_changed, os_error
 from warmfs.options import MIB, Options
-from warmfs.runtime.hashing import extend_hash, md5_of
-from warmfs.runtime.parallel import gather
+from warmfs.runtime import hashing
 from warmfs.runtime.stats import Stats
+from warmfs.stores.azure.checksums import StoredChecksums, stored_crc
 from warmfs.stores.azure.copy import copy_to_new
 from warmfs.stores.azure.credentials import version_query
 from warmfs.stores.azure.dialect import (
@@ -32,6 +31,7 @@ from warmfs.stores.azure.upload import (
     AppendUpload,
     BlobUpload,
     MemoryBudget,
+    Reused,
     metadata_of,
     put_blob,
     reusable_blocks,
@@ -40,13 +40,11 @@ from warmfs.stores.azure.upload import (
 )
 from warmfs.stores.base import Entry, Limits, Page, Upload, WriteSpec, clip, first_entries
 from warmfs.stores.buckets import BucketStore, split_name
-from warmfs.stores.checksums import Checksum, ChecksumCache, from_base64
 from warmfs.stores.rest.batches import Call, Errors, delete_all, send_batch
 from warmfs.stores.rest.client import EMPTY, Request, RestClient
 from warmfs.stores.rest.download import Body, range_header, to_body
 from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import to_etag, to_version, with_prefix
-from warmfs.transport.transport import Reply
 
 _MAX_PER_BATCH = 256
 
@@ -55,11 +53,6 @@ _LISTING = ("EnumerationResults",)
 _REWRITTEN = re.compile(r"\\|\.(/|\Z)")
 _MAX_NAME_LENGTH = 1024
 _MAX_SEGMENTS = 254
-
-
-_MAX_RANGE_BYTES = 4 * MIB  # Of which the service takes an MD5 as it sends it.
-_RANGES_AT_ONCE = 8
-_RANGE_ATTEMPTS = 3
 
 
 class AzureStore(BucketStore):
@@ -78,7 +71,9 @@ class AzureStore(BucketStore):
     def __init__(self, azure_options: AzureOptions, options: Options, stats: Stats) -> None:
         client = RestClient(AzureDialect(azure_options, options.clock), options, stats)
         super().__init__(client, version_aware=azure_options.version_aware)
-        self._md5s = StoredMd5s(client)
+        with needing_extra("Azure", "azure"):
+            hashing.load()
+        self._checksums = StoredChecksums(client)
         self._budget = MemoryBudget()
         self.endpoint = f"az {azure_options.endpoint}"
 
@@ -118,7 +113,8 @@ class AzureStore(BucketStore):
                 return AppendUpload(self, self._client, spec, like)
             blocks = await reusable_blocks(self._client, like) if spec.base else []
         kept = await self._kept(like.name, headers, is_append=like.name == spec.name)
-        return BlobUpload(self, self._client, self._budget, spec, kept, blocks)
+        reused = Reused(blocks, stored_crc(headers, like.size)) if blocks else None
+        return BlobUpload(self, self._client, self._budget, spec, kept, reused)
 
     async def copy(self, source: Entry, spec: WriteSpec) -> bool:
         await self.check_writable(spec.name)
@@ -140,7 +136,7 @@ class AzureStore(BucketStore):
         return kept | settings_of(headers) | metadata_of(headers) | scope | hold
 
     async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
-        return with_prefix(METADATA, await blob_headers(self._client, name, version_id))
+        return with_prefix(METADATA, metadata_of(await blob_headers(self._client, name, version_id)))
 
     async def _sign(self, name: str, version_id: str, seconds: int) -> str:
         return self._dialect.credentials.presign(name, version_id, seconds)
@@ -258,7 +254,7 @@ class AzureStore(BucketStore):
                 await reply.read_all()
                 return Body(await describe())
         body = to_body(reply, self.url(name), functools.partial(entry_of, reply.headers))
-        return body._replace(checksum=self._md5s.of(reply, plain, version_id, body.entry))
+        return body._replace(checksum=self._checksums.of(reply, plain, version_id, body.entry))
 
     def _with_version_id(self, entry: Entry, headers: Mapping[str, str]) -> Entry:
         if not self._is_version_aware:
@@ -277,70 +273,3 @@ def _may_pass_alone(error: ErrorReply) -> bool:
 def _spares_directory(refusal: ErrorReply) -> bool:
     """A hierarchical namespace has no markers that end in a slash, and refuses such a name."""
     return refusal.status in (409, 412) or refusal.code == "InvalidUri"
-
-
-class _DamagedRange(Exception):
-    """A range arrives damaged time and again."""
-
-
-class StoredMd5s:
-    """A blob's stored MD5 is whatever a client last said, and may be stale.
-
-    When a download does not match it, the true one is worked out from ranges that are each checked.
-    """
-
-    def __init__(self, client: AzureClient) -> None:
-        self._client = client
-        self._recomputed = ChecksumCache()
-
-    def of(self, reply: Reply, name: str, version_id: str, entry: Entry) -> Checksum | None:
-        # The MD5 of a blob that can be changed in place is never kept up to date.
-        if reply.headers.get("x-ms-blob-type") != "BlockBlob":
-            return None
-        stored = reply.headers.get("x-ms-blob-content-md5")
-        if "content-range" not in reply.headers:
-            stored = stored or reply.headers.get("content-md5")
-        if not (checksum := from_base64("md5", stored)):
-            return None
-        return checksum._replace(recompute=functools.partial(self._recompute, name, version_id, entry))
-
-    async def _recompute(self, name: str, version_id: str, entry: Entry) -> bytes | None:
-        with contextlib.suppress(KeyError):
-            if known := self._recomputed.recall(name, entry.version):
-                return known.digest
-        with contextlib.suppress(_DamagedRange), as_os_errors(entry.name, pinned=entry.name):
-            digest = await self._download_md5(name, version_id, entry)
-            self._recomputed.note(name, entry.version, Checksum("md5", digest))
-            return digest
-        return None
-
-    async def _download_md5(self, name: str, version_id: str, entry: Entry) -> bytes:
-        # To a range that is the whole blob, Azurite answers with the stored MD5.
-        step = min(_MAX_RANGE_BYTES, max(entry.size // 2, 1))
-
-        async def fetch(start: int) -> memoryview:
-            headers = {
-                "x-ms-range": range_header(start, end := min(start + step, entry.size)),
-                "x-ms-range-get-content-md5": "true",
-                "If-Match": to_etag(entry.version),
-            }
-            return await self._fetch(Request("GET", name, version_query(version_id), headers), end - start)
-
-        state, starts = hashlib.md5(usedforsecurity=False), range(0, entry.size, step)
-        for first in range(0, len(starts), _RANGES_AT_ONCE):
-            some = starts[first : first + _RANGES_AT_ONCE]
-            await extend_hash(state, await gather(fetch, some, _RANGES_AT_ONCE))
-        return state.digest()
-
-    async def _fetch(self, request: Request, size: int) -> memoryview:
-        """If the server gives no MD5 of the range, the bytes are at least a second download."""
-
-        async def attempt() -> tuple[Checksum | None, memoryview]:
-            reply = await self._client.open_once(request)
-            return from_base64("md5", reply.headers.get("content-md5")), memoryview(await reply.read_all())
-
-        for _ in range(_RANGE_ATTEMPTS):
-            stated, data = await self._client.retries("GET", request.name).run(attempt)
-            if len(data) == size and (not stated or stated.digest == await md5_of(data)):
-                return data
-        raise _DamagedRange

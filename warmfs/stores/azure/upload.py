@@ -14,6 +14,7 @@ import re
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from urllib3 import HTTPHeaderDict
 
@@ -21,8 +22,10 @@ from warmfs.errors import Translating, logger, object_changed, os_error
 from warmfs.options import MIB
 from warmfs.runtime import forks
 from warmfs.runtime.buffers import allocate
+from warmfs.runtime.hashing import crc_of
 from warmfs.runtime.parallel import SingleFlight, gather
 from warmfs.stores.azure.access import Handover
+from warmfs.stores.azure.checksums import CRC, CRC_HEADER, copied_block, crc_as_metadata
 from warmfs.stores.azure.credentials import version_query
 from warmfs.stores.azure.dialect import AzureClient, blob_headers, is_source_unreadable, malformed
 from warmfs.stores.azure.options import METADATA, SCOPE, SETTINGS, TAGS, TIER, WRITE_ID_HEADER
@@ -36,7 +39,8 @@ from warmfs.stores.base import (
     temp_name,
 )
 from warmfs.stores.buckets import BucketStore, guessed_type
-from warmfs.stores.rest.client import EMPTY, Request
+from warmfs.stores.checksums import Piece, join_pieces
+from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import build_xml, content_md5, join_tags, tags_as_header, to_etag
 from warmfs.stores.rest.upload import commit
@@ -87,6 +91,18 @@ async def reusable_blocks(client: AzureClient, blob: Entry) -> list[str]:
     return []
 
 
+class Reused(NamedTuple):
+    """Committed blocks that stand in for all the copied parts."""
+
+    ids: Sequence[str]
+    content: Piece
+
+
+class _Block(NamedTuple):
+    id: str
+    content: Piece
+
+
 class BlocksRefused(Exception):
     """The blob that is there takes no blocks."""
 
@@ -128,7 +144,7 @@ class BlobUpload(Upload):
         budget: MemoryBudget,
         spec: WriteSpec,
         kept: Mapping[str, str],
-        reused: Sequence[str] = (),
+        reused: Reused | None = None,
     ) -> None:
         self._store = store
         self._client = client
@@ -231,10 +247,7 @@ class BlobUpload(Upload):
 
 
 class BlockUpload:
-    """Parts staged as blocks. All writers of a name stage theirs in one place, so the ids are random.
-
-    `reused` are committed blocks that stand in for all the copied parts.
-    """
+    """Parts staged as blocks. All writers of a name stage theirs in one place, so the ids are random."""
 
     def __init__(
         self,
@@ -242,7 +255,7 @@ class BlockUpload:
         client: AzureClient,
         spec: WriteSpec,
         kept: Mapping[str, str],
-        reused: Sequence[str] = (),
+        reused: Reused | None = None,
     ) -> None:
         self._store = store
         self._client = client
@@ -250,7 +263,7 @@ class BlockUpload:
         self._name = spec.name
         self._reused = reused
         self._id_bytes = _ID_BYTES
-        self._blocks: dict[int, list[str]] = {}  # By part.
+        self._blocks: dict[int, list[_Block]] = {}  # By part.
         self._scope = {SCOPE: kept[SCOPE]} if SCOPE in kept else {}
         self.description = _description(client, spec, kept)
 
@@ -282,22 +295,25 @@ class BlockUpload:
         with as_os_errors(self._name, pinned=source.name):
             with ignoring(when=is_source_unreadable):
                 if await self._client.retries("Signing in", self._name).run(name_source):
-                    self._blocks[number] = [await self._stage(request)]
+                    block_id, answer = await self._stage(request)
+                    self._blocks[number] = [_Block(block_id, copied_block(answer.headers, size))]
                     return
-            self._blocks[number] = ids = []
+            self._blocks[number] = blocks = []
 
             async def stage(piece: memoryview) -> None:
-                ids.append(await self._stage_bytes(piece))
+                blocks.append(await self._stage_bytes(piece))
 
             await relay_part(self._store, self._spec, source, offset, offset + size, stage)
 
     async def complete(self) -> None:
-        ids = [("Committed", each) for each in self._reused]
-        ids += [("Latest", each) for number in sorted(self._blocks) for each in self._blocks[number]]
+        old = self._reused or Reused((), Piece(0, 0))
+        new = [block for number in sorted(self._blocks) for block in self._blocks[number]]
+        ids = [("Committed", each) for each in old.ids] + [("Latest", block.id) for block in new]
         body = build_xml("BlockList", ids)
         headers = self.description | {
             "Content-MD5": await content_md5(body),
             "Content-Type": "application/xml",
+            **crc_as_metadata(join_pieces(CRC, [old.content, *(block.content for block in new)])),
         }
         query = {"comp": "blocklist"}
         request = Request("PUT", self._name, query, headers, body, silence=SLOW_OPERATION_SECONDS)
@@ -308,25 +324,25 @@ class BlockUpload:
                 check_condition(self._spec.condition, await self._current(), error.filename)
             raise
 
-    async def _stage_bytes(self, *pieces: memoryview) -> str:
+    async def _stage_bytes(self, *pieces: memoryview) -> _Block:
+        content = Piece(sum(map(len, pieces)), await crc_of(CRC, *pieces))
         headers = self._scope | {"Content-MD5": await content_md5(*pieces)}
 
         async def request() -> Request:
             return Request("PUT", self._name, headers=headers, body=pieces)
 
-        return await self._stage(request)
+        return _Block((await self._stage(request))[0], content)
 
-    async def _stage(self, request: Callable[[], Awaitable[Request]]) -> str:
-        """The request is made anew for each attempt, since it may hold a token."""
+    async def _stage(self, request: Callable[[], Awaitable[Request]]) -> tuple[str, Answer]:
+        """Gives the block's id. The request is made anew for each attempt, since it may hold a token."""
 
-        async def send(id_bytes: int) -> str:
+        async def send(id_bytes: int) -> tuple[str, Answer]:
             query = {"comp": "block", "blockid": base64.b64encode(os.urandom(id_bytes)).decode()}
 
-            async def attempt() -> None:
-                await self._client.call_once(dataclasses.replace(await request(), query=query))
+            async def attempt() -> Answer:
+                return await self._client.call_once(dataclasses.replace(await request(), query=query))
 
-            await self._client.retries("PUT", self._name).run(attempt)
-            return query["blockid"]
+            return query["blockid"], await self._client.retries("PUT", self._name).run(attempt)
 
         tried = self._id_bytes
         try:
@@ -446,9 +462,9 @@ def settings_of(source: Mapping[str, str]) -> dict[str, str]:
 
 
 def metadata_of(source: Mapping[str, str]) -> dict[str, str]:
-    """Without the id of the write that made it."""
+    """Without what warmfs has added."""
     found = {name: text for name, text in source.items() if name.lower().startswith(METADATA)}
-    return {name: text for name, text in found.items() if name.lower() != WRITE_ID_HEADER}
+    return {name: text for name, text in found.items() if name.lower() not in (WRITE_ID_HEADER, CRC_HEADER)}
 
 
 async def tier_and_tags_of(
