@@ -20,6 +20,7 @@ from urllib.parse import quote, unquote
 logger = logging.getLogger("warmfs")
 
 MISSING = (FileNotFoundError, NotADirectoryError)  # Either says that nothing has the name.
+MAY_HAVE_LANDED = "It is unknown whether the write landed"  # In the message of an error that leaves it open.
 
 _SCHEME = re.compile(r"(\W{0,9}[\w+]{0,20}:[/\\]+)?")
 _BEFORE_SETTINGS = re.compile(r"[^?#=;]*.?")

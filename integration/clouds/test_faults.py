@@ -267,3 +267,12 @@ def test_a_listing_that_makes_no_sense_is_an_error(proxy, fs, bucket, root):
         proxy.spoil(lambda *_, body=body: Response(200, body))
         with pytest.raises(OSError, match=message):
             fs.ls(root)
+
+
+@each_cloud
+def test_a_write_that_is_never_answered_is_not_said_to_have_left_nothing(proxy, fs, direct, root, caplog):
+    proxy.spoil(faults.lose_reply, when=is_write)
+    with pytest.raises(ConnectionError, match="unknown whether the write landed"):
+        fs.pipe_file(f"{root}/a", b"ours")
+    assert direct.cat(f"{root}/a") == b"ours"
+    assert "Nothing was written" not in caplog.text

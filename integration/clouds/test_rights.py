@@ -5,7 +5,7 @@ import pytest
 from upath import UPath
 
 from integration.clouds.conftest import only
-from tools.fault_proxy import error
+from tools.fault_proxy import error, lose_reply
 from warmfs import gfile
 
 pytestmark = only("moto", "gcs", "azurite")
@@ -131,3 +131,13 @@ def test_a_directory_that_may_not_be_listed_is_not_called_missing(fs, direct, pr
             call(f"{root}/sub", *targets, recursive=True)
     assert not fs.exists(f"{root}/missing")
     assert direct.find(root) == [f"{root}/sub/a"]
+
+
+def test_without_the_right_to_read_a_lost_reply_leaves_the_outcome_unknown(fs, direct, proxy, root, caplog):
+    proxy.spoil(DENIED, when=lambda request: request.method in ("GET", "HEAD"))
+    proxy.spoil(lose_reply, times=1)
+    with pytest.raises(OSError, match="unknown whether the write landed") as raised:
+        fs.pipe_file(f"{root}/a", b"ours", mode="create")
+    assert (type(raised.value), direct.cat(f"{root}/a")) == (OSError, b"ours")
+    assert "unknown outcome" in caplog.text
+    assert "nothing was written" not in caplog.text.lower()

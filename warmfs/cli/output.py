@@ -27,7 +27,7 @@ _ADVICE_TO_PASS = re.compile(r"\b(pass|pass it as) (?=\w+=)", re.IGNORECASE)
 _ADVICE_TO_CALL = re.compile(r", or create it with fs\.mkdir\(.*\)")
 _EXTRA_ARGUMENTS = re.compile(r"(extra arguments?) \(.*", re.DOTALL)  # As from `-o secret= value`.
 # The library logs these as well as raising them, for the frameworks that swallow errors.
-_ALSO_RAISED = ("Nothing was copied", "Nothing was written")
+_ALSO_RAISED = ("Nothing was copied", "Nothing was written", "A write to")
 _BYTES = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
 _FILES = {"unit": " files"}
 

@@ -164,6 +164,10 @@ class BucketStore(
         """Whether the service is known to refuse some, which are then checked just before the write."""
         return False
 
+    def may_refuse_missing(self) -> bool:
+        """Whether one who may read, but not list, is refused a stat of what is not there."""
+        return False
+
     def is_bucket(self, name: str) -> bool:
         return "/" not in name
 

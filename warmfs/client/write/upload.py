@@ -21,7 +21,7 @@ from warmfs.client.session import Session
 from warmfs.client.write import append
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Pending, Transaction
-from warmfs.errors import CredentialsError, ObjectChangedError, describe, logger, os_error
+from warmfs.errors import MAY_HAVE_LANDED, ObjectChangedError, describe, is_refusal, logger, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.hashing import crc_of
@@ -85,11 +85,12 @@ class ObjectUpload:
         self._is_seekable = is_seekable
         self._failure: str | None = None
         self._has_ended = False
+        self._is_unseen = False  # It is an append, and the store has not said whether there is an object.
 
     @classmethod
     async def open(cls, session: Session, name: str, mode: str, attributes: Attributes) -> Self:
         """Raises now what `open` would on a local file. `mode` is w, x or a."""
-        store, existing, described = session.store, None, None
+        store, existing, described, is_unseen = session.store, None, None, False
         if mode != "w":
             try:
                 if mode == "a" and isinstance(store, BucketStore):
@@ -101,7 +102,8 @@ class ObjectUpload:
             except FileNotFoundError:
                 pass
             except PermissionError as error:  # For one who may only write, the write's condition decides.
-                if mode == "a" or isinstance(error, CredentialsError):
+                is_unseen = mode == "a"
+                if not is_refusal(error) or (is_unseen and not _can_append_unseen(session)):
                     raise
         is_directory = existing.is_directory if existing else await _is_directory(session, name)
         if is_directory or (existing and mode == "x"):
@@ -111,7 +113,9 @@ class ObjectUpload:
             spec = WriteSpec(name, IfVersion(existing.version), attributes, base=described)
             return cls(session, spec, base=existing)
         condition = None if mode == "w" else IfAbsent()
-        return cls(session, WriteSpec(name, condition, attributes), is_seekable=True)
+        upload = cls(session, WriteSpec(name, condition, attributes), is_seekable=True)
+        upload._is_unseen = is_unseen
+        return upload
 
     @property
     def has_failed(self) -> bool:
@@ -197,17 +201,12 @@ class ObjectUpload:
 
     async def commit(self) -> None:
         async with self:
-            if self._base and self.size == self._base_size:
-                await self._parts.abort()
-            elif (
-                not self._parts.count
-                and self._before is not None
-                and self.size <= self._part_size
-                and (not self._base or await self._describe_again())
-            ):
-                await self._put(self._before)
-            else:
-                await self._complete()
+            try:
+                await self._commit()
+            except FileExistsError:
+                if self._is_unseen:  # This raises if the object may not be read, which is then the cause.
+                    await _current(self._session, self.name)
+                raise
             self._has_ended, self._buffer, self._before, self._end = True, None, None, None
 
     def replace_nothing_if_empty(self) -> None:
@@ -223,7 +222,8 @@ class ObjectUpload:
 
     async def __aenter__(self) -> Self:
         if self._failure:
-            raise os_error(errno.EIO, self.url, f"Nothing was written: {self._failure}")
+            outcome = "The write has failed" if MAY_HAVE_LANDED in self._failure else "Nothing was written"
+            raise os_error(errno.EIO, self.url, f"{outcome}: {self._failure}")
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -315,6 +315,19 @@ class ObjectUpload:
             position = offset + len(borrowed)
         self._borrowed = {}
         return list(filter(None, [*pieces, buffer[position : self._filled]]))
+
+    async def _commit(self) -> None:
+        if self._base and self.size == self._base_size:
+            await self._parts.abort()
+        elif (
+            not self._parts.count
+            and self._before is not None
+            and self.size <= self._part_size
+            and (not self._base or await self._describe_again())
+        ):
+            await self._put(self._before)
+        else:
+            await self._complete()
 
     async def _put(self, before: memoryview) -> None:
         is_own = not (before or self._borrowed)
@@ -505,7 +518,16 @@ class CopyVerifier:
 
 
 def log_discard(url: str, reason: str) -> None:
-    logger.warning("Nothing was written to %r: %s", url, reason)
+    if MAY_HAVE_LANDED in reason:
+        logger.warning("A write to %r has an unknown outcome: %s", url, reason)
+    else:
+        logger.warning("Nothing was written to %r: %s", url, reason)
+
+
+def _can_append_unseen(session: Session) -> bool:
+    """Whether a refused object may be missing, and the write's condition is sure to spare it if it is not."""
+    store = session.store
+    return isinstance(store, BucketStore) and store.may_refuse_missing() and store.keeps_conditions()
 
 
 async def _current(session: Session, name: str) -> Entry | None:

@@ -2,21 +2,22 @@
 
 A conditional write that has landed, but whose reply was lost, fails its own condition when it is repeated.
 So it puts a random write id in the object's metadata, and `commit` looks for that before it blames a rival.
+If it cannot tell, its error says so.
 """
 
-import contextlib
 import errno
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from warmfs.errors import object_changed, os_error
+from warmfs.errors import MAY_HAVE_LANDED, object_changed, os_error
 from warmfs.stores.base import IfVersion, PendingUpload, WriteSpec, condition_failed
 from warmfs.stores.rest.client import EMPTY, Answer, Request, RestClient
-from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
+from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import XmlFields, build_xml, key_decoder, to_version, whole_seconds
-from warmfs.transport.retries import Retries
+from warmfs.transport.retries import Retries, Transient
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
+_AFTER_A_LANDING = (errno.EEXIST, errno.ENOENT, errno.ESTALE)  # What a repeat of a write that landed gets.
 _MAX_PAGES = 10  # Of 1,000 uploads each. A later call finds the rest, once these have been aborted.
 
 
@@ -24,30 +25,65 @@ async def commit(
     spec: WriteSpec,
     retries: Retries,
     attempt: Callable[[], Awaitable[object]],
-    has_landed: Callable[[], Awaitable[bool]],
+    has_landed: Callable[[], Awaitable[bool | None]],
     *,
     source: str | None = None,
 ) -> None:
-    """Repeat `attempt`, which makes the object. `has_landed` tells whether the object there is ours.
+    """Repeat `attempt`, which makes the object. `has_landed` tells whether the object there is ours, or None.
 
     `source` names an object of which one version is being copied.
     """
+    may_have_arrived = False
+
+    async def watched() -> object:
+        nonlocal may_have_arrived
+        try:
+            return await attempt()
+        except Transient as failure:
+            may_have_arrived |= failure.attempts is None  # The others are mistakes, such as a wrong host.
+            raise
+
     try:
-        answer = await retries.run(attempt)
-        etag = isinstance(answer, Answer) and (answer.headers.get("etag") or answer.document.findtext("ETag"))
-        if spec.on_written and etag:
-            spec.on_written(to_version(etag))
+        answer = await retries.run(watched)
     except HttpError as error:
         reply = error.reply
-        with contextlib.suppress(HttpError):
-            if retries.failures and await has_landed():
-                return
-        if source and reply.is_missing_object:
-            raise object_changed(reply.prefix + source) from None
-        is_gone = isinstance(spec.condition, IfVersion) and reply.is_missing_object
-        if spec.condition and (reply.is_lost_race or is_gone):
-            raise condition_failed(spec.condition, reply.prefix + spec.name) from None
-        raise reply.to_error(spec.name) from None
+        if outcome := retries.failures > 0 and await _outcome(has_landed):
+            return
+        refusal = _refusal(spec, reply, source)
+        if outcome is None and refusal.errno in _AFTER_A_LANDING:
+            cause = f"An attempt failed, and the next got {reply}"
+            refusal = os_error(errno.EIO, reply.prefix + spec.name, cause)
+        raise (_in_doubt(refusal) if outcome is None else refusal) from None
+    except OSError as error:
+        if may_have_arrived:
+            raise _in_doubt(error) from None
+        raise
+    etag = isinstance(answer, Answer) and (answer.headers.get("etag") or answer.document.findtext("ETag"))
+    if spec.on_written and etag:
+        spec.on_written(to_version(etag))
+
+
+async def _outcome(has_landed: Callable[[], Awaitable[bool | None]]) -> bool | None:
+    try:
+        return await has_landed()
+    except HttpError as error:
+        return False if error.reply.status == 404 else None
+    except OSError as error:
+        return False if error.errno == errno.ENOENT else None
+
+
+def _refusal(spec: WriteSpec, reply: ErrorReply, source: str | None) -> OSError:
+    if source and reply.is_missing_object:
+        return object_changed(reply.prefix + source)
+    is_gone = isinstance(spec.condition, IfVersion) and reply.is_missing_object
+    if spec.condition and (reply.is_lost_race or is_gone):
+        return condition_failed(spec.condition, reply.prefix + spec.name)
+    return reply.to_error(spec.name)
+
+
+def _in_doubt(error: OSError) -> OSError:
+    cause = f"{error.strerror}. {MAY_HAVE_LANDED}, so look at the object before you write again"
+    return type(error)(error.errno, cause, error.filename)
 
 
 class XmlMultipart:

@@ -65,6 +65,8 @@ class Service:
 
     checks_crc32c: bool | None = None  # Of a whole object. With None, its replies will tell.
     has_part_checksums: bool = True
+    sums_copied_parts: bool = False  # MinIO refuses to copy a part into an upload that has a checksum.
+    joins_part_checksums: bool = True  # Into the whole object's. Asked only of those with true checksums.
     has_true_checksums: bool = False  # Others' ETags may only look like MD5s, and they may ignore a CRC.
     opaque_etags: str = ""  # Matches a reply's `name: value` if that says that its ETag is no MD5.
     inflates_gzip: bool = False  # For readers, unless the object says `no-transform`.
@@ -72,6 +74,7 @@ class Service:
     equal_parts: bool = False
     copies_parts: bool = True
     pins_copied_parts: bool = True
+    may_drop_metadata: bool = False
     has_acls: bool = True  # On objects.
     has_tags: bool = True
     counts_tags: bool = False  # In the reply to a HEAD, for one who may read them.
@@ -87,12 +90,13 @@ AMAZON = Service(
     keeps_conditions=True,
     pins_deletes=True,
     checks_crc32c=True,
+    sums_copied_parts=True,
     has_true_checksums=True,
     counts_tags=True,
     always_encrypts=True,
     lists_uploads_by_prefix=True,
 )
-UNKNOWN = Service()
+UNKNOWN = Service(may_drop_metadata=True)
 SERVICES = {
     "Amazon S3": AMAZON,
     "Alibaba OSS": Service(
@@ -124,7 +128,9 @@ SERVICES = {
     "Huawei OBS": Service(
         hosts=r".+\.myhuaweicloud\.com", server="OBS", opaque_etags="x-(amz|obs)-server-side-encryption"
     ),
-    "Hugging Face": Service(hosts=r"s3\.hf\.co", region="us-east-1", copies_parts=False, has_tags=False),
+    "Hugging Face": Service(
+        hosts=r"s3\.hf\.co", region="us-east-1", copies_parts=False, may_drop_metadata=True, has_tags=False
+    ),
     "MinIO": Service(server="MinIO", has_true_checksums=True, has_acls=False),
 }
 BY_SERVER = {service.server: service for service in SERVICES.values() if service.server}

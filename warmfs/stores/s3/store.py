@@ -175,7 +175,7 @@ class S3Store(BucketStore, SupportsListingAfter):
         await self.check_writable(spec.name)
         is_untried = self._dialect.honours_if_match is None and self.may_ignore(spec.condition)
         probes = is_untried and spec.base is not None
-        await put_object(self._client, spec, data, self._private_writes, probes=probes)
+        await put_object(self, self._client, spec, data, self._private_writes, probes=probes)
 
     async def start_upload(self, spec: WriteSpec, like: Entry | None = None) -> Upload:
         await self.check_writable(spec.name)
@@ -206,6 +206,9 @@ class S3Store(BucketStore, SupportsListingAfter):
 
     def keeps_conditions(self) -> bool:
         return self._dialect.service.keeps_conditions
+
+    def may_refuse_missing(self) -> bool:
+        return True
 
     def emulates_conditions(self) -> bool:
         return bool(self._dialect.service.refused_conditions)

@@ -7,7 +7,7 @@ honours it, and is otherwise checked just before the write.
 import dataclasses
 import errno
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from warmfs.errors import logger, object_changed
 from warmfs.options import MIB
@@ -16,7 +16,8 @@ from warmfs.runtime.hashing import crc_of
 from warmfs.runtime.parallel import SingleFlight
 from warmfs.runtime.slots import Slots, Ticket
 from warmfs.stores.base import Entry, IfVersion, Upload, WriteSpec
-from warmfs.stores.buckets import WRITE_ID, BucketStore, guessed_type, split_name
+from warmfs.stores.buckets import BucketStore, guessed_type, split_name
+from warmfs.stores.checksums import Piece, from_base64, join_pieces
 from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import (
@@ -30,6 +31,7 @@ from warmfs.stores.rest.formats import (
 from warmfs.stores.rest.upload import XmlMultipart, commit
 from warmfs.stores.rest.urls import with_query
 from warmfs.stores.s3.access import PrivateWrites, acl_of, write_with_access
+from warmfs.stores.s3.checksums import MIN_PART_BYTES
 from warmfs.stores.s3.dialect import (
     CRC32C,
     NAMESPACE,
@@ -41,11 +43,12 @@ from warmfs.stores.s3.dialect import (
     version_query,
 )
 from warmfs.stores.s3.endpoints import copy_source, is_moto
+from warmfs.stores.s3.landing import WRITE_ID_HEADER, has_landed
 from warmfs.stores.s3.options import ENCRYPTION
 from warmfs.stores.uploads import download_part
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
-_WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
+_ALGORITHM, _TYPE, _WHOLE = "x-amz-checksum-algorithm", "x-amz-checksum-type", "FULL_OBJECT"
 _TAGS, _TAG_COUNT = "x-amz-tagging", "x-amz-tagging-count"
 _DESCRIPTIVE = (
     "cache-control",
@@ -57,6 +60,10 @@ _DESCRIPTIVE = (
     "x-amz-meta-",
 )
 
+_WHY_IT_READS = (
+    "this service may replace an object whatever a write's condition says, so warmfs has to look first; "
+    "grant the right to read"
+)
 _NO_SUCH_VERSION = "0" * 32
 _RELAYED_BYTES = 256 * MIB  # Of the parts that a server cannot copy, no more are in this process at once.
 _relays = Slots(_RELAYED_BYTES)
@@ -64,7 +71,13 @@ _turns = SingleFlight()  # Makes a check and the write after it one step, within
 
 
 async def put_object(
-    client: S3Client, spec: WriteSpec, data: memoryview, private: PrivateWrites, *, probes: bool
+    store: BucketStore,
+    client: S3Client,
+    spec: WriteSpec,
+    data: memoryview,
+    private: PrivateWrites,
+    *,
+    probes: bool,
 ) -> None:
     """If it `probes` whether the server honours `If-Match`, the caller has just checked the condition."""
     kept = {}
@@ -74,7 +87,14 @@ async def put_object(
     headers = await _put_headers(client.dialect, spec, data, kept)
     write_id = uuid.uuid4().hex if spec.condition else ""
     if spec.condition:
-        headers[_WRITE_ID_HEADER] = write_id
+        headers[WRITE_ID_HEADER] = write_id
+
+    async def is_there() -> bool | None:
+        if not write_id:
+            return False
+        return await has_landed(
+            store, client, spec, write_id, [Piece(len(data), await crc_of("crc32c", data))]
+        )
 
     async def put(headers: dict[str, str]) -> None:
         def note(version: str) -> None:
@@ -83,7 +103,7 @@ async def put_object(
                 spec.on_written(version)
 
         request = Request("PUT", spec.name, headers=headers, body=data)
-        await _commit(client, spec._replace(on_written=note), request, write_id, probes=probes)
+        await _commit(client, spec._replace(on_written=note), request, is_there, probes=probes)
 
     await (put(headers) if spec.base is None else write_with_access(client, spec, spec.base, headers, put))
 
@@ -118,71 +138,100 @@ class MultipartUpload(Upload):
         self._name = spec.name
         self._write_id = uuid.uuid4().hex
         self._multipart = XmlMultipart(client, spec.name)
-        self._checks_crc32c = False
+        self._parts: dict[int, Piece] = {}
+        self._may_copy_parts = self._checks_crc32c = self._checks_whole = False
 
     async def start(self, like: Entry | None) -> None:
         client, spec, kept, old = self._client, self._spec, {}, None
         if like:
+            is_sent_again = like.name == spec.name and like.size < MIN_PART_BYTES
+            self._may_copy_parts = self._dialect.service.copies_parts and not is_sent_again
             place = self._store.split_version(like.name)
             with as_os_errors(like.name, pinned=like.name):
                 old = spec.base or await object_headers(client, *place)
                 if to_version(old.get("etag")) != like.version:
                     raise object_changed(f"s3://{like.name}")
                 kept = await _kept_headers(client, spec, place, old)
-        headers = _object_headers(self._dialect, spec, kept) | {_WRITE_ID_HEADER: self._write_id}
+        headers = _object_headers(self._dialect, spec, kept) | {WRITE_ID_HEADER: self._write_id}
         if like and old and like.name == spec.name:
             acl = {} if spec.base else await acl_of(client, spec.name, old.get("server", ""))
-            return await write_with_access(client, spec, {**old, **acl}, headers, self._create_or_raise)
-        with as_os_errors(self._name):
-            # Not every store gives a checksum for a copied part, and Complete would have to list one.
-            if self._dialect.service.has_part_checksums and not like:
-                with ignoring(400, 501):
-                    return await self._create(headers | {"x-amz-checksum-algorithm": "CRC32C"})
-            return await self._create(headers)
+            return await write_with_access(client, spec, {**old, **acl}, headers, self._create)
+        return await self._create(headers)
 
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
     ) -> None:
+        if crc32c is None and (self._checks_crc32c or self._dialect.service.may_drop_metadata):
+            crc32c = await crc_of("crc32c", *pieces)
         if self._checks_crc32c and crc32c is not None:
             headers = {CRC32C: encode_crc32c(crc32c)}
         else:
-            headers = await _checksum_header(*pieces, crc32c=self._checks_crc32c)
+            headers = await _checksum_header(*pieces, crc32c=False)
         headers |= self._dialect.customer_key
         request = Request("PUT", self._name, self._multipart.part_query(number), headers, pieces)
         with as_os_errors(self._name):
             answer = await self._client.call(request)
-        checksums = [("ChecksumCRC32C", headers[CRC32C])] if self._checks_crc32c else []
-        self._multipart.add_part(number, answer.headers.get("etag", ""), *checksums)
+        self._add_part(number, answer.headers.get("etag", ""), Piece(sum(map(len, pieces)), crc32c))
 
     async def copy_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         dialect = self._dialect
-        if dialect.service.copies_parts:
+        if dialect.service.copies_parts and (dialect.service.sums_copied_parts or not self._checks_crc32c):
             headers, query = dict(dialect.customer_key), self._multipart.part_query(number)
             if size < source.size:  # Amazon takes no range of a source under 5 MB, and that is one part.
                 headers["x-amz-copy-source-range"] = f"bytes={offset}-{offset + size - 1}"
             request = _copy_request(self._store, dialect, source, self._name, query, headers)
             with as_os_errors(self._name, pinned=source.name), ignoring(when=lambda e: e.is_unsupported):
-                answer = await self._client.call(request)
-                self._multipart.add_part(number, answer.document.findtext("ETag", ""))
-                return
+                result = (await self._client.call(request)).document
+                if stated := from_base64("crc32c", result.findtext("ChecksumCRC32C")):
+                    part = Piece(size, int.from_bytes(stated.digest))
+                elif self._checks_crc32c:  # The completion has to list one.
+                    dialect.learn(sums_copied_parts=False)
+                    return await self._relay_part(number, offset, source, size)
+                else:
+                    part = Piece(size, None)
+                return self._add_part(number, result.findtext("ETag", ""), part)
             dialect.learn(copies_parts=False)
-        await self._relay_part(number, offset, source, size)
+        return await self._relay_part(number, offset, source, size)
 
     async def complete(self) -> None:
-        request = self._multipart.completion(self._dialect.customer_key, NAMESPACE)
-        await _commit(self._client, self._spec, request, self._write_id)
+        store, client, spec = self._store, self._client, self._spec
+        headers, parts = dict(self._dialect.customer_key), [part for _, part in sorted(self._parts.items())]
+        if self._checks_whole and (whole := join_pieces("crc32c", parts).crc) is not None:
+            headers |= {_TYPE: _WHOLE, CRC32C: encode_crc32c(whole)}
+        request = self._multipart.completion(headers, NAMESPACE)
+        await _commit(client, spec, request, lambda: has_landed(store, client, spec, self._write_id, parts))
 
     async def abort(self) -> None:
         await self._multipart.abort()
 
     async def _create(self, headers: Mapping[str, str]) -> None:
-        answered = await self._multipart.create(headers)
-        # A store that does not confirm the algorithm may ignore it.
-        self._checks_crc32c = answered.get("x-amz-checksum-algorithm", "").upper() == "CRC32C"
-
-    async def _create_or_raise(self, headers: Mapping[str, str]) -> None:
+        """Asks for the best checksum first. A checksum of the parts' checksums needs equal parts."""
+        dialect, service = self._dialect, self._dialect.service
+        wishes: list[dict[str, str]] = []
+        if service.has_part_checksums and (service.sums_copied_parts or not self._may_copy_parts):
+            # A server may confirm this and then state a wrong one, which would make the object unreadable.
+            if service.joins_part_checksums and (service.has_true_checksums or dialect.is_known_server):
+                wishes.append({_ALGORITHM: "CRC32C", _TYPE: _WHOLE})
+            wishes.append({_ALGORITHM: "CRC32C"})
         with as_os_errors(self._name):
-            await self._create(headers)
+            for wish in wishes:
+                with ignoring(400, 501):
+                    answered = await self._multipart.create({**headers, **wish})
+                    break
+            else:
+                wish, answered = {}, await self._multipart.create(headers)
+        if wishes and _TYPE in wishes[0] and _TYPE not in wish:
+            dialect.learn(joins_part_checksums=False)
+        # A store that does not confirm something may ignore it.
+        self._checks_crc32c = answered.get(_ALGORITHM, "").upper() == "CRC32C"
+        self._checks_whole = self._checks_crc32c and wish.get(_TYPE) == answered.get(_TYPE) == _WHOLE
+
+    def _add_part(self, number: int, etag: str, part: Piece) -> None:
+        self._parts[number] = part
+        if self._checks_crc32c and part.crc is not None:
+            self._multipart.add_part(number, etag, ("ChecksumCRC32C", encode_crc32c(part.crc)))
+        else:
+            self._multipart.add_part(number, etag)
 
     async def _relay_part(self, number: int, offset: int, source: Entry, size: int) -> None:
         ticket = Ticket(size)
@@ -208,19 +257,20 @@ async def _kept_headers(
 
 
 async def _commit(
-    client: S3Client, spec: WriteSpec, request: Request, write_id: str, *, probes: bool = False
+    client: S3Client,
+    spec: WriteSpec,
+    request: Request,
+    is_there: Callable[[], Awaitable[bool | None]],
+    *,
+    probes: bool = False,
 ) -> None:
     """`request` is a PUT or the completion of an upload, and has no condition yet."""
-
-    async def has_landed() -> bool:
-        return bool(write_id) and (await object_headers(client, spec.name)).get(_WRITE_ID_HEADER) == write_id
-
     write_if = _probe_and_write if probes else _write_if
     await commit(
         spec,
         client.retries(request.method, spec.name),
         lambda: write_if(client, spec, request) if spec.condition else client.call_once(request),
-        has_landed,
+        is_there,
     )
 
 
@@ -269,7 +319,12 @@ async def _check_and_write(client: S3Client, spec: WriteSpec, request: Request) 
 
     async def write() -> None:
         nonlocal answer
-        await _check(client, spec)
+        try:
+            await _check(client, spec)
+        except HttpError as error:
+            if error.reply.code == "AccessDenied":
+                raise error.reply.error(spec.name, advice=_WHY_IT_READS) from None
+            raise
         answer = await client.call_once(request)
 
     while not await _turns.lead(write, spec.name):

@@ -1,0 +1,54 @@
+"""Telling whether a write whose reply was lost is the object that S3 now holds.
+
+Its write id tells. On a service that stores no metadata, the content has to.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+from warmfs.options import MIB
+from warmfs.runtime.buffers import allocate
+from warmfs.runtime.hashing import crc_of
+from warmfs.stores.base import Entry, IfVersion, Store, WriteSpec
+from warmfs.stores.buckets import WRITE_ID
+from warmfs.stores.checksums import Piece, join_pieces
+from warmfs.stores.rest.formats import to_version
+from warmfs.stores.s3.dialect import S3Client, object_headers
+
+WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
+
+_STEP_BYTES = 8 * MIB
+
+
+async def has_landed(
+    store: Store, client: S3Client, spec: WriteSpec, write_id: str, sent: Sequence[Piece]
+) -> bool | None:
+    """None if the object does not tell."""
+    head = await object_headers(client, spec.name)
+    if not client.dialect.service.may_drop_metadata or any(name.startswith("x-amz-meta-") for name in head):
+        return head.get(WRITE_ID_HEADER) == write_id
+    if spec.condition == IfVersion(to_version(head.get("etag"))):
+        return False
+    entry, size = await store.stat(spec.name), sum(piece.size for piece in sent)
+    if entry.size < size or not await _starts_with(store, entry, sent):
+        return False
+    # A longer one may be ours with another's append, and copied parts are known only by their size.
+    return True if entry.size == size and any(piece.crc is not None for piece in sent) else None
+
+
+async def _starts_with(store: Store, entry: Entry, pieces: Sequence[Piece]) -> bool:
+    start = 0
+    for piece in pieces:
+        if piece.crc is not None and piece.size and await _download(store, entry, start, piece.size) != piece:
+            return False
+        start += piece.size
+    return True
+
+
+async def _download(store: Store, entry: Entry, start: int, size: int) -> Piece:
+    buffer, steps, end = allocate(min(size, _STEP_BYTES)), [], start + size
+    with contextlib.closing(await store.read(entry.name, start, end, entry.version)) as download:
+        for offset in range(start, end, _STEP_BYTES):
+            await download.read_into(offset, step := buffer[: end - offset])
+            steps.append(Piece(len(step), await crc_of("crc32c", step)))
+    return join_pieces("crc32c", steps)
