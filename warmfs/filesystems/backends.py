@@ -103,8 +103,7 @@ class S3FileSystem(BucketFileSystem):
 
     **Uploads** carry a CRC32C if the server is known to check it, and otherwise an MD5. The filesystem's
     options for encryption, storage class, tags and access also apply to copies. If you give no tags, a copy
-    or an append keeps those of its source. An append also keeps the object's KMS key and storage class. With
-    credentials that may only write, mode `x` raises `FileExistsError` after a lost reply.
+    or an append keeps those of its source. An append also keeps the object's KMS key and storage class.
 
     An append takes one more request to read the access list, unless the bucket or the service is known to
     have none. It also skips that request for a private object that this filesystem wrote within the last
@@ -114,8 +113,9 @@ class S3FileSystem(BucketFileSystem):
 
     **Downloads** are checked against the object's CRC or SHA, or else against an ETag that is an MD5. Finding
     the checksum of a large object costs one to three HEAD requests. An object that was uploaded in parts is
-    not checked if it has no CRC, as after an append to a large object, or if its parts are unequal. Nor is an
-    object that has only an ETag and is encrypted with a KMS key or your own key.
+    not checked if it has no CRC, as after a large copy or append on a service other than Amazon's, or if it
+    has only the CRCs of unequal parts. Nor is an object that has only an ETag and is encrypted with a KMS key
+    or your own key.
 
     On servers other than Amazon's and MinIO, an ETag may only look like an MD5. Until one has matched, a
     mismatch has warmfs download the object again in other pieces, and then a few others of about its size.
@@ -139,7 +139,7 @@ class S3FileSystem(BucketFileSystem):
 
     - Ceph refuses quoted ETags, so warmfs drops the quotes once it has seen that.
     - Hugging Face cannot copy parts, so a large append or a copy of over 5 GiB passes through your process.
-      It stores no metadata, so modes `x` and `a` can raise after a lost reply although the write has landed.
+      It stores no metadata, so after a lost reply warmfs recognises its own write by the content.
     - R2 needs parts of equal size. They are 32 MiB, so raise `part_size` to stream more than 312 GiB. Gzip
       objects get `Cache-Control: no-transform`, because R2 would otherwise inflate them.
     - MinIO refuses `a//b`, and does not list `a/b` beside a file `a`.
@@ -201,9 +201,10 @@ class GcsFileSystem(BucketFileSystem):
 class AzureFileSystem(BucketFileSystem):
     """On Azure, a blob's version is its ETag. Each upload request carries an MD5.
 
-    **Downloads** are checked against the blob's stored MD5. Append blobs, page blobs and most blobs of
-    several blocks are not checked. A stored MD5 can be stale, so after a mismatch warmfs downloads the blob
-    again, in ranges whose MD5s the service computes as it sends them.
+    **Downloads** are checked against the blob's stored MD5, or else against the CRC that warmfs adds to the
+    metadata of a blob of several blocks, as `warmfs_crc64`. Append blobs, page blobs and blobs with neither
+    are not checked. Either can be stale, so after a mismatch warmfs downloads the blob again, in ranges whose
+    MD5s the service computes as it sends them.
 
     **Writes** make block blobs, to which adlfs cannot append. warmfs cannot replace a blob of another type,
     and adds at most 4 MiB at a time to an append blob. Azure cannot abort an upload, so the blocks of a
