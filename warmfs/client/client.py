@@ -199,6 +199,8 @@ class Client:
             return add_layers(held, compression, text)
         opened = run(self._begin(name, mode, attributes))
         if isinstance(opened, ObjectUpload):
+            if transaction:
+                run(opened.join(transaction))
             autocommit = transaction is None if autocommit is None else autocommit
             writer = Writer(fs, opened, mode + "b", autocommit=autocommit)
             layered = add_layers(writer, compression, text)
@@ -358,7 +360,7 @@ class Client:
     async def metadata(self, name: str) -> dict[str, str]:
         """What was written as `metadata`, fresh. Only buckets keep any."""
         store = self._session.store
-        return await store.metadata(name) if isinstance(store, BucketStore) else {}
+        return dict((await store.labels(name)).metadata) if isinstance(store, BucketStore) else {}
 
     async def children(self, name: str) -> list[Entry] | None:
         """What a directory holds, in order of name. None if there is no such directory."""

@@ -229,7 +229,7 @@ class WarmFileSystem(Translator):
         """A context manager whose writes appear when its block ends, or not at all after an exception.
 
         A file that is still open at the end shares the outcome when it is closed. A signal handler does not
-        join the transaction that it interrupts.
+        join the transaction that it interrupts. Modes `a` and `x` refuse a name that the block has written.
         """
         return TransactionBlock(self, self.client.transactions)
 

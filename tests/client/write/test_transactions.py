@@ -149,3 +149,28 @@ def test_a_signal_handler_does_not_join_the_transaction_that_it_interrupts(make_
         fs.pipe(f"{root}/rolled back", b"1")
         signal.raise_signal(signal.SIGUSR1)
     assert fs.ls(root) == [f"{root}/piped", f"{root}/written"]
+
+
+@pytest.mark.parametrize("modes", ["wa", "aa", "wx"])
+@pytest.mark.parametrize("name", ["a", "new"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_write_that_cannot_see_an_earlier_one_commits_nothing(fs, root, stored, modes, name, is_nested):
+    def write_twice():
+        for mode in modes:
+            with fs.transaction if is_nested else contextlib.nullcontext():
+                fs.pipe(f"{root}/other", b"1")
+                with fs.open(f"{root}/{name}", mode) as file:
+                    file.write("1")
+
+    message = "File exists" if (modes, name) == ("wx", "a") else "This transaction has written it already"
+    with pytest.raises(OSError, match=message), fs.transaction:
+        write_twice()
+    assert (fs.ls(root), stored()) == ([f"{root}/a"], b"old")
+
+
+def test_an_append_may_follow_a_write_that_was_discarded(fs, root, stored):
+    with fs.transaction:
+        fs.open(f"{root}/a", "wb").discard()
+        with fs.open(f"{root}/a", "ab") as file:
+            file.write(b"er")
+    assert stored() == b"older"

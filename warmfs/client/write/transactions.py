@@ -47,6 +47,7 @@ class Transaction:
         self.key = transactions.key
         self.files: deque[Pending] = deque()
         self.outcome: bool | None = None
+        self._writes: dict[str, list[Callable[[], bool]]] = {}  # By name. The outermost has them all.
         self._transactions = transactions
         self._outer = transactions.current()
         self._handlers = signals.handlers()
@@ -58,6 +59,14 @@ class Transaction:
     def is_interrupted(self) -> bool:
         """A signal handler shares the context. What it saves must outlast the rollback at its exit."""
         return signals.count_running(self._handlers) > self._running_handlers
+
+    def note_write(self, name: str, has_ended: Callable[[], bool]) -> bool:
+        """Returns whether an earlier write of that name waits for this transaction, or for one around it."""
+        if self._outer:
+            return self._outer.note_write(name, has_ended)
+        earlier = [each for each in self._writes.get(name, ()) if not each()]
+        self._writes[name] = [*earlier, has_ended]
+        return bool(earlier)
 
     def add(self, file: Pending) -> None:
         """A write that began inside can arrive after the end, and then shares the outcome."""
@@ -84,6 +93,7 @@ class Transaction:
         finally:
             while self.files:
                 self.files.pop().discard()
+            self._writes.clear()
 
     def _settle(self, file: Pending) -> None:
         if not self.outcome:

@@ -179,11 +179,19 @@ class ObjectUpload:
             self._parts.send(part := data[self._parts.offset :][: self._parts.next_size])
             self._end = part if self._session.store.limits.equal_parts else None
 
+    async def join(self, transaction: Transaction) -> None:
+        """A condition that the transaction itself will break would fail once half of it was committed."""
+        async with self:
+            if transaction.note_write(self.name, lambda: self._has_ended) and self._spec.condition:
+                cause = "This transaction has written it already; write all of it through one open file"
+                raise os_error(errno.EBUSY if self._base else errno.EEXIST, self.url, cause)
+
     async def finish(self, transaction: Transaction | None) -> None:
         """Commit now, or send everything and leave the decision to the transaction."""
         if transaction is None:
             await self.commit()
         else:
+            await self.join(transaction)
             await self.stage()
             self._end = None
             transaction.add(Pending(lambda: run(self.commit()), lambda: run(self.discard())))
@@ -517,11 +525,11 @@ class CopyVerifier:
         await Verification.of(version).conclude(version, self._coverage)
 
 
-def log_discard(url: str, reason: str) -> None:
+def log_discard(url: str, reason: str, action: str = "written") -> None:
     if MAY_HAVE_LANDED in reason:
         logger.warning("A write to %r has an unknown outcome: %s", url, reason)
     else:
-        logger.warning("Nothing was written to %r: %s", url, reason)
+        logger.warning(f"Nothing was {action} to %r: %s", url, reason)
 
 
 def _can_append_unseen(session: Session) -> bool:
