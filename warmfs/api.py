@@ -215,8 +215,9 @@ def copy(
     """Copy a file, a pattern or a tree between any two stores.
 
     Targets are named by the rules of fsspec's `copy`. Within one filesystem, the store makes the copy itself.
-    Otherwise each object streams through this process in parallel parts, and its metadata is not copied.
-    Either way, each target appears whole and holds one version of its source.
+    Otherwise each object streams through this process in parallel parts. Either way, each target appears
+    whole and holds one version of its source. Between buckets it keeps the content headers and the metadata,
+    and a warning names any that the target's service cannot take.
 
     Before it copies anything, this refuses a listed name with a `.` or `..` segment, which could lead out of
     the target. For a local target it also refuses names that a folder cannot hold, such as one with a NUL, or

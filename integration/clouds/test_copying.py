@@ -1,5 +1,6 @@
 """`warmfs.copy` from one cloud to another."""
 
+import gzip
 import uuid
 
 import fsspec
@@ -38,6 +39,36 @@ def test_a_tree_goes_there_and_back(bucket, direct, gcs, root, there, large):
         warmfs.copy(
             f"{there}/sub/*", f"{here}/back/sub/", overwrite=False, source_options=theirs, target_options=ours
         )
+
+
+@only("minio", "azurite", "gcs")
+@pytest.mark.parametrize("is_large", [False, True])
+def test_content_headers_and_metadata_go_there_and_back(bucket, direct, gcs, root, there, large, is_large):
+    data = gzip.compress(large if is_large else b"{}", 0)
+    bucket.put(key_of(f"{root}/a"), data, "application/json", {"owner": "me"}, "gzip")
+    ours, theirs = (each.options() | {"part_size": each.part_size} for each in (bucket, gcs))
+    here = f"{bucket.protocol}://{root}"
+    warmfs.copy(f"{here}/a", there, source_options=ours, target_options=theirs)
+    blob = gcs.bucket.get_blob(there.rpartition("/")[2])
+    assert (blob.content_encoding, blob.content_type) == ("gzip", "application/json")
+    assert blob.metadata["owner"] == "me"
+    warmfs.copy(there, f"{here}/back", source_options=theirs, target_options=ours)
+    first, back = (run(direct.client._session.store.labels(f"{root}/{name}")) for name in ("a", "back"))
+    assert (back.headers, back.metadata) == (first.headers, {"owner": "me"})
+    assert direct.cat(f"{root}/back") == data
+
+
+@only("minio", "azurite")
+def test_metadata_that_the_target_cannot_take_is_named(bucket, direct, gcs, root, there, caplog):
+    lost = ["city", "long"] if bucket.protocol == "s3" else ["a-b", "city"]
+    metadata = {"a-b": "1", "city": "Zürich", "long": "x" * 3000, "plain": "2"}
+    gcs.put(there.rpartition("/")[2], b"data", "application/octet-stream", metadata)
+    target = f"{bucket.protocol}://{root}/a.json"
+    warmfs.copy(there, target, source_options=gcs.options(), target_options=bucket.options())
+    stored = bucket.get(key_of(f"{root}/a.json"))
+    assert stored.metadata == {name: text for name, text in metadata.items() if name not in lost}
+    assert stored.content_type == "application/json"
+    assert ", ".join(map(repr, lost)) in caplog.text
 
 
 @only("moto")

@@ -49,7 +49,7 @@ class BucketFileSystem(WarmFileSystem):
     `FileNotFoundError` and writes succeed, but making a directory raises `NotADirectoryError`.
 
     **Metadata.** A write without a `content_type` gets one that is guessed from its name. Appends, and copies
-    within a filesystem, keep the source's content headers and metadata. To recognise its own write after a
+    between buckets, keep the source's content headers and metadata. To recognise its own write after a
     lost reply, warmfs adds `warmfs-write-id` (`warmfs_write_id` on Azure) to the metadata of conditional
     writes and of S3's multipart uploads. An object that is stored with `Content-Encoding: gzip` is read as
     stored, so open it with `compression="gzip"`.
@@ -103,7 +103,8 @@ class S3FileSystem(BucketFileSystem):
 
     **Uploads** carry a CRC32C if the server is known to check it, and otherwise an MD5. The filesystem's
     options for encryption, storage class, tags and access also apply to copies. If you give no tags, a copy
-    or an append keeps those of its source. An append also keeps the object's KMS key and storage class.
+    or an append keeps those of its source. An append also keeps the object's KMS key and storage class. A
+    copy or a move takes the bucket's own, as it does with Amazon's tools.
 
     An append takes one more request to read the access list, unless the bucket or the service is known to
     have none. It also skips that request for a private object that this filesystem wrote within the last

@@ -5,6 +5,6 @@
 - `uploads`, `checksums`, `credentials`: what several stores need for uploading, verifying and signing in.
 - `memory`, `local`: objects in this process's memory, and local files.
 - `wrapped`, `inner`: any other fsspec filesystem as a store, and what it takes to call one safely.
-- `buckets`: what the three clouds have in common.
+- `buckets`, `labels`: what the three clouds have in common, and what a copy between them passes on.
 - `s3`, `gcs`, `azure`, `web`: the services that are reached over HTTP, through `rest`.
 """

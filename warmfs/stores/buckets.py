@@ -36,6 +36,7 @@ from warmfs.stores.base import (
 )
 from warmfs.stores.checksums import Checksum, ChecksumCache
 from warmfs.stores.credentials import as_text
+from warmfs.stores.labels import LabelRules, Labels
 from warmfs.stores.rest.download import Attempt, Body, HttpDownload
 from warmfs.stores.rest.errors import as_os_errors
 
@@ -67,6 +68,7 @@ class BucketStore(
 
     version_suffix: ClassVar[re.Pattern[str]]  # Its one group is the id.
     version_format: ClassVar[str]
+    label_rules: ClassVar[LabelRules]
 
     def __init__(self, client: "RestClient[Any]", *, version_aware: bool) -> None:
         self._client = client
@@ -145,12 +147,12 @@ class BucketStore(
         self._require_key(name, errno.EISDIR)
         return await self._sign(*self.split_version(name), seconds)
 
-    async def metadata(self, name: str) -> dict[str, str]:
-        """The object's user metadata."""
+    async def labels(self, name: str) -> Labels:
         self._require_key(name, errno.EISDIR)
         with as_os_errors(name):
-            found = await self._metadata(*self.split_version(name))
-        return {key: value for key, value in found.items() if key.lower().replace("_", "-") != WRITE_ID}
+            found = await self._labels(*self.split_version(name))
+        own = {key: text for key, text in found.metadata.items() if key.lower().replace("_", "-") != WRITE_ID}
+        return found._replace(metadata=own)
 
     def may_ignore(self, condition: Condition) -> bool:
         """On a `put`."""
@@ -220,7 +222,7 @@ class BucketStore(
         """One attempt at a download."""
 
     @abstractmethod
-    async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]: ...
+    async def _labels(self, name: str, version_id: str) -> Labels: ...
 
     @abstractmethod
     async def _sign(self, name: str, version_id: str, seconds: int) -> str: ...

@@ -30,7 +30,7 @@ from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
 from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard, put_object
-from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, logger, object_changed, os_error
+from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, object_changed, os_error
 from warmfs.options import MIB, Options
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
@@ -47,6 +47,7 @@ from warmfs.stores.base import (
     is_changed,
 )
 from warmfs.stores.blocking import unblocked
+from warmfs.stores.buckets import BucketStore
 from warmfs.stores.local.files import read_file
 from warmfs.stores.local.store import LocalStore
 from warmfs.stores.local.upload import sync_directory
@@ -254,7 +255,7 @@ class Copier(NamedTuple):
             except ObjectChangedError:
                 return await retry_read(copy_current)
         except Exception as error:
-            logger.warning("Nothing was copied to %r: %s", target.store.url(spec.name), describe(error))
+            log_discard(target.store.url(spec.name), describe(error), "copied")
             raise
 
     async def _relay(self, source: Entry, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
@@ -282,7 +283,7 @@ class Copier(NamedTuple):
             if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
                 checker = Checker(source, reads_all=True)
             (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
-        size = source.size
+        size, spec = source.size, await self._with_labels(spec, name, source.entry)
         progress.start(size)
         if len(head) == size:
             progress.advance(size)
@@ -299,6 +300,22 @@ class Copier(NamedTuple):
             await parts.complete()
         self.target.stats.counts.bytes_uploaded += parts.offset
         return source.entry._replace(size=parts.offset)
+
+    async def _with_labels(self, spec: WriteSpec, name: str, source: Entry) -> WriteSpec:
+        """Without its `Content-Encoding`, the copy would read as other content."""
+        origin, target = self.source.store, self.target.store
+        if not (isinstance(origin, BucketStore) and isinstance(target, BucketStore)):
+            return spec
+        try:
+            labels = await origin.labels(name)
+        except OSError as error:  # A gateway may serve nothing but downloads.
+            if is_refusal(error) or error.errno in (errno.EINVAL, errno.ENOTSUP):
+                return spec
+            raise
+        if labels.version not in ("", source.version):
+            self.source.tree.forget(name)
+            raise object_changed(origin.url(name))
+        return spec._replace(attributes=target.label_rules.attributes(labels, target.url(spec.name)))
 
 
 async def copy_version(session: Session, source: Entry, spec: WriteSpec) -> Entry:

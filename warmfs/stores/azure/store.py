@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import unquote, urlsplit
 
 from warmfs.errors import needing_extra, object_changed, os_error
-from warmfs.options import MIB, Options
+from warmfs.options import KIB, MIB, Options
 from warmfs.runtime import hashing
 from warmfs.runtime.stats import Stats
 from warmfs.stores.azure.checksums import StoredChecksums, stored_crc
@@ -25,7 +25,7 @@ from warmfs.stores.azure.dialect import (
     refuse_unfinished_copy,
     to_entry,
 )
-from warmfs.stores.azure.options import METADATA, SCOPE, AzureOptions
+from warmfs.stores.azure.options import METADATA, SCOPE, WRITE_PARSERS, AzureOptions
 from warmfs.stores.azure.upload import (
     HOLD,
     AppendUpload,
@@ -40,6 +40,7 @@ from warmfs.stores.azure.upload import (
 )
 from warmfs.stores.base import Entry, Limits, Page, Upload, WriteSpec, clip, first_entries
 from warmfs.stores.buckets import BucketStore, split_name
+from warmfs.stores.labels import CONTENT_HEADERS, LabelRules, Labels, content_headers_in
 from warmfs.stores.rest.batches import Call, Errors, delete_all, send_batch
 from warmfs.stores.rest.client import EMPTY, Request, RestClient
 from warmfs.stores.rest.download import Body, range_header, to_body
@@ -58,6 +59,9 @@ _MAX_SEGMENTS = 254
 class AzureStore(BucketStore):
     version_suffix = re.compile(r"\?versionid=([^?&/]+)\Z")
     version_format = "?versionid={}"
+    label_rules = LabelRules(
+        {name: f"x-ms-blob-{name}" for name in CONTENT_HEADERS}, WRITE_PARSERS["metadata"], 8 * KIB
+    )
     limits = Limits(
         max_part_size=4000 * MIB,
         max_parts=50_000,
@@ -135,8 +139,10 @@ class AzureStore(BucketStore):
         hold = {HOLD: "true"} if is_append and headers.get(HOLD) == "true" else {}
         return kept | settings_of(headers) | metadata_of(headers) | scope | hold
 
-    async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
-        return with_prefix(METADATA, metadata_of(await blob_headers(self._client, name, version_id)))
+    async def _labels(self, name: str, version_id: str) -> Labels:
+        head = await blob_headers(self._client, name, version_id)
+        metadata = with_prefix(METADATA, metadata_of(head))
+        return Labels(to_version(head.get("etag")), content_headers_in(head), metadata)
 
     async def _sign(self, name: str, version_id: str, seconds: int) -> str:
         return self._dialect.credentials.presign(name, version_id, seconds)

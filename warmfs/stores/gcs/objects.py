@@ -23,6 +23,7 @@ from warmfs.stores.gcs.dialect import (
     object_path,
     require_object,
 )
+from warmfs.stores.labels import CONTENT_HEADERS
 from warmfs.stores.rest.batches import Call, Errors, delete_all, send_batch
 from warmfs.stores.rest.client import Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors
@@ -47,6 +48,7 @@ _HEADERS = {  # The XML API's names.
     "contentType": "Content-Type",
     "customTime": "x-goog-custom-time",
 }
+CONTENT_FIELDS = {name.lower(): field for field, name in _HEADERS.items() if name.lower() in CONTENT_HEADERS}
 _KEPT_FIELDS = (*_HEADERS, "metadata")
 _HEADER_NAME = re.compile(r"[a-z0-9_.-]+")  # The service does not keep a header's capitals.
 _HEADER_VALUE = re.compile(r"[!-~]+( [!-~]+)*")
@@ -64,8 +66,7 @@ class Description(NamedTuple):
     def of(cls, client: GcsClient, spec: WriteSpec, like: Resource | None = None) -> "Description":
         kept = {name: value for name, value in (like or {}).items() if name in _KEPT_FIELDS}
         if "metadata" in kept:
-            # Google's testbench notes checksums there, and would hold the new bytes to them.
-            kept["metadata"] = {n: v for n, v in kept["metadata"].items() if not n.startswith("x_emulator_")}
+            kept["metadata"] = user_metadata(kept)
         if like and "kmsKeyName" in like:
             kept["kmsKeyName"] = like["kmsKeyName"].partition("/cryptoKeyVersions/")[0]
         fields = _plain_resource(spec.name) | {
@@ -144,6 +145,15 @@ class Description(NamedTuple):
 
     def with_checksum(self, checksum: int) -> Resource:
         return self.resource | {"crc32c": encode_crc32c(checksum)}
+
+
+def user_metadata(resource: Resource) -> dict[str, str]:
+    """Google's testbench notes checksums there, and would hold other bytes to them."""
+    return {
+        name: text
+        for name, text in resource.get("metadata", {}).items()
+        if not name.startswith("x_emulator_")
+    }
 
 
 def _plain_resource(name: str) -> Resource:

@@ -6,10 +6,10 @@ namespace, and the hidden object of an unfinished upload.
 
 import errno
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from warmfs.errors import os_error
-from warmfs.options import GIB, Options
+from warmfs.options import GIB, KIB, Options
 from warmfs.runtime import hashing
 from warmfs.runtime.parallel import blocking
 from warmfs.runtime.stats import Stats
@@ -40,6 +40,7 @@ from warmfs.stores.gcs.dialect import (
     object_path,
 )
 from warmfs.stores.gcs.objects import (
+    CONTENT_FIELDS,
     MAX_NAME_BYTES,
     MAX_PER_BATCH,
     condition_query,
@@ -51,9 +52,11 @@ from warmfs.stores.gcs.objects import (
     rewrite,
     to_entry,
     upload_request,
+    user_metadata,
 )
-from warmfs.stores.gcs.options import GcsOptions
+from warmfs.stores.gcs.options import WRITE_PARSERS, GcsOptions
 from warmfs.stores.gcs.upload import Uploads
+from warmfs.stores.labels import LabelRules, Labels
 from warmfs.stores.rest.client import EMPTY, Request, RestClient
 from warmfs.stores.rest.download import Body, range_header, to_body
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
@@ -74,6 +77,7 @@ _FIELDS = "items(name,size,generation,updated),prefixes,nextPageToken"
 class GcsStore(BucketStore, SupportsListingAfter):
     version_suffix = re.compile(r"(?:#|\?generation=)([0-9]+)\Z")
     version_format = "#{}"
+    label_rules = LabelRules(CONTENT_FIELDS, WRITE_PARSERS["metadata"], 8 * KIB)
     limits = Limits(
         max_whole_copy=_MAX_OBJECT_BYTES, max_copied_part=_MAX_OBJECT_BYTES, max_delete_batch=MAX_PER_BATCH
     )
@@ -145,8 +149,10 @@ class GcsStore(BucketStore, SupportsListingAfter):
     async def abort_upload(self, upload: PendingUpload) -> None:
         await XmlMultipart(self._client, upload.name, upload.id).abort()
 
-    async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
-        return dict((await describe(self._client, name, version_id)).get("metadata", {}))
+    async def _labels(self, name: str, version_id: str) -> Labels:
+        found = await describe(self._client, name, version_id)
+        headers = {header: found[field] for header, field in CONTENT_FIELDS.items() if field in found}
+        return Labels(str(found.get("generation", "")), headers, user_metadata(found))
 
     async def _sign(self, name: str, version_id: str, seconds: int) -> str:
         async def attempt() -> str:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from warmfs.errors import ObjectChangedError, os_error
-from warmfs.options import MIB, Options
+from warmfs.options import KIB, MIB, Options
 from warmfs.runtime import hashing
 from warmfs.runtime.parallel import blocking, both
 from warmfs.runtime.stats import Stats
@@ -31,6 +31,7 @@ from warmfs.stores.base import (
 )
 from warmfs.stores.buckets import BucketStore, has_dot_segments, split_name
 from warmfs.stores.checksums import Checksum
+from warmfs.stores.labels import CONTENT_HEADERS, LabelRules, Labels, content_headers_in
 from warmfs.stores.rest.batches import Errors, delete_all
 from warmfs.stores.rest.client import EMPTY, Request, RestClient
 from warmfs.stores.rest.download import Body, BufferedDownload, range_header, to_body
@@ -64,7 +65,7 @@ from warmfs.stores.s3.dialect import (
     version_query,
 )
 from warmfs.stores.s3.endpoints import partition_of
-from warmfs.stores.s3.options import S3Options
+from warmfs.stores.s3.options import WRITE_PARSERS, S3Options
 from warmfs.stores.s3.upload import MultipartUpload, copy_object, descriptive, put_marker, put_object
 from warmfs.transport.retries import Transient, parse_http_date
 from warmfs.transport.transport import Reply, sent_target
@@ -75,6 +76,7 @@ _MAX_MD5_BYTES = 8 * MIB  # For more, asking whether there is a CRC takes less t
 class S3Store(BucketStore, SupportsListingAfter):
     version_suffix = re.compile(r"\?versionId=([^?&]+)\Z")
     version_format = "?versionId={}"
+    label_rules = LabelRules({name: name for name in CONTENT_HEADERS}, WRITE_PARSERS["metadata"], 2 * KIB)
     _client: S3Client
     _dialect: S3Dialect
 
@@ -213,8 +215,12 @@ class S3Store(BucketStore, SupportsListingAfter):
     def emulates_conditions(self) -> bool:
         return bool(self._dialect.service.refused_conditions)
 
-    async def _metadata(self, name: str, version_id: str) -> Mapping[str, str]:
-        return with_prefix("x-amz-meta-", descriptive(await object_headers(self._client, name, version_id)))
+    async def _labels(self, name: str, version_id: str) -> Labels:
+        head = await object_headers(self._client, name, version_id)
+        found = descriptive(head)
+        return Labels(
+            to_version(head.get("etag")), content_headers_in(found), with_prefix("x-amz-meta-", found)
+        )
 
     async def _sign(self, name: str, version_id: str, seconds: int) -> str:
         dialect, bucket = self._dialect, split_name(name)[0]

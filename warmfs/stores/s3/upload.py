@@ -18,6 +18,7 @@ from warmfs.runtime.slots import Slots, Ticket
 from warmfs.stores.base import Entry, IfVersion, Upload, WriteSpec
 from warmfs.stores.buckets import BucketStore, guessed_type, split_name
 from warmfs.stores.checksums import Piece, from_base64, join_pieces
+from warmfs.stores.labels import CONTENT_HEADERS
 from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring
 from warmfs.stores.rest.formats import (
@@ -50,15 +51,7 @@ from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 _ALGORITHM, _TYPE, _WHOLE = "x-amz-checksum-algorithm", "x-amz-checksum-type", "FULL_OBJECT"
 _TAGS, _TAG_COUNT = "x-amz-tagging", "x-amz-tagging-count"
-_DESCRIPTIVE = (
-    "cache-control",
-    "content-disposition",
-    "content-encoding",
-    "content-language",
-    "content-type",
-    "expires",
-    "x-amz-meta-",
-)
+_DESCRIPTIVE = (*CONTENT_HEADERS, "expires", "x-amz-meta-")
 
 _WHY_IT_READS = (
     "this service may replace an object whatever a write's condition says, so warmfs has to look first; "
