@@ -18,7 +18,7 @@ from integration.clouds.conftest import key_of, only, only_minio, only_moto
 from integration.clouds.test_faults import asked_range
 from tests.helpers import KIB, MIB, random_bytes
 from tools import fault_proxy as faults
-from warmfs.client.read import checker, doubt, verification
+from warmfs.client.read import checker, doubt, sealing, verification
 from warmfs.client.read.coverage import BlockSums
 from warmfs.client.read.ranges import Policy, read_ranges
 from warmfs.client.read.versions import ObjectVersion
@@ -468,7 +468,14 @@ def later(connect, tmp_path):
     return connect_later
 
 
+@pytest.fixture
+def too_large_to_seal(monkeypatch):
+    """Then damage stays on disk until one process reads all of the object."""
+    monkeypatch.setattr(sealing, "MAX_SEALED_BYTES", 0)
+
+
 @each_cloud
+@pytest.mark.usefixtures("too_large_to_seal")
 @pytest.mark.parametrize("way", ["cat", "stream", "prefetch", "local_path"])
 def test_damage_that_other_processes_left_on_disk(proxy, later, direct, root, way):
     path, middle = stored(direct, root, SEVERAL_BLOCKS), 192 * KIB
@@ -889,6 +896,7 @@ def test_an_unchecked_download_does_not_replace_a_checked_one(proxy, later, dire
 
 
 @only("gcs")
+@pytest.mark.usefixtures("too_large_to_seal")
 def test_a_small_object_that_others_left_in_pieces_is_checked(proxy, later, connect, direct, root, tmp_path):
     path, middle = stored(direct, root, SEVERAL_BLOCKS), 192 * KIB
     damage(proxy, times=1)

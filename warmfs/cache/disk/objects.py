@@ -184,6 +184,18 @@ class DiskObject(DiskName):
                 return self.has_local_copy()
         return True
 
+    def end_of_last_gap(self, end: int) -> int:
+        """The end of the last bytes before `end` that `has` would not find, or 0 if there are none."""
+        while end:
+            raise_if_cancelled()
+            for size in self._block_sizes:
+                if self.tier.read(self.block_name(end - 1, size), self.identity, bool):
+                    end = (end - 1) // size * size
+                    break
+            else:
+                return 0 if self.has_local_copy() else end
+        return 0
+
     def has_block(self, start: int) -> bool:
         """Quicker than `has`, since it looks only for what this process would have written there."""
         sizes = [self.block_size, *([] if start % LARGE_BLOCK_BYTES else [LARGE_BLOCK_BYTES])]

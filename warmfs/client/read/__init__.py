@@ -8,6 +8,7 @@ disk          downloads that pass through the disk cache, and are shared between
 streams       objects that can only be read in order
 verification  a version's checksum, and the verdict on it
 checker       adding up what readers were given, until there can be a verdict
+sealing       checking a version that has become whole on disk, whoever brought the pieces
 doubt         marking cached bytes that do not match an ETag which may be their MD5
 coverage      what verification remembers of earlier reads
 readahead     predicting a file's next reads, and fetching them in the background

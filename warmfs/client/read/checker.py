@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from warmfs.cache.disk import MAX_SEALED_BYTES, SealMaker
 from warmfs.cache.pool import Block, CachedFile
 from warmfs.client.read.coverage import BlockSums, Coverage, feed, feed_from_cache
+from warmfs.client.read.sealing import Sealer
 from warmfs.client.read.verification import (
     ANYONE,
     Verification,
@@ -59,6 +60,7 @@ class Checker:
         self._offered: dict[int, tuple[int, Sequence[Target]]] = {}  # Requests that have landed, by start.
         self._damage: OSError | None = None
         self._is_sealed = bool(version.disk) and not self._is_over and self.verification.give_seal(version)
+        self._sealer = None if self._is_sealed or self._is_over or reads_all else Sealer.of(version)
 
     @property
     def verification(self) -> Verification:
@@ -132,6 +134,8 @@ class Checker:
             await verification.retry(self._version, checksum)
         version, size = self._version, self._version.size
         fresh = [target for target in targets if target.start < target.end]
+        if self._sealer:
+            await self._sealer.check(sum(end - start for start, end, _ in fresh), may_read_on=bool(self._own))
         if self._reads_all:  # With no targets it is a prefetch, whose bytes are all in the caches.
             is_whole = not targets
         else:
@@ -287,6 +291,11 @@ class FileChecker(Checker):
     def note_read_through(self) -> None:
         if self._copy and self._verification:
             self._verification.release_sums(self._copy, self._identity)
+
+    def close(self) -> None:
+        if self._sealer and not self._is_over:
+            self._sealer.start(may_read_on=False)
+        self.stop()
 
     def failures(self) -> int:
         """How often the version has failed its check, for any reader."""

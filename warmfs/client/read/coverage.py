@@ -17,8 +17,8 @@ from warmfs.options import KIB, MIB
 from warmfs.runtime import forks
 from warmfs.runtime.buffers import Target, allocate
 from warmfs.runtime.hashing import crc, crc_of, join_crcs
-from warmfs.runtime.parallel import blocking
-from warmfs.stores.checksums import Checksum, CrcTally, Tally, tally_for
+from warmfs.runtime.parallel import SingleFlight, blocking
+from warmfs.stores.checksums import Checksum, CrcTally, DamagedDownload, Tally, tally_for
 
 _CRC = "crc32c"
 _PAGE_BYTES = 64 * KIB  # A read of less is checked together with the rest of its page.
@@ -93,6 +93,18 @@ class Coverage:
         """A block that was dropped and fetched again may differ from what was handed over."""
         file = version.pool.file(version.key)
         return file is not None and self._ram == (file, file.drops)
+
+
+class DiskCoverage:
+    """What a process knows of a version's way to being whole in one disk cache."""
+
+    def __init__(self, size: int) -> None:
+        self.gap_end = size  # Gaps are sought from the end, which most readers reach last.
+        self.fetched = 0  # Bytes.
+        self.writes, self.looked_after = 0, -1  # A look is due while these differ.
+        self.looking = SingleFlight()
+        self.process = 0  # The one that is looking in the background, which a forked child is not.
+        self.damage: DamagedDownload | None = None  # The latest.
 
 
 class BlockSums:

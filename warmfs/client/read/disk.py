@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from warmfs.cache.disk import BlockWriter, Claimant, DiskName
+from warmfs.client.read.sealing import Sealer
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import Verification, can_verify, conflict, is_small, verify_whole
 from warmfs.client.read.versions import ObjectVersion
@@ -180,7 +181,13 @@ class DiskDownload(Download):
             raise conflict(self._version)
         if not is_small(self._version):
             self._version.has_downloaded = True
-        await self._on_disk(self._write, block, data)
+        if sealer := Sealer.of(self._version):
+            sealer.found.fetched += len(data)
+        try:
+            await self._on_disk(self._write, block, data)
+        finally:
+            if sealer:
+                sealer.found.writes += 1
 
     async def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
         if self._version.size <= _INLINE_BYTES:

@@ -233,7 +233,7 @@ class Reader(_FsspecFile, io.BufferedIOBase):
                 self._columns.stop()
             if self._position >= self.size and self._read_to + self._unobserved >= self.size:
                 self._checker.note_read_through()
-            self._checker.stop()
+            self._checker.close()
         super().close()
 
     def __reduce__(self) -> tuple[Any, ...]:

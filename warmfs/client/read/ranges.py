@@ -16,6 +16,7 @@ from warmfs.cache.disk import LARGE_BLOCK_BYTES, Claimant
 from warmfs.cache.pool import Block
 from warmfs.client.read.checker import Checker
 from warmfs.client.read.disk import Busy, DiskDownload
+from warmfs.client.read.sealing import Sealer
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.verification import has_cache, is_small, verify_whole
 from warmfs.client.read.versions import REQUEST_BYTES, Extent, ObjectVersion, RangeRequest, merge
@@ -137,7 +138,10 @@ async def fetch_ahead(
     version: ObjectVersion, request: RangeRequest, opened: Download | None = None
 ) -> list[Extent]:
     """Fetch claimed blocks that nobody waits for. Returns those that another process is bringing to disk."""
-    return await _Read(version, (), (), USUAL, None).fetch(request, opened)
+    busy = await _Read(version, (), (), USUAL, None).fetch(request, opened)
+    if version.has_downloaded and (sealer := Sealer.of(version)):
+        sealer.start(may_read_on=True)
+    return busy
 
 
 async def retry_read(

@@ -9,9 +9,9 @@ import errno
 import json
 import weakref
 
-from warmfs.cache.disk import SealMaker
+from warmfs.cache.disk import DiskObject, SealMaker
 from warmfs.cache.pool import CachedFile, FileKey
-from warmfs.client.read.coverage import BlockSums, Coverage, feed_from_store
+from warmfs.client.read.coverage import BlockSums, Coverage, DiskCoverage, feed_from_store
 from warmfs.client.read.doubt import DOUBTED_RECORD, find_mark, is_on_record, record_key
 from warmfs.client.read.versions import ObjectVersion
 from warmfs.errors import ObjectChangedError
@@ -88,6 +88,7 @@ class Verification:
         self.is_doubted = False
         self._is_saved = self._was_prefetched = False
         self._asking, self._retrying = SingleFlight(), SingleFlight()
+        self._on_disk: dict[str, DiskCoverage] = {}  # By folder.
 
     @classmethod
     def of(cls, version: ObjectVersion) -> "Verification":
@@ -100,6 +101,10 @@ class Verification:
     def footprint(self) -> int:
         sums = len(self.seal) + (self.sums.footprint if self.sums else 0)
         return _RECORD_BYTES + self.seen.footprint + sums
+
+    def on_disk(self, disk: DiskObject) -> DiskCoverage:
+        root = disk.tier.folder.root
+        return self._on_disk.get(root) or self._on_disk.setdefault(root, DiskCoverage(disk.size))
 
     def keep_sums(self, version: ObjectVersion, file: CachedFile, reader: object) -> None:
         """Call before a part of a checked copy is handed over, since the rest may come from elsewhere."""
@@ -118,10 +123,15 @@ class Verification:
             if file.part_reader is reader and sums and file.on_drop == sums.take and not sums.taken:
                 file.part_reader = file.on_drop = self.sums = None
 
-    async def ask(self, version: ObjectVersion, *, may_be_offline: bool) -> Checksum | None:
-        """It may take a request, so no download of this task's may be open."""
+    def recall(self, version: ObjectVersion) -> bool:
+        """Whether the checksum is known with no request."""
         if not self.is_known and version.disk:
             self._load(version)
+        return self.is_known
+
+    async def ask(self, version: ObjectVersion, *, may_be_offline: bool) -> Checksum | None:
+        """It may take a request, so no download of this task's may be open."""
+        self.recall(version)
         if self.is_doubted:
             review(version)
         if not self.is_known and may_be_offline and not version.has_downloaded:
@@ -136,7 +146,7 @@ class Verification:
         version.is_doubted |= self.is_doubted
         return usable
 
-    async def conclude(self, version: ObjectVersion, seen: Coverage) -> None:
+    async def conclude(self, version: ObjectVersion, seen: Coverage, *, ends_tally: bool = True) -> None:
         """Judge a complete tally."""
         assert seen.tally is not None
         try:
@@ -148,7 +158,7 @@ class Verification:
             if seen.has_conflict:
                 raise conflict(version)
         except DamagedDownload:
-            self.fail(version)
+            self.fail(version, ends_tally=ends_tally)
             raise
         self.checksum, self.has_failed = sound if is_sound else None, False
         is_doubted = not is_sound and _is_guess(version, seen.tally.checksum)
@@ -161,6 +171,8 @@ class Verification:
         disk, maker = None if version.has_bypassed_disk else version.disk, seen.tally.witness
         if is_sound and disk and isinstance(maker, SealMaker) and (seal := maker.finish()):
             disk.save_seal(seal)
+            if found := self._on_disk.get(disk.tier.folder.root):
+                found.looked_after = found.writes
 
     def give_seal(self, version: ObjectVersion) -> bool:
         """Whether there is a seal, to which that version's reads through the disk are now held."""
@@ -179,10 +191,14 @@ class Verification:
                 file.is_unchecked = False
         return bool(self.seal)
 
-    def fail(self, version: ObjectVersion) -> None:
-        """Nothing tells which blocks are damaged, so they all go."""
-        self.seen, self.failures, self.has_failed = Coverage(), self.failures + 1, True
-        self.seal = b""
+    def fail(self, version: ObjectVersion, *, ends_tally: bool = True) -> None:
+        """Nothing tells which blocks are damaged, so they all go.
+
+        If no reader may hear of it, the tally must go on, and show whether they were given the damage.
+        """
+        if ends_tally:
+            self.seen = Coverage()
+        self.seal, self.failures, self.has_failed = b"", self.failures + 1, True
         version.session.forget_everywhere(version.key)
         if version.disk:
             version.disk.remove()
