@@ -7,6 +7,7 @@ import functools
 import sys
 from _sitebuiltins import Quitter
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import NoReturn
 
 _note: Callable[[object], object] | None = None
@@ -38,7 +39,8 @@ def _noting_quit(self: Quitter, code: str | int | None = None) -> NoReturn:
 
 def _wrap_exit() -> None:
     sys.exit = functools.update_wrapper(_NotingExit(), exit, updated=())
-    exit.__module__ = __name__  # Where pickle now finds it, for modules that have imported it earlier.
+    if isinstance(exit, BuiltinFunctionType):  # Experiment trackers put hooks of their own there.
+        exit.__module__ = __name__  # Where pickle now finds it, for modules that have imported it earlier.
     script = vars(sys.modules["__main__"])
     if script.get("exit") is exit:
         script["exit"] = sys.exit

@@ -133,7 +133,8 @@ threading.Thread(target=finish, args=[begin("a")]).start()
 
 
 @pytest.mark.parametrize(
-    ("ending", "result"), [("pass", (["a"], 0)), ("1 / 0", ([], 1)), ("terminate()", ([], 1))]
+    ("ending", "result"),
+    [("pass", (["a"], 0)), ("sys.exit(0)", (["a"], 0)), ("1 / 0", ([], 1)), ("terminate()", ([], 1))],
 )
 def test_a_thread_that_a_failed_program_has_fed_publishes_nothing(run_program, ending, result):
     script = f"""
@@ -397,6 +398,40 @@ def main(status):
 sys.exit(main(STATUS))
 """
 either_status = pytest.mark.parametrize(("status", "result"), [(0, (["a"], 0)), (2, ([], 1))])
+
+
+@either_status
+def test_a_tracker_may_have_hooked_exit_before_warmfs_is_imported(run_program, status, result):
+    hook = """
+import sys
+
+class Hooks:
+    def exit(self, code=0, original=sys.exit):
+        original(code)
+
+sys.exit = Hooks().exit
+"""
+    assert run_program(MAIN.format(status=status, body="return int(status)"), hook + PRELUDE) == result
+
+
+def test_a_task_may_start_its_feeder_before_it_opens_the_first_file(run_program):
+    script = """
+import asyncio
+
+async def feed(lines):
+    try:
+        1 / 0
+    finally:
+        lines.put_nowait(None)
+
+async def main():
+    feeder = asyncio.create_task(feed(lines := asyncio.Queue()))
+    with begin("a"):
+        await lines.get()
+
+asyncio.run(main())
+"""
+    assert run_program(script) == (["a"], 0)
 
 
 @either_status

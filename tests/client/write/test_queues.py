@@ -7,7 +7,9 @@ import gzip
 import io
 import queue
 import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -308,12 +310,13 @@ def feed_and_catch(pieces, divisor):
 
 
 def on_a_thread(work, *given):
-    started(work, *given).join()
+    (thread := started(work, *given)).join()
+    return thread
 
 
 def in_a_pool(work, *given):
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(work, *given)
+        return pool.submit(work, *given)
 
 
 def write_all(file, pieces, sentinels=1):
@@ -331,7 +334,7 @@ def quiet_deaths(monkeypatch):
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
 def test_a_feeder_may_have_died_before_its_worker_closes(begin, stored, quiet_deaths, run, divisor, expected):
     file, pieces = begin(), queue.Queue()
-    run(feed, pieces, divisor)
+    _feeder = run(feed, pieces, divisor)
     gc.collect()
     run(write_all, file, pieces)
     assert stored() == expected
@@ -340,7 +343,7 @@ def test_a_feeder_may_have_died_before_its_worker_closes(begin, stored, quiet_de
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
 def test_a_feeder_that_has_caught_its_exception_costs_no_file(begin, stored, run):
     file, pieces = begin(), queue.Queue()
-    run(feed_and_catch, pieces, 0)
+    _feeder = run(feed_and_catch, pieces, 0)
     run(write_all, file, pieces)
     assert stored() == b"ha"
 
@@ -348,21 +351,60 @@ def test_a_feeder_that_has_caught_its_exception_costs_no_file(begin, stored, run
 @pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
 def test_one_of_several_feeders_may_die(begin, stored, divisors):
     file, pieces = begin(), queue.Queue()
-    for divisor in divisors:
-        in_a_pool(feed, pieces, divisor)
+    _feeders = [in_a_pool(feed, pieces, divisor) for divisor in divisors]
     in_a_pool(write_all, file, pieces, len(divisors))
     assert stored() == b"half"
 
 
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-def test_a_worker_that_has_started_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run):
+@pytest.mark.parametrize("keep", [lambda it: it, lambda it: [it], lambda it: SimpleNamespace(feeder=it)])
+def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run, keep):
     def oversee():
-        run(feed, pieces, 0)
+        _kept = keep(run(feed, pieces, 0))
         write_all(file, pieces)
 
     file, pieces = begin(), queue.Queue()
     run(oversee)
     assert stored() == b"ha"
+
+
+def test_a_job_whose_exception_has_been_caught_costs_no_file(begin, stored):
+    file, pieces = begin(), queue.Queue()
+    feeder = in_a_pool(feed, pieces, 0)
+    with catching():
+        feeder.result()
+    in_a_pool(write_all, file, pieces)
+    assert stored() == b"ha"
+
+
+def test_a_worker_that_has_moved_on_to_another_queue_writes(begin, stored, quiet_deaths):
+    def serve():
+        with file:
+            for pieces in requests:
+                file.writelines(iter(pieces.get, None))
+
+    file, requests = begin(), [queue.Queue(), queue.Queue()]
+    for divisor, pieces in enumerate(requests):
+        on_a_thread(feed, pieces, divisor)
+    on_a_thread(serve)
+    assert stored() == b"half"
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_sentinel_keeps_no_traceback_alive(begin, is_taken):
+    def train():
+        models.append(weakref.ref(_model := threading.Event()))
+        try:
+            raise ZeroDivisionError
+        finally:
+            pieces.put(None)
+            if is_taken:
+                on_a_thread(pieces.get)
+
+    models, pieces = [], queue.Queue()
+    with begin(), catching():
+        train()
+    assert models[0]() is None
 
 
 def test_an_exception_that_is_raised_again_as_another_is_still_on_its_way(begin, stored):
@@ -411,6 +453,19 @@ def test_a_task_may_do_without_a_feeder_that_it_has_started(begin, stored):
         file, pieces = begin(), asyncio.Queue()
         await asyncio.gather(feed_as_a_task(pieces, 0), return_exceptions=True)
         await write_all_as_a_task(file, pieces)
+
+    asyncio.run(main())
+    assert stored() == b"ha"
+
+
+def test_a_task_that_waits_to_catch_a_feeders_exception_costs_no_file(begin, stored):
+    async def main():
+        pieces = asyncio.Queue()
+        writer = asyncio.create_task(write_all_as_a_task(begin(), pieces))
+        try:
+            await asyncio.create_task(feed_as_a_task(pieces, 0))
+        except ZeroDivisionError:
+            await writer
 
     asyncio.run(main())
     assert stored() == b"ha"

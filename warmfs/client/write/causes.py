@@ -20,24 +20,10 @@ from warmfs.client.write import frames, handling, tasks
 from warmfs.runtime.interpreter import asyncio_loop, exceptions_of_other_threads, frames_of_other_threads
 
 _CAUSE = "_warmfs_cause"  # On a job, a thread or a task.
-_STARTERS = "_warmfs_starters"  # Likewise: the thread or task that started it, and those that started that.
-_MAX_STARTERS = 8
 _MARK = "_warmfs_mark"  # On an exception. A reference to it would keep its traceback alive.
 
 moments = itertools.count()
 _caused_jobs: set[int] = set()  # The numbers of those that have not ended. Finding a thread's job is slow.
-
-
-class Failure:
-    """Follows an exception beyond its clean-up, for as long as its owner keeps it."""
-
-    def __init__(self, error: BaseException, worker: object) -> None:
-        self.error = error
-        self._starters: tuple[weakref.ref[object], ...] = getattr(worker, _STARTERS, ())
-
-    def is_overseen_by(self, worker: object) -> bool:
-        """Whoever has started the failed code can look at its exception without catching it."""
-        return any(each() is worker for each in self._starters)
 
 
 class Cause(NamedTuple):
@@ -50,19 +36,16 @@ class Cause(NamedTuple):
     task: "weakref.ref[Any] | None"
     job: int | None = None  # The number of the first that it was handed to.
     files: frozenset[int] | None = None  # The ids of the only ones that it concerns.
-    failure: "weakref.ref[Failure] | None" = None
+    has_killed: Callable[[], bool] | None = (
+        None  # Whether it has gone on to end the code that it was leaving.
+    )
 
     def holds(self) -> bool:
         """A job is one piece of work. A thread or a task may go on to other things after the clean-up."""
-        if self.failure and (failure := self.failure()) and handling.is_uncaught(failure.error):
+        if self.has_killed and self.has_killed():
             return True
         errors = (each for error in self._leaving() for each in handling.with_contexts(error))
         return self.job in _caused_jobs or self.mark in map(_known_mark, errors)
-
-    def own_error(self) -> BaseException | None:
-        """If it is this thread or task that is cleaning up."""
-        handled = handling.with_contexts(sys.exception())
-        return next((each for each in handled if _known_mark(each) == self.mark), None)
 
     def _leaving(self) -> Iterator[BaseException | None]:
         yield getattr(sys, "last_value", None)
@@ -146,10 +129,9 @@ def note(worker: object, cause: Cause | None) -> None:
     object.__setattr__(worker, _CAUSE, cause)  # It may be frozen.
 
 
-def note_start(worker: object) -> None:
-    starter = tasks.current_task() or threading.current_thread()
-    starters = weakref.ref(starter), *getattr(starter, _STARTERS, ())
-    object.__setattr__(worker, _STARTERS, starters[:_MAX_STARTERS])
+def forget_feeder(worker: object) -> None:
+    if cause := getattr(worker, _CAUSE, None):
+        note(worker, cause._replace(has_killed=None))
 
 
 def _mark_of(error: BaseException) -> str:

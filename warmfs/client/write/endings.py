@@ -145,6 +145,10 @@ def running_program(stack: list[FrameType]) -> Run | None:
     return None if _program.has_ended() else _program
 
 
+def has_program_failed() -> bool:
+    return _program is not None and _program.has_failed(unless_of=None)
+
+
 def _note_exit(status: object) -> _Exit | None:
     if not _program or threading.get_ident() != threading.main_thread().ident:
         return None

@@ -12,8 +12,6 @@ from warmfs.client.write import frames
 
 _EXITS = ("__exit__", "__aexit__")
 _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with the code that is under them.
-# These catch an exception only because it has ended a thread, a job or a process.
-_LAST_RESORTS = ("threading", "concurrent.futures.thread", "multiprocessing.pool", "multiprocessing.process")
 _EXIT_STACKS = (contextlib.ExitStack.__exit__.__code__, contextlib.AsyncExitStack.__aexit__.__code__)
 _CPP_RUNTIME = "libc++abi.dylib" if sys.platform == "darwin" else "libstdc++.so.6"
 
@@ -45,19 +43,6 @@ def passing_through(
                 return errors
     is_whole = not stack or stack[-1].f_back is None  # Then it is compiled code that is handling it.
     return [each for each in unplaced if is_whole and not is_among(each, settled)]
-
-
-def is_uncaught(error: BaseException) -> bool:
-    """A traceback starts at the last frame that has had a handler for its exception, or that it has left."""
-    if not (entry := error.__traceback__):
-        return False
-    frame = entry.tb_frame
-    if frames.module_of(frame) in _LAST_RESORTS:
-        return True
-    if frames.has_ended(frame):
-        return frames.has_reraised(frame) or frame.f_lasti == entry.tb_lasti
-    running = frames.handlers_at(frame.f_code, frame.f_lasti).running
-    return any(not each.catches and _went_to(error, frame, each) for each in running)
 
 
 def with_contexts(error: BaseException | None) -> Iterator[BaseException]:

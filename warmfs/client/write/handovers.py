@@ -46,7 +46,6 @@ def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
 
 def _make_job(original: Callable[..., None], job: Any, /) -> None:
     original(job)
-    causes.note_start(job)
     if cause := causes.current_cause():
         Future.add_done_callback(job, causes.note_job(job, cause))
 
@@ -71,14 +70,13 @@ def _apply(original: Callable[..., Any], pool: object, /, func: Any, *given: Any
 
 
 def _start_thread(original: Callable[..., Any], thread: object, /, *given: Any, **named: Any) -> Any:
-    causes.note_start(thread)
     if cause := causes.current_cause():
         (causes.note_job if _is_close(vars(thread).get("_target")) else causes.note)(thread, cause)
     return original(thread, *given, **named)
 
 
 def _make_task(original: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-    causes.note_start(task := original(*given, **named))
+    task = original(*given, **named)
     if cause := causes.current_cause():
         if _is_close(tasks.call_of(task)):
             task.add_done_callback(causes.note_job(task, cause))

@@ -11,13 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from warmfs.client.write import causes, tasks
+from warmfs.client.write.feeders import Feeder
 
 # On a queue:
 _HAS_DATA = "_warmfs_has_data"
 _HAS_BARE = "_warmfs_has_bare"  # It has been seen with `None` or an `object()`: a token, or a sentinel.
 _TAKERS = "_warmfs_takers"
 
-_FAILURES = Exception, KeyboardInterrupt, SystemExit  # To cancel a feeder is a usual way to end its stream.
+# Takers that share the fate of a feeder, by id. To take any other item is to move on.
+_following: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
 
 def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
@@ -26,11 +28,11 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
     is_telling = is_file or _is_bare(item) or (type(item) in (bytes, str) and not item)
     if is_telling and (cause := causes.current_cause()) and not (_is_bare(item) and _is_semaphore(channel)):
         takers = state.setdefault(_TAKERS, _Takers())
+        items_ahead = getattr(channel, "_qsize", channel.qsize)()
         if is_file:
-            cause = cause._replace(files=_files_in(item))
-        elif isinstance(error := cause.own_error(), _FAILURES):
-            cause = cause._replace(failure=takers.follow(error, is_first_end=_HAS_BARE not in state))
-        takers.expect(cause, getattr(channel, "_qsize", channel.qsize)())
+            takers.expect(cause._replace(files=_files_in(item)), items_ahead, None)
+        else:
+            takers.expect(cause, items_ahead, takers.feeder_of(cause, is_first_end=_HAS_BARE not in state))
     else:
         state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
         if takers := state.get(_TAKERS):
@@ -41,6 +43,8 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
 def get(original: Callable[..., object], channel: Any, /) -> object:
     item, state = original(channel), vars(channel)
     state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
+    if _following and (taker := _following.pop(id(_worker()), None)) is not None:
+        causes.forget_feeder(taker)
     if takers := state.get(_TAKERS):
         takers.take(_worker())
         if takers.is_idle():
@@ -81,27 +85,29 @@ class _Takers:
 
     def __init__(self) -> None:
         self._count = 0
-        self._causes: dict[int, causes.Cause] = {}  # By the count at which their items come.
+        self._causes: dict[int, tuple[causes.Cause, Feeder | None]] = {}  # By the count at which items come.
         self._takers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._failure: causes.Failure | None = None
+        self._first_mark: str | None = None
 
-    def follow(self, error: BaseException, *, is_first_end: bool) -> "weakref.ref[causes.Failure] | None":
-        """A feeder seldom waits for its worker. But a program may do without one of several feeders."""
-        if is_first_end and not self._failure:
-            self._failure = causes.Failure(error, _worker())
-        return weakref.ref(self._failure) if self._failure and self._failure.error is error else None
+    def feeder_of(self, cause: causes.Cause, *, is_first_end: bool) -> Feeder | None:
+        """Only if it is the queue's one feeder, since a program may do without one of several."""
+        if is_first_end and self._first_mark is None:
+            self._first_mark = cause.mark
+        return Feeder(_worker()) if cause.mark == self._first_mark and not cause.has_killed else None
 
-    def expect(self, cause: causes.Cause, items_ahead: int) -> None:
-        self._causes[self._count + items_ahead] = cause
+    def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
+        self._causes[self._count + items_ahead] = cause, feeder
 
-    def take(self, taker: object) -> None:
+    def take(self, taker: Any) -> None:
         self.release(taker)
-        cause = self._causes.pop(self._count, None)
+        cause, feeder = self._causes.pop(self._count, (None, None))
         self._count += 1
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
-            starter = tasks.current_worker() or threading.current_thread()
-            if self._failure and self._failure.is_overseen_by(starter):
-                cause = cause._replace(failure=None)
+            waiting = tasks.stack_of(taker) if tasks.current_task() else []
+            if feeder and not feeder.is_known_to([*causes.own_stack(), *waiting]):
+                cause = cause._replace(has_killed=feeder.has_died)
+            if cause.has_killed:
+                _following[id(taker)] = taker
             causes.note(taker, cause._replace(moment=next(causes.moments)))
             self._takers[id(taker)] = taker
 

@@ -23,10 +23,11 @@ from typing import Any
 from warmfs.client.write import frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
-_WATCHING = "causes", "endings", "frames", "handling", "handovers", "queues", "tasks", "unwinding"
+_WATCHING = "causes", "endings", "feeders", "frames", "handling", "handovers", "queues", "tasks", "unwinding"
 _FILE_MODULES = {"warmfs.client.layers", "warmfs.runtime.exits"} | {
     f"warmfs.client.write.{name}" for name in ("file", "unclosed", *_WATCHING)
 }
+_DEATH = "_warmfs_has_died"  # On a thread.
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Finalizers that other threads are running; exit waits for them.
@@ -49,6 +50,10 @@ def watch_this_thread() -> "weakref.ref[threading.Thread]":
     if report and getattr(report, "func", None) is not _as_thread_dies:
         vars(thread)["_invoke_excepthook"] = functools.partial(_as_thread_dies, report)
     return weakref.ref(thread)
+
+
+def has_died(watched: threading.Thread) -> bool:
+    return _DEATH in vars(watched)
 
 
 def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
@@ -156,6 +161,7 @@ def _is_interrupting_warmfs() -> bool:
 
 
 def _as_thread_dies(report: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    vars(thread)[_DEATH] = True
     try:
         for writer in _tracked():
             writer.outlive(thread, sys.exception())
