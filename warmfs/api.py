@@ -144,8 +144,9 @@ def open(
       or has put the file or a sentinel on a plain `queue.Queue` or `asyncio.Queue` that this worker reads. A
       sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
-    - The only feeder of such a queue has put the sentinel from its clean-up, and has then died. This does not
-      apply to the main thread, or to the thread or task that started the feeder, which must check on it.
+    - The only feeder of such a queue has put the sentinel from its clean-up, and has died of an exception
+      that nobody has collected or is waiting to catch. This does not apply to the main thread, to a worker
+      that holds the feeder's thread, task or future and so can check on it, or once it takes another item.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls
@@ -217,7 +218,7 @@ def copy(
     Targets are named by the rules of fsspec's `copy`. Within one filesystem, the store makes the copy itself.
     Otherwise each object streams through this process in parallel parts. Either way, each target appears
     whole and holds one version of its source. Between buckets it keeps the content headers and the metadata,
-    and a warning names any that the target's service cannot take.
+    unless the target's options give their own. A warning tells of any that the target's service cannot take.
 
     Before it copies anything, this refuses a listed name with a `.` or `..` segment, which could lead out of
     the target. For a local target it also refuses names that a folder cannot hold, such as one with a NUL, or

@@ -9,6 +9,7 @@ import pytest
 import warmfs
 from integration.clouds.conftest import key_of, only
 from tests.helpers import KIB
+from tools import fault_proxy as faults
 from warmfs.client import Step
 from warmfs.runtime.loop import run
 
@@ -69,6 +70,25 @@ def test_metadata_that_the_target_cannot_take_is_named(bucket, direct, gcs, root
     assert stored.metadata == {name: text for name, text in metadata.items() if name not in lost}
     assert stored.content_type == "application/json"
     assert ", ".join(map(repr, lost)) in caplog.text
+
+
+@only("minio", "azurite", "gcs")
+def test_the_targets_own_options_win(bucket, gcs, root, there):
+    gcs.put(there.rpartition("/")[2], b"{}", "text/plain")
+    options = bucket.options() | {"content_type": "application/json"}
+    warmfs.copy(there, f"{bucket.protocol}://{root}/a", source_options=gcs.options(), target_options=options)
+    assert bucket.get(key_of(f"{root}/a")).content_type == "application/json"
+
+
+@only("minio")
+def test_a_copy_goes_on_without_metadata_that_is_refused(proxy, bucket, gcs, root, there, caplog):
+    gcs.put(there.rpartition("/")[2], b"data", "text/csv", {"source_id": "1"})
+    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda sent: "x-amz-meta-source_id" in sent.headers)
+    warmfs.copy(
+        there, f"s3://{root}/a", source_options=gcs.options(), target_options=bucket.options(proxy.url)
+    )
+    assert bucket.get(key_of(f"{root}/a")) == (b"data", "text/csv", {})
+    assert "has refused the source's metadata" in caplog.text
 
 
 @only("moto")

@@ -70,7 +70,8 @@ class BucketStore(
     version_format: ClassVar[str]
     label_rules: ClassVar[LabelRules]
 
-    def __init__(self, client: "RestClient[Any]", *, version_aware: bool) -> None:
+    def __init__(self, client: "RestClient[Any]", defaults: Attributes, *, version_aware: bool) -> None:
+        self._default_attributes = defaults
         self._client = client
         self._dialect: Dialect = client.dialect
         self._is_version_aware = version_aware
@@ -153,6 +154,11 @@ class BucketStore(
             found = await self._labels(*self.split_version(name))
         own = {key: text for key, text in found.metadata.items() if key.lower().replace("_", "-") != WRITE_ID}
         return found._replace(metadata=own)
+
+    def attributes_from(self, labels: Labels, name: str) -> Attributes:
+        """For a copy of another store's object. The filesystem's own options win."""
+        attributes = self.label_rules.attributes(labels, self.url(name))
+        return {field: value for field, value in attributes.items() if field not in self._default_attributes}
 
     def may_ignore(self, condition: Condition) -> bool:
         """On a `put`."""

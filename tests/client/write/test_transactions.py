@@ -168,9 +168,10 @@ def test_a_write_that_cannot_see_an_earlier_one_commits_nothing(fs, root, stored
     assert (fs.ls(root), stored()) == ([f"{root}/a"], b"old")
 
 
-def test_an_append_may_follow_a_write_that_was_discarded(fs, root, stored):
+def test_an_append_may_follow_writes_that_change_nothing(fs, root, stored):
     with fs.transaction:
         fs.open(f"{root}/a", "wb").discard()
+        fs.open(f"{root}/a", "ab").close()
         with fs.open(f"{root}/a", "ab") as file:
             file.write(b"er")
     assert stored() == b"older"

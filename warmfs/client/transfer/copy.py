@@ -30,7 +30,7 @@ from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
 from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard, put_object
-from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, object_changed, os_error
+from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, logger, object_changed, os_error
 from warmfs.options import MIB, Options
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
@@ -48,6 +48,7 @@ from warmfs.stores.base import (
 )
 from warmfs.stores.blocking import unblocked
 from warmfs.stores.buckets import BucketStore
+from warmfs.stores.labels import Labels
 from warmfs.stores.local.files import read_file
 from warmfs.stores.local.store import LocalStore
 from warmfs.stores.local.upload import sync_directory
@@ -273,9 +274,31 @@ class Copier(NamedTuple):
                 progress.advance(len(data))
                 await put_object(self.target, spec, data)
                 return entry
-        return await self._stream(source.name, pinned, spec, progress)
+        labels = await self._labels_of(source.name)
+        try:
+            return await self._stream(source.name, pinned, spec, labels, progress)
+        except OSError as error:  # Proxies drop a header with an underscore, which spoils the signature.
+            if not (labels and labels.metadata and error.errno in (errno.EACCES, errno.EINVAL)):
+                raise
+        copied = await self._stream(source.name, pinned, spec, labels._replace(metadata={}), progress)
+        logger.warning("The store has refused the source's metadata for %r", self.target.store.url(spec.name))
+        return copied
 
-    async def _stream(self, name: str, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
+    async def _labels_of(self, name: str) -> Labels | None:
+        """Without its `Content-Encoding`, the copy would read as other content."""
+        origin = self.source.store
+        if not (isinstance(origin, BucketStore) and isinstance(self.target.store, BucketStore)):
+            return None
+        try:
+            return await origin.labels(name)
+        except OSError as error:  # A gateway may serve nothing but downloads.
+            if is_refusal(error) or error.errno in (errno.EINVAL, errno.ENOTSUP):
+                return None
+            raise
+
+    async def _stream(
+        self, name: str, pinned: str | None, spec: WriteSpec, labels: Labels | None, progress: Progress
+    ) -> Entry:
         first = slice(0, self.target.first_part_size)
         with await look_up(self.source, name, first) as found:
             source, checker = found.source, None
@@ -283,7 +306,12 @@ class Copier(NamedTuple):
             if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
                 checker = Checker(source, reads_all=True)
             (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
-        size, spec = source.size, await self._with_labels(spec, name, source.entry)
+        if labels and isinstance(self.target.store, BucketStore):
+            if labels.version not in ("", source.entry.version):
+                self.source.tree.forget(name)
+                raise object_changed(self.source.store.url(name))
+            spec = spec._replace(attributes=self.target.store.attributes_from(labels, spec.name))
+        size = source.size
         progress.start(size)
         if len(head) == size:
             progress.advance(size)
@@ -300,22 +328,6 @@ class Copier(NamedTuple):
             await parts.complete()
         self.target.stats.counts.bytes_uploaded += parts.offset
         return source.entry._replace(size=parts.offset)
-
-    async def _with_labels(self, spec: WriteSpec, name: str, source: Entry) -> WriteSpec:
-        """Without its `Content-Encoding`, the copy would read as other content."""
-        origin, target = self.source.store, self.target.store
-        if not (isinstance(origin, BucketStore) and isinstance(target, BucketStore)):
-            return spec
-        try:
-            labels = await origin.labels(name)
-        except OSError as error:  # A gateway may serve nothing but downloads.
-            if is_refusal(error) or error.errno in (errno.EINVAL, errno.ENOTSUP):
-                return spec
-            raise
-        if labels.version not in ("", source.version):
-            self.source.tree.forget(name)
-            raise object_changed(origin.url(name))
-        return spec._replace(attributes=target.label_rules.attributes(labels, target.url(spec.name)))
 
 
 async def copy_version(session: Session, source: Entry, spec: WriteSpec) -> Entry:

@@ -60,12 +60,12 @@ class Transaction:
         """A signal handler shares the context. What it saves must outlast the rollback at its exit."""
         return signals.count_running(self._handlers) > self._running_handlers
 
-    def note_write(self, name: str, has_ended: Callable[[], bool]) -> bool:
+    def note_write(self, name: str, is_void: Callable[[], bool]) -> bool:
         """Returns whether an earlier write of that name waits for this transaction, or for one around it."""
         if self._outer:
-            return self._outer.note_write(name, has_ended)
+            return self._outer.note_write(name, is_void)
         earlier = [each for each in self._writes.get(name, ()) if not each()]
-        self._writes[name] = [*earlier, has_ended]
+        self._writes[name] = [*earlier, is_void]
         return bool(earlier)
 
     def add(self, file: Pending) -> None:

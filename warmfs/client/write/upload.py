@@ -182,7 +182,7 @@ class ObjectUpload:
     async def join(self, transaction: Transaction) -> None:
         """A condition that the transaction itself will break would fail once half of it was committed."""
         async with self:
-            if transaction.note_write(self.name, lambda: self._has_ended) and self._spec.condition:
+            if transaction.note_write(self.name, self._is_void) and self._spec.condition:
                 cause = "This transaction has written it already; write all of it through one open file"
                 raise os_error(errno.EBUSY if self._base else errno.EEXIST, self.url, cause)
 
@@ -323,6 +323,10 @@ class ObjectUpload:
             position = offset + len(borrowed)
         self._borrowed = {}
         return list(filter(None, [*pieces, buffer[position : self._filled]]))
+
+    def _is_void(self) -> bool:
+        """Whether a commit would change nothing."""
+        return self._has_ended or (self._base is not None and self.size == self._base_size)
 
     async def _commit(self) -> None:
         if self._base and self.size == self._base_size:

@@ -74,7 +74,7 @@ class AzureStore(BucketStore):
 
     def __init__(self, azure_options: AzureOptions, options: Options, stats: Stats) -> None:
         client = RestClient(AzureDialect(azure_options, options.clock), options, stats)
-        super().__init__(client, version_aware=azure_options.version_aware)
+        super().__init__(client, azure_options.headers, version_aware=azure_options.version_aware)
         with needing_extra("Azure", "azure"):
             hashing.load()
         self._checksums = StoredChecksums(client)

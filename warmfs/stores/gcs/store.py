@@ -86,7 +86,7 @@ class GcsStore(BucketStore, SupportsListingAfter):
 
     def __init__(self, gcs_options: GcsOptions, options: Options, stats: Stats) -> None:
         client = RestClient(GcsDialect(gcs_options, options.clock), options, stats)
-        super().__init__(client, version_aware=gcs_options.version_aware)
+        super().__init__(client, gcs_options.attributes, version_aware=gcs_options.version_aware)
         hashing.load()
         self._buckets = Buckets(self._client)
         self._part_size = options.part_size

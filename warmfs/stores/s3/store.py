@@ -82,7 +82,8 @@ class S3Store(BucketStore, SupportsListingAfter):
 
     def __init__(self, s3_options: S3Options, options: Options, stats: Stats) -> None:
         dialect = S3Dialect(s3_options)
-        super().__init__(RestClient(dialect, options, stats), version_aware=s3_options.version_aware)
+        client = RestClient(dialect, options, stats)
+        super().__init__(client, s3_options.headers, version_aware=s3_options.version_aware)
         hashing.load()
         self._cdn = CdnVersions(self._client)
         self._private_writes = PrivateWrites(options.clock)
