@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from integration.clouds.conftest import PART, key_of, only_minio, only_moto
+from integration.clouds.conftest import PART, key_of, only_moto
 from integration.clouds.s3.test_part_checksums import write
 from tests.helpers import random_bytes
 from tools import fault_proxy as faults
@@ -12,6 +12,12 @@ from warmfs import ObjectChangedError
 
 LARGE = random_bytes(PART + 9)
 UNKNOWN = "unknown whether the write landed"
+
+
+@pytest.fixture
+def fs(connect):
+    (fs := connect()).client._session.store._dialect.learn(drops_metadata=True)
+    return fs
 
 
 def is_commit(request):
@@ -43,7 +49,6 @@ def lose_commit(proxy, *, lands, then=lambda: None):
 @pytest.mark.parametrize(
     ("mode", "old", "new"),
     [
-        ("xb", b"", b""),
         ("xb", b"", b"new"),
         ("ab", b"old", b"new"),
         ("xb", b"", LARGE),
@@ -82,8 +87,15 @@ def test_an_append_that_another_has_followed_is_not_called_lost(proxy, fs, bucke
     assert "nothing was written" not in caplog.text.lower()
 
 
-@only_minio
-def test_where_metadata_is_kept_a_rival_with_the_same_bytes_is_a_rival(proxy, fs, bucket, root):
-    proxy.spoil(lambda *_: bucket.put(key_of(f"{root}/a"), b"same") and None, when=is_commit, times=1)
+@only_moto
+def test_an_empty_file_may_be_a_rivals_lock(proxy, fs, bucket, root):
+    lose_commit(proxy, lands=False, then=lambda: bucket.put(key_of(f"{root}/a"), b""))
+    with pytest.raises(OSError, match=UNKNOWN):
+        write(fs, f"{root}/a", "xb", b"")
+
+
+@pytest.mark.parametrize("data", [b"", b"same"])
+def test_where_metadata_is_kept_a_rival_with_the_same_bytes_is_a_rival(proxy, connect, bucket, root, data):
+    proxy.spoil(lambda *_: bucket.put(key_of(f"{root}/a"), data) and None, when=is_commit, times=1)
     with pytest.raises(FileExistsError):
-        write(fs, f"{root}/a", "xb", b"same")
+        write(connect(), f"{root}/a", "xb", data)

@@ -74,7 +74,7 @@ class Service:
     equal_parts: bool = False
     copies_parts: bool = True
     pins_copied_parts: bool = True
-    may_drop_metadata: bool = False
+    drops_metadata: bool = False
     has_acls: bool = True  # On objects.
     has_tags: bool = True
     counts_tags: bool = False  # In the reply to a HEAD, for one who may read them.
@@ -96,7 +96,7 @@ AMAZON = Service(
     always_encrypts=True,
     lists_uploads_by_prefix=True,
 )
-UNKNOWN = Service(may_drop_metadata=True)
+UNKNOWN = Service()
 SERVICES = {
     "Amazon S3": AMAZON,
     "Alibaba OSS": Service(
@@ -129,7 +129,7 @@ SERVICES = {
         hosts=r".+\.myhuaweicloud\.com", server="OBS", opaque_etags="x-(amz|obs)-server-side-encryption"
     ),
     "Hugging Face": Service(
-        hosts=r"s3\.hf\.co", region="us-east-1", copies_parts=False, may_drop_metadata=True, has_tags=False
+        hosts=r"s3\.hf\.co", region="us-east-1", copies_parts=False, drops_metadata=True, has_tags=False
     ),
     "MinIO": Service(server="MinIO", has_true_checksums=True, has_acls=False),
 }

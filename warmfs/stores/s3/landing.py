@@ -25,15 +25,16 @@ async def has_landed(
 ) -> bool | None:
     """None if the object does not tell."""
     head = await object_headers(client, spec.name)
-    if not client.dialect.service.may_drop_metadata or any(name.startswith("x-amz-meta-") for name in head):
+    if not client.dialect.service.drops_metadata:
         return head.get(WRITE_ID_HEADER) == write_id
     if spec.condition == IfVersion(to_version(head.get("etag"))):
         return False
     entry, size = await store.stat(spec.name), sum(piece.size for piece in sent)
     if entry.size < size or not await _starts_with(store, entry, sent):
         return False
-    # A longer one may be ours with another's append, and copied parts are known only by their size.
-    return True if entry.size == size and any(piece.crc is not None for piece in sent) else None
+    # A longer one may be ours with another's append, and an empty one may be a rival's lock.
+    is_telling = any(piece.size and piece.crc is not None for piece in sent)  # Copied parts have no CRC.
+    return True if entry.size == size and is_telling else None
 
 
 async def _starts_with(store: Store, entry: Entry, pieces: Sequence[Piece]) -> bool:

@@ -154,7 +154,7 @@ class MultipartUpload(Upload):
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
     ) -> None:
-        if crc32c is None and (self._checks_crc32c or self._dialect.service.may_drop_metadata):
+        if crc32c is None and (self._checks_crc32c or self._dialect.service.drops_metadata):
             crc32c = await crc_of("crc32c", *pieces)
         if self._checks_crc32c and crc32c is not None:
             headers = {CRC32C: encode_crc32c(crc32c)}
