@@ -12,6 +12,7 @@ from warmfs.cache.disk import Claimant, DiskObject
 from warmfs.client.read import sealing, verification
 from warmfs.client.read.ranges import fetch_ahead
 from warmfs.client.read.versions import Extent, ObjectVersion, RangeRequest
+from warmfs.data import Snapshot
 from warmfs.runtime.loop import run
 
 DATA, BLOCK = SEVERAL_BLOCKS, 64 * KIB
@@ -213,3 +214,16 @@ def test_an_offline_reader_makes_no_request(proxy, process, path, background, is
     assert process(metadata_ttl="inf").cat_file(path, 0, MIDDLE) == HEAD
     finish(background)
     assert (proxy.requests, bool(version.disk.load_seal())) == ([], is_checksum_saved)
+
+
+@only("minio")
+def test_nor_does_the_reader_of_a_snapshot(proxy, bucket, process, path, tmp_path):
+    options = bucket.options(proxy.url) | {"cache_dir": tmp_path, "cache_block_size": BLOCK, "cache_bytes": 0}
+    (snapshot := Snapshot.take([f"s3://{path}"], **options)).prefetch()
+    (version := version_of(process(), path)).disk.save_seal(None)
+    version.disk.tier.save_record(verification.record_key(version), None)
+    snapshot.save(saved := tmp_path / "snapshot")
+    verification._in_use.clear()
+    later = Snapshot.load(saved, **options, skip_instance_cache=True)
+    proxy.reset()
+    assert (later.read(0, 0, MIDDLE), proxy.requests) == (HEAD, [])

@@ -189,7 +189,10 @@ class PinnedFiles:
 
         while number not in self.grants:
             await self._asking.lead(ask, entry.name)
-        return found.pop() if found else Lookup().resolve(session, entry)
+        lookup = found[0] if found else Lookup().resolve(session, entry)
+        if isinstance(lookup.source, ObjectVersion):
+            lookup.source.is_pinned = not found
+        return lookup
 
     async def keep_checksum(self, number: int) -> None:
         """Call after a file's first read, so that checking it later takes no request."""

@@ -108,8 +108,9 @@ class Sealer:
 
     async def _judge(self) -> None:
         version, disk, verification = self._version, self._disk, self._verification
-        if version.session.options.metadata_ttl and not (version.has_downloaded or verification.is_known):
-            return  # It may be offline.
+        may_be_offline = version.session.options.metadata_ttl or version.is_pinned
+        if may_be_offline and not (version.has_downloaded or verification.is_known):
+            return
         checksum = await verification.ask(version, may_be_offline=False)
         if not (checksum and (checksum.guess or checksum.confirm or checksum.recompute)):
             verification.note_sound(version, in_ram=False)  # So whoever takes over needs no request.

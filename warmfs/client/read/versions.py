@@ -46,6 +46,7 @@ class ObjectVersion:
     has_downloaded = False  # To disk.
     has_bypassed_ram = False  # Since its reads were last checked.
     has_bypassed_disk = False
+    is_pinned = False  # A snapshot has named it, and the store has not been asked.
     is_doubted = False  # As `doubt` describes.
 
     def __init__(self, session: Session, entry: Entry) -> None:
