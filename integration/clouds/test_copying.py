@@ -83,12 +83,24 @@ def test_the_targets_own_options_win(bucket, gcs, root, there):
 @only("minio")
 def test_a_copy_goes_on_without_metadata_that_is_refused(proxy, bucket, gcs, root, there, caplog):
     gcs.put(there.rpartition("/")[2], b"data", "text/csv", {"source_id": "1"})
-    proxy.spoil(faults.error(403, "AccessDenied"), when=lambda sent: "x-amz-meta-source_id" in sent.headers)
+    proxy.spoil(
+        faults.error(403, "SignatureDoesNotMatch"), when=lambda sent: "x-amz-meta-source_id" in sent.headers
+    )
     warmfs.copy(
         there, f"s3://{root}/a", source_options=gcs.options(), target_options=bucket.options(proxy.url)
     )
     assert bucket.get(key_of(f"{root}/a")) == (b"data", "text/csv", {})
     assert "has refused the source's metadata" in caplog.text
+
+
+@only("minio")
+def test_any_other_refusal_costs_no_metadata(proxy, bucket, gcs, root, there):
+    gcs.put(there.rpartition("/")[2], b"data", "text/csv", {"source_id": "1"})
+    proxy.spoil(faults.error(403, "AccessDenied"), method="PUT", times=1)
+    with pytest.raises(PermissionError):
+        warmfs.copy(
+            there, f"s3://{root}/a", source_options=gcs.options(), target_options=bucket.options(proxy.url)
+        )
 
 
 @only("moto")

@@ -58,6 +58,8 @@ LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrenc
 
 _COPIED_PART_BYTES = 128 * MIB
 _OPEN_TO_OTHERS = 0o055
+# Proxies drop a header with an underscore, which spoils the signature.
+_REFUSED_METADATA = re.compile("InvalidMetadata|MetadataTooLarge|SignatureDoesNotMatch|were not signed")
 
 
 class Copier(NamedTuple):
@@ -256,7 +258,7 @@ class Copier(NamedTuple):
             except ObjectChangedError:
                 return await retry_read(copy_current)
         except Exception as error:
-            log_discard(target.store.url(spec.name), describe(error), "copied")
+            log_discard(target.store.url(spec.name), describe(error), "Nothing was copied to")
             raise
 
     async def _relay(self, source: Entry, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
@@ -277,8 +279,8 @@ class Copier(NamedTuple):
         labels = await self._labels_of(source.name)
         try:
             return await self._stream(source.name, pinned, spec, labels, progress)
-        except OSError as error:  # Proxies drop a header with an underscore, which spoils the signature.
-            if not (labels and labels.metadata and error.errno in (errno.EACCES, errno.EINVAL)):
+        except OSError as error:
+            if not (labels and labels.metadata and _REFUSED_METADATA.search(str(error.strerror))):
                 raise
         copied = await self._stream(source.name, pinned, spec, labels._replace(metadata={}), progress)
         logger.warning("The store has refused the source's metadata for %r", self.target.store.url(spec.name))

@@ -529,11 +529,11 @@ class CopyVerifier:
         await Verification.of(version).conclude(version, self._coverage)
 
 
-def log_discard(url: str, reason: str, action: str = "written") -> None:
+def log_discard(url: str, reason: str, outcome: str = "Nothing was written to") -> None:
     if MAY_HAVE_LANDED in reason:
         logger.warning("A write to %r has an unknown outcome: %s", url, reason)
     else:
-        logger.warning(f"Nothing was {action} to %r: %s", url, reason)
+        logger.warning(f"{outcome} %r: %s", url, reason)
 
 
 def _can_append_unseen(session: Session) -> bool:
