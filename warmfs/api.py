@@ -144,9 +144,10 @@ def open(
       or has put the file or a sentinel on a plain `queue.Queue` or `asyncio.Queue` that this worker reads. A
       sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
-    - The only feeder of such a queue has put the sentinel from its clean-up, and has died of an exception
-      that nobody has collected or is waiting to catch. This does not apply to the main thread, to a worker
-      that holds the feeder's thread, task or future and so can check on it, or once it takes another item.
+    - The only feeder of such a queue has put the sentinel from its clean-up, and its thread or task has died
+      of that exception. One that a pool or `return_exceptions=True` keeps counts as caught. This does not
+      apply to the main thread, to a worker that holds the feeder's thread or task and so can check on it, or
+      once the worker takes another item.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls

@@ -8,7 +8,7 @@ import sys
 from _sitebuiltins import Quitter
 from collections.abc import Callable
 from types import BuiltinFunctionType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _note: Callable[[object], object] | None = None
 exit, _quit = sys.exit, Quitter.__call__
@@ -24,9 +24,9 @@ def watch(note: Callable[[object], object]) -> None:
 class _NotingExit:
     """Like the built-in function, it pickles by name, and is no method when it is a class's attribute."""
 
-    def __call__(self, *status: str | int | None) -> NoReturn:
-        _kept = _note and _note(status[0] if status else None)
-        exit(*status)
+    def __call__(self, *given: Any, **named: Any) -> NoReturn:
+        _kept = _note and _note(next(iter((*given, *named.values())), None))
+        exit(*given, **named)
 
     def __reduce__(self) -> str:
         return "exit"

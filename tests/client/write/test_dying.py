@@ -157,6 +157,28 @@ finally:
     assert run_program(script) == result
 
 
+def test_a_program_that_has_caught_its_feeders_exception_may_fail_later(run_program):
+    script = """
+import queue
+
+def consume(file):
+    with file:
+        threading.main_thread().join()
+        lines.get()
+
+lines = queue.Queue()
+threading.Thread(target=consume, args=[begin("a")]).start()
+try:
+    try:
+        1 / 0
+    finally:
+        lines.put(None)
+except ZeroDivisionError:
+    sys.exit(1)
+"""
+    assert run_program(script) == (["a"], 0)
+
+
 @pytest.mark.parametrize(("token", "result"), [("None", (["a"], 0)), ("''", ([], 1))])
 def test_a_queue_may_have_been_in_use_before_the_first_file(run_program, token, result):
     """With `None` it is a semaphore, whose token is returned. With text it is a stream that `None` ends."""

@@ -334,24 +334,25 @@ def quiet_deaths(monkeypatch):
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
 def test_a_feeder_may_have_died_before_its_worker_closes(begin, stored, quiet_deaths, run, divisor, expected):
     file, pieces = begin(), queue.Queue()
-    _feeder = run(feed, pieces, divisor)
+    on_a_thread(feed, pieces, divisor)
     gc.collect()
     run(write_all, file, pieces)
     assert stored() == expected
 
 
-@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-def test_a_feeder_that_has_caught_its_exception_costs_no_file(begin, stored, run):
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_a_feeder_that_has_caught_its_exception_may_die_of_another(begin, stored, quiet_deaths, divisor):
     file, pieces = begin(), queue.Queue()
-    _feeder = run(feed_and_catch, pieces, 0)
-    run(write_all, file, pieces)
+    on_a_thread(lambda: (feed_and_catch(pieces, 0), 1 / divisor))
+    on_a_thread(write_all, file, pieces)
     assert stored() == b"ha"
 
 
 @pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
-def test_one_of_several_feeders_may_die(begin, stored, divisors):
+def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
     file, pieces = begin(), queue.Queue()
-    _feeders = [in_a_pool(feed, pieces, divisor) for divisor in divisors]
+    for divisor in divisors:
+        on_a_thread(feed, pieces, divisor)
     in_a_pool(write_all, file, pieces, len(divisors))
     assert stored() == b"half"
 
@@ -371,8 +372,7 @@ def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_d
 def test_a_job_whose_exception_has_been_caught_costs_no_file(begin, stored):
     file, pieces = begin(), queue.Queue()
     feeder = in_a_pool(feed, pieces, 0)
-    with catching():
-        feeder.result()
+    assert isinstance(feeder.exception(), ZeroDivisionError)
     in_a_pool(write_all, file, pieces)
     assert stored() == b"ha"
 
@@ -446,6 +446,22 @@ def test_a_task_that_feeds_its_sibling_may_die(begin, stored, together, divisor,
     with contextlib.suppress(ZeroDivisionError, ExceptionGroup):
         asyncio.run(main())
     assert stored() == expected
+
+
+@pytest.mark.parametrize(
+    "together",
+    [
+        lambda *works: asyncio.gather(*works, return_exceptions=True),
+        lambda *works: asyncio.wait([*map(asyncio.create_task, works)]),
+    ],
+)
+def test_a_feeders_exception_that_is_kept_as_a_result_costs_no_file(begin, stored, together):
+    async def main():
+        pieces = asyncio.Queue()
+        await together(write_all_as_a_task(begin(), pieces), feed_as_a_task(pieces, 0))
+
+    asyncio.run(main())
+    assert stored() == b"ha"
 
 
 def test_a_task_may_do_without_a_feeder_that_it_has_started(begin, stored):

@@ -44,8 +44,7 @@ class Cause(NamedTuple):
         """A job is one piece of work. A thread or a task may go on to other things after the clean-up."""
         if self.has_killed and self.has_killed():
             return True
-        errors = (each for error in self._leaving() for each in handling.with_contexts(error))
-        return self.job in _caused_jobs or self.mark in map(_known_mark, errors)
+        return self.job in _caused_jobs or any(self.mark in known_marks(each) for each in self._leaving())
 
     def _leaving(self) -> Iterator[BaseException | None]:
         yield getattr(sys, "last_value", None)
@@ -140,6 +139,11 @@ def _mark_of(error: BaseException) -> str:
 
 def _known_mark(error: BaseException | None) -> str | None:
     return None if error is None else vars(error).get(_MARK)
+
+
+def known_marks(error: BaseException | None) -> set[str | None]:
+    """With those of the exceptions that it has taken the place of."""
+    return set(map(_known_mark, handling.with_contexts(error)))
 
 
 def _marks_of(errors: Iterable[BaseException | None]) -> set[str]:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from warmfs.client.write import causes, tasks
+from warmfs.client.write import causes, feeders, tasks, unclosed
 from warmfs.client.write.feeders import Feeder
 
 # On a queue:
@@ -93,7 +93,8 @@ class _Takers:
         """Only if it is the queue's one feeder, since a program may do without one of several."""
         if is_first_end and self._first_mark is None:
             self._first_mark = cause.mark
-        return Feeder(_worker()) if cause.mark == self._first_mark and not cause.has_killed else None
+        is_own = cause.mark == self._first_mark and not cause.has_killed
+        return feeders.watch(_worker(), cause) if is_own else None
 
     def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
         self._causes[self._count + items_ahead] = cause, feeder
@@ -104,7 +105,7 @@ class _Takers:
         self._count += 1
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
             waiting = tasks.stack_of(taker) if tasks.current_task() else []
-            if feeder and not feeder.is_known_to([*causes.own_stack(), *waiting]):
+            if feeder and unclosed.are_any_open() and not feeder.is_known_to([*causes.own_stack(), *waiting]):
                 cause = cause._replace(has_killed=feeder.has_died)
             if cause.has_killed:
                 _following[id(taker)] = taker

@@ -20,14 +20,14 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from warmfs.client.write import frames
+from warmfs.client.write import causes, frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
 _WATCHING = "causes", "endings", "feeders", "frames", "handling", "handovers", "queues", "tasks", "unwinding"
 _FILE_MODULES = {"warmfs.client.layers", "warmfs.runtime.exits"} | {
     f"warmfs.client.write.{name}" for name in ("file", "unclosed", *_WATCHING)
 }
-_DEATH = "_warmfs_has_died"  # On a thread.
+_DEATH = "_warmfs_death"  # On a thread: the marks of its exception.
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Finalizers that other threads are running; exit waits for them.
@@ -52,8 +52,12 @@ def watch_this_thread() -> "weakref.ref[threading.Thread]":
     return weakref.ref(thread)
 
 
-def has_died(watched: threading.Thread) -> bool:
-    return _DEATH in vars(watched)
+def has_died_of(watched: threading.Thread, mark: str) -> bool:
+    return mark in vars(watched).get(_DEATH, ())
+
+
+def are_any_open() -> bool:
+    return bool(_open_writers)
 
 
 def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
@@ -161,7 +165,7 @@ def _is_interrupting_warmfs() -> bool:
 
 
 def _as_thread_dies(report: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    vars(thread)[_DEATH] = True
+    vars(thread)[_DEATH] = causes.known_marks(sys.exception())
     try:
         for writer in _tracked():
             writer.outlive(thread, sys.exception())
