@@ -149,4 +149,4 @@ def test_another_clients_utf8_metadata_is_read_and_kept(fs, root):
     upload = run(store.start_upload(WriteSpec(f"{root}/b"), like=run(store.stat(f"{root}/a"))))
     run(upload.put_part(1, 0, memoryview(b"data")))
     run(upload.complete())
-    assert run(store.metadata(f"{root}/b")) == {"city": "Kraków 東京"}
+    assert fs.metadata(f"{root}/b") == {"city": "Kraków 東京"}
