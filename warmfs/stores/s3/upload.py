@@ -32,7 +32,6 @@ from warmfs.stores.rest.formats import (
 from warmfs.stores.rest.upload import XmlMultipart, commit
 from warmfs.stores.rest.urls import with_query
 from warmfs.stores.s3.access import PrivateWrites, acl_of, write_with_access
-from warmfs.stores.s3.checksums import MIN_PART_BYTES
 from warmfs.stores.s3.dialect import (
     CRC32C,
     NAMESPACE,
@@ -137,7 +136,7 @@ class MultipartUpload(Upload):
     async def start(self, like: Entry | None) -> None:
         client, spec, kept, old = self._client, self._spec, {}, None
         if like:
-            is_sent_again = like.name == spec.name and like.size < MIN_PART_BYTES
+            is_sent_again = like.name == spec.name and like.size < self._store.limits.min_part_size
             self._may_copy_parts = self._dialect.service.copies_parts and not is_sent_again
             place = self._store.split_version(like.name)
             with as_os_errors(like.name, pinned=like.name):
