@@ -8,6 +8,7 @@ import warmfs
 from integration.clouds.conftest import only
 from integration.clouds.test_checksums import SEVERAL_BLOCKS, damage, each_cloud, read_range, stored
 from tests.helpers import KIB
+from tools import fault_proxy as faults
 from warmfs.cache.disk import Claimant, DiskObject
 from warmfs.client.read import sealing, verification
 from warmfs.client.read.ranges import fetch_ahead
@@ -88,6 +89,20 @@ def test_whoever_stores_the_last_slice_finds_the_damage(process, path, opens):
     assert read_range(process(), path, MIDDLE, SIZE, opens=opens) == TAIL
     assert not version_of(process(), path).disk.has(0, 1)
     assert process().cat_file(path, 0, MIDDLE) == HEAD
+
+
+@only("gcs")
+def test_damage_that_was_handed_over_is_reported_though_a_retry_has_failed_too(proxy, process, path):
+    def is_from_the_start(request):
+        return request.headers.get("range", "").startswith("bytes=0-")
+
+    fs = process(cache_bytes=0)
+    proxy.spoil(faults.flip_a_byte_of_the_reply, when=is_from_the_start, times=2)
+    assert fs.cat_file(path, 0, MIDDLE) != HEAD
+    store_unnoticed(fs, path, MIDDLE + BLOCK)
+    assert fs.cat_file(path, MIDDLE, MIDDLE + BLOCK) == TAIL[:BLOCK]
+    with pytest.raises(OSError, match="The bytes that arrived"):
+        fs.cat_file(path, MIDDLE + BLOCK)
 
 
 @each_cloud

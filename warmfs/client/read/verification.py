@@ -221,7 +221,7 @@ class Verification:
         async def download() -> None:
             seen = Coverage()
             await feed_from_store(seen.start_tally(checksum), version)
-            await self.conclude(version, seen)
+            await self.conclude(version, seen, ends_tally=False)  # No reader was given these bytes.
 
         while self.has_failed:
             await self._retrying.lead(download)
