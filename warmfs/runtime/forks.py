@@ -84,8 +84,8 @@ def _reset_all() -> None:
                 owner.after_fork()
             except Exception as error:  # The rest would otherwise go on using the parent's sockets.
                 failures.append(error)
-        if failures:
-            raise ExceptionGroup("warmfs could not reset everything after a fork", failures)
+        if failures:  # Python prints only the message of an error that it ignores.
+            raise ExceptionGroup(f"warmfs could not reset everything after a fork: {failures}", failures)
     finally:
         _resume()
 
