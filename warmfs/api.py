@@ -178,8 +178,8 @@ def open(
     A writer can `seek` back into its first part, where formats keep their headers, and within the part that
     it is filling. Writing over any other byte raises and discards the file, so a library that swallows the
     error publishes nothing. Where parts are sent one after another, as through `warm::`, changing a first
-    part that has been sent makes `close()` raise. A compressed file cannot seek. `fsspec.open` adds its own
-    codecs, whose refusal warmfs cannot see, so give such a library a file from `fs.open` or from here.
+    part that has been sent makes `close()` raise. A file that is opened with `compression` is discarded if
+    it seeks back at all, or is truncated.
 
     Args:
         url: The file. A `UPath` brings its own options. One whose protocol warmfs lacks, fsspec's own

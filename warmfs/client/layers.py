@@ -2,13 +2,18 @@
 
 import contextlib
 import io
-from typing import IO, Any, Self, cast
+import sys
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple, NoReturn, Self, cast
 
 from warmfs.client.read.file import HeldReader, Reader, StreamReader
-from warmfs.client.write.file import Writer, refuse_zipfile
+from warmfs.client.write import frames
+from warmfs.client.write.file import ZEROS, Writer, refuse_zipfile
 from warmfs.runtime import native_threads
 
 Readable = Reader | StreamReader | HeldReader
+
+_LAYERING = ("fsspec.core", "fsspec.spec")
 
 # In a reference cycle the collector finalizes objects in any order, and could close a file before its codec
 # had written the trailer. What is held here is never garbage.
@@ -22,6 +27,7 @@ def add_layers(file: Readable | Writer, compression: str | None, text: dict[str,
         readable = _DecompressingReader(file, compression) if compression else file
         return readable if text is None else _TextReader(readable, text)
     try:
+        _stand_in_for_codecs()
         writable = _CompressingWriter(file, compression) if compression else file
         return writable if text is None else _TextWriter(writable, file, text)
     except BaseException:
@@ -33,6 +39,26 @@ def _codec(compression: str, file: object, mode: str) -> Any:
     from fsspec.compression import compr  # The command starts without fsspec.
 
     return compr[compression](file, mode=mode)
+
+
+def _stand_in_for_codecs() -> None:
+    """`fsspec.open` opens a plain file, and then looks up a codec to put around it."""
+    codecs = getattr(sys.modules.get("fsspec.compression"), "compr", {})
+    for name, codec in list(codecs.items()):
+        if name and not isinstance(codec, _StandIn):
+            codecs[name] = _StandIn(name, codec)
+
+
+class _StandIn(NamedTuple):
+    """A stock codec would refuse a seek without the file's hearing of it. Other callers get that codec."""
+
+    name: str
+    codec: Callable[..., Any]
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        if given and type(given[0]) is Writer and frames.module_of(sys._getframe(1)) in _LAYERING:
+            return add_layers(given[0], self.name, None)
+        return self.codec(*given, **named)
 
 
 class _DecompressingReader(io.BufferedIOBase):
@@ -124,7 +150,8 @@ class _CompressingWriter(io.BufferedIOBase):
 
     def __init__(self, file: Writer, compression: str) -> None:
         self._file = file
-        self._start: int | None = file.tell()  # Until the first write.
+        self._start = file.tell()
+        self._size = 0  # Before compression. Not every codec can tell it.
         self._outlet = _Outlet(file)
         self._codec = _codec(compression, self._outlet, "w")
         _open_codecs.add(self._codec)
@@ -138,22 +165,30 @@ class _CompressingWriter(io.BufferedIOBase):
 
     def write(self, data: Any, /) -> int:
         self._file.writable()
-        self._start = None
         self._codec.write(data)
-        return memoryview(data).nbytes
+        self._size += (count := memoryview(data).nbytes)
+        return count
 
     def tell(self) -> int:
-        return cast(int, self._codec.tell()) if self._start is None else self._start
+        return self._size or self._start
 
     def seekable(self) -> bool:
         """A text wrapper asks whether it is at the start, for a byte-order mark, only if this is true."""
-        return self._start is not None
+        return not self._size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        if offset != (self.tell() if whence == io.SEEK_SET else 0):
-            self._file.give_up("a compressed file cannot seek")  # The caller may swallow the error.
-            raise io.UnsupportedOperation("A compressed file cannot seek while it is being written")
-        refuse_zipfile()
+        gap = offset if whence != io.SEEK_SET else 0 if offset == self.tell() else offset - self._size
+        if gap < 0:
+            self._refuse("seek back")
+        if not gap:
+            refuse_zipfile()
+        while gap:  # As `GzipFile` does.
+            gap -= self.write(ZEROS[:gap])
+        return self.tell()
+
+    def truncate(self, size: int | None = None, /) -> int:
+        if size not in (None, self.tell()):
+            self._refuse("be truncated")
         return self.tell()
 
     def flush(self) -> None:
@@ -191,6 +226,10 @@ class _CompressingWriter(io.BufferedIOBase):
     def __del__(self) -> None:
         if hasattr(self, "_codec"):
             self._file.as_collected(self._finish_unclosed)
+
+    def _refuse(self, action: str) -> NoReturn:
+        self._file.give_up(f"a compressed file cannot {action}")  # The caller may swallow the error.
+        raise io.UnsupportedOperation(f"A compressed file cannot {action} while it is being written")
 
     def _dealloc_warn(self, wrapper: object) -> None:
         self._file._dealloc_warn(wrapper)

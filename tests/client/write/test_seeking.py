@@ -91,23 +91,51 @@ def test_an_append_writes_at_the_end_wherever_it_has_sought(make_fs, root, tmp_p
     assert (fs.cat(f"{root}/a"), ends[0]) == ((tmp_path / "a").read_bytes(), ends[1])
 
 
-@pytest.mark.parametrize(("mode", "compression"), [("ab", "gzip"), ("wb", "gzip")])
+def in_a_batch(url, mode, **options):
+    return fsspec.open_files([url], mode, **options)[0]
+
+
+either_opener = pytest.mark.parametrize("opener", [warmfs.open, fsspec.open, in_a_batch])
+
+
+@either_opener
+@pytest.mark.parametrize("mode", ["ab", "wb", "wt"])
+@pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zip"])
+@pytest.mark.parametrize("going_back", ["seek", "truncate"])
 def test_a_patch_that_cannot_be_made_is_not_published_though_its_error_is_swallowed(
-    make_fs, root, mode, compression
+    make_fs, root, opener, mode, compression, going_back
 ):
     (fs := make_fs()).pipe(f"{root}/a", b"old")
-    file = fs.open(f"{root}/a", mode, compression=compression)
-    for step in (lambda: file.write(b"????body"), lambda: file.seek(0), lambda: file.write(b"size")):
-        with contextlib.suppress(OSError):
-            step()
-    with pytest.raises(OSError, match="Nothing was written"):
-        file.close()
+    opened = opener(f"warm+memory://{root}/a", mode, compression=compression)
+    with pytest.raises(OSError, match="Nothing was written"), opened as outermost:
+        file = getattr(outermost, "buffer", outermost)
+        for step, given in (("write", b"????body"), (going_back, 0), ("write", b"size")):
+            with contextlib.suppress(OSError):
+                getattr(file, step)(given)
     assert fs.cat(f"{root}/a") == b"old"
+
+
+@either_opener
+def test_a_compressed_file_fills_a_gap_with_zeros(make_fs, root, opener):
+    with opener(f"warm+memory://{root}/a", "wb", compression="gzip") as file:
+        file.write(b"a")
+        assert (file.seek(MIB), file.seek(2, io.SEEK_CUR)) == (MIB, MIB + 2)
+        file.write(b"b")
+    assert gzip.decompress(make_fs().cat(f"{root}/a")) == b"a" + bytes(MIB + 1) + b"b"
+
+
+def test_a_codec_that_a_program_takes_from_fsspec_leaves_the_file_open(make_fs, root):
+    with make_fs().open(f"{root}/a", "wb") as file:
+        for piece in (b"one", b"two"):
+            with fsspec.compression.compr["gzip"](file, mode="wb") as member:
+                member.write(piece)
+    assert gzip.decompress(make_fs().cat(f"{root}/a")) == b"onetwo"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("modes", ["waa", "aa", "xa"])
-@pytest.mark.parametrize(("opener", "compression"), [(fsspec.open, None), (warmfs.open, "gzip")])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@either_opener
 def test_text_has_one_byte_order_mark(make_fs, root, encoding, modes, opener, compression):
     for mode in modes:
         with opener(

@@ -23,7 +23,7 @@ from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.loop import run
 
 _INTERRUPTS = (KeyboardInterrupt, SystemExit)  # What signal handlers raise.
-_ZEROS = bytes(64 * 1024)
+ZEROS = bytes(64 * 1024)
 
 
 class Writer(io.BufferedIOBase):
@@ -298,7 +298,7 @@ class Writer(io.BufferedIOBase):
 
     def _extend_to(self, size: int) -> None:
         while size > self._upload.size:
-            run(self._upload.write(memoryview(_ZEROS)[: size - self._upload.size]))
+            run(self._upload.write(memoryview(ZEROS)[: size - self._upload.size]))
 
     def _end(self) -> None:
         self._closed = self._ended = True
