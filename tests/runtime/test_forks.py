@@ -129,3 +129,35 @@ def test_a_child_can_give_back_a_slot_although_another_thread_was_at_them():
     assert slots.try_acquire(ticket)
     in_threads(1, lambda _: slots._lock.acquire())
     start_fork(lambda: slots.release(ticket))()
+
+
+def test_a_child_does_not_close_a_lock_file_that_another_thread_has_just_closed(tmp_path):
+    """A finalizer gives up the GIL to close its descriptor, and its object can still be found meanwhile."""
+    script = """
+        import os, sys, threading
+
+        def close_and_wait(descriptor, close=os.close):
+            close(descriptor)
+            if threading.current_thread().name == "collecting":
+                numbers.append(descriptor)
+                is_closed.set()
+                threading.Event().wait()
+
+        os.close, numbers, is_closed = close_and_wait, [], threading.Event()
+        import warmfs
+        from warmfs.cache.disk.locks import LockFile
+        from warmfs.runtime import forks
+
+        (fs := warmfs.filesystem("memory", cache_dir=sys.argv[1])).pipe("a", b"a")
+        fs.cat("a")
+        (lock_file,) = (each for each in forks._registered.values() if isinstance(each, LockFile))
+        threading.Thread(target=lock_file.__del__, name="collecting").start()
+        is_closed.wait()
+        os.dup2(1, numbers[0])
+        if not os.fork():
+            os.write(numbers[0], b"still open")
+            os._exit(0)
+        os.wait()
+        os._exit(0)
+    """
+    assert run_python(script, tmp_path / "cache").stdout == "still open"

@@ -68,9 +68,8 @@ class LockFile:
         self._random = random.Random()
         self._leave()
 
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self._held:
-            close(self._held.descriptor)
+    def __del__(self) -> None:
+        self._leave()
 
     def number(self) -> int:
         return (self._held or self.confirm()).number
@@ -187,10 +186,10 @@ class LockFile:
                     # No lock file has this number, so any process will clear the file if we end first.
                     os.rename(file.path, self._work_path(MAX_WRITERS, 0))
 
-    def _leave(self) -> None:
-        held, self._held = self._held, None
+    def _leave(self, close: Callable[[int], None] = os.close) -> None:
+        held, self._held = self._held, None  # First, or a child that is forked meanwhile closes it again.
         if held:
-            os.close(held.descriptor)
+            close(held.descriptor)
 
 
 class Claims:
