@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING
 from warmfs import paths
 from warmfs.clock import FakeClock
 from warmfs.errors import ObjectChangedError
-from warmfs.runtime import exits, forks, shared_rows  # noqa: F401  # They must precede any filesystem.
+from warmfs.runtime import forks, shared_rows  # noqa: F401  # They must precede any filesystem.
+from warmfs.runtime.propagation import handovers as _handovers
+
+_handovers.watch()
 
 __all__ = [
     "FakeClock",

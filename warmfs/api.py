@@ -144,17 +144,17 @@ def open(
       or has put the file or a sentinel on a plain `queue.Queue` or `asyncio.Queue` that this worker reads. A
       sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
-    - The only feeder of such a queue has put the sentinel from its clean-up, and its thread or task has died
-      of that exception. One that a pool or `return_exceptions=True` keeps counts as caught. This does not
-      apply to the main thread, to a worker that holds the feeder's thread or task and so can check on it, or
-      once the worker takes another item.
+    - The only feeder of such a queue has put the sentinel from its clean-up, and its thread, task or pool's
+      job has ended with that exception. To keep what was fed, catch the exception in the feeder, or in a task
+      that awaits just the feeder. This does not apply to the main thread, to a worker that holds the feeder's
+      thread, task or future and so can check on it, or once the worker takes another item.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls
-    `discard()` or raises if its file is not to be written. To follow handovers, the first file that is opened
-    for writing wraps `Future.__init__`, `Thread.start`, the event loops' `create_task`, the queues' `_put`
-    and `_get`, and the calls of `ThreadPool`. If a worker opens that first file when the clean-up has already
-    begun, the file counts as an emergency save.
+    `discard()` or raises if its file is not to be written. To follow handovers, importing warmfs wraps
+    `Future.__init__`, `Thread.start`, the event loops' `create_task`, the queues' `_put` and `_get`, and the
+    calls of `ThreadPool`. fsspec imports warmfs when it first meets one of its URLs. An exception from before
+    the import discards nothing, since the file may be its emergency save.
 
     Prefer a `with` block, because warmfs has to infer what happened to a file that is never closed:
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from warmfs.runtime import exits
+from warmfs.runtime.propagation import exits
 
 
 @pytest.mark.parametrize("status", [(), (0,), ("It has failed",)])

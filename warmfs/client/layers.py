@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple, NoReturn, Self, cast
 
 from warmfs.client.read.file import HeldReader, Reader, StreamReader
-from warmfs.client.write import frames
 from warmfs.client.write.file import ZEROS, Writer, refuse_zipfile
 from warmfs.runtime import native_threads
+from warmfs.runtime.propagation import frames
 
 Readable = Reader | StreamReader | HeldReader
 

@@ -8,7 +8,7 @@ slots           the limit on requests in flight
 cancellation    how a call stops the work that it has handed out
 signals         whether a call comes from a signal handler that has interrupted warmfs
 forks           resetting locks and threads in a forked child
-exits           the status that the program gives to `sys.exit`
+propagation/    where an exception is on its way to, across threads, tasks and exits
 imports         acting when the program imports a library
 interpreter     guards against what Python 3.14 and its free-threaded build do differently
 buffers         memory for bytes in transit

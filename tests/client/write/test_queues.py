@@ -1,15 +1,11 @@
 """Files that a worker closes after a clean-up has put something on its queue."""
 
 import asyncio
-import contextlib
-import gc
 import gzip
 import io
 import queue
 import threading
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -176,7 +172,6 @@ def test_a_token_from_a_request_whose_exception_was_caught_costs_no_file(begin, 
 
 def test_a_worker_that_opens_late_publishes_nothing(begin, stored):
     consumer = Consumer(lambda: until_joined() or begin(), queue.Queue())
-    begin().discard()
     thread = started(consumer.in_a_block)
     with catching():
         try:
@@ -295,213 +290,6 @@ def test_a_clean_up_may_stop_many_workers(fs, root, pieces_sent, is_passed_on):
             for worker in workers:
                 worker.join()
     assert len(fs.ls(root)) == 1
-
-
-def feed(pieces, divisor):
-    try:
-        pieces.put_nowait(b"lf" * (1 // divisor))
-    finally:
-        pieces.put_nowait(None)
-
-
-def feed_and_catch(pieces, divisor):
-    with catching():
-        feed(pieces, divisor)
-
-
-def on_a_thread(work, *given):
-    (thread := started(work, *given)).join()
-    return thread
-
-
-def in_a_pool(work, *given):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work, *given)
-
-
-def write_all(file, pieces, sentinels=1):
-    with file:
-        for _ in range(sentinels):
-            file.writelines(iter(pieces.get, None))
-
-
-@pytest.fixture
-def quiet_deaths(monkeypatch):
-    monkeypatch.setattr(threading, "excepthook", lambda _: None)
-
-
-@either_ending
-@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-def test_a_feeder_may_have_died_before_its_worker_closes(begin, stored, quiet_deaths, run, divisor, expected):
-    file, pieces = begin(), queue.Queue()
-    on_a_thread(feed, pieces, divisor)
-    gc.collect()
-    run(write_all, file, pieces)
-    assert stored() == expected
-
-
-@pytest.mark.parametrize("divisor", [1, 0])
-def test_a_feeder_that_has_caught_its_exception_may_die_of_another(begin, stored, quiet_deaths, divisor):
-    file, pieces = begin(), queue.Queue()
-    on_a_thread(lambda: (feed_and_catch(pieces, 0), 1 / divisor))
-    on_a_thread(write_all, file, pieces)
-    assert stored() == b"ha"
-
-
-@pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
-def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
-    file, pieces = begin(), queue.Queue()
-    for divisor in divisors:
-        on_a_thread(feed, pieces, divisor)
-    in_a_pool(write_all, file, pieces, len(divisors))
-    assert stored() == b"half"
-
-
-@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-@pytest.mark.parametrize("keep", [lambda it: it, lambda it: [it], lambda it: SimpleNamespace(feeder=it)])
-def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run, keep):
-    def oversee():
-        _kept = keep(run(feed, pieces, 0))
-        write_all(file, pieces)
-
-    file, pieces = begin(), queue.Queue()
-    run(oversee)
-    assert stored() == b"ha"
-
-
-def test_a_job_whose_exception_has_been_caught_costs_no_file(begin, stored):
-    file, pieces = begin(), queue.Queue()
-    feeder = in_a_pool(feed, pieces, 0)
-    assert isinstance(feeder.exception(), ZeroDivisionError)
-    in_a_pool(write_all, file, pieces)
-    assert stored() == b"ha"
-
-
-def test_a_worker_that_has_moved_on_to_another_queue_writes(begin, stored, quiet_deaths):
-    def serve():
-        with file:
-            for pieces in requests:
-                file.writelines(iter(pieces.get, None))
-
-    file, requests = begin(), [queue.Queue(), queue.Queue()]
-    for divisor, pieces in enumerate(requests):
-        on_a_thread(feed, pieces, divisor)
-    on_a_thread(serve)
-    assert stored() == b"half"
-
-
-@pytest.mark.parametrize("is_taken", [False, True])
-def test_a_sentinel_keeps_no_traceback_alive(begin, is_taken):
-    def train():
-        models.append(weakref.ref(_model := threading.Event()))
-        try:
-            raise ZeroDivisionError
-        finally:
-            pieces.put(None)
-            if is_taken:
-                on_a_thread(pieces.get)
-
-    models, pieces = [], queue.Queue()
-    with begin(), catching():
-        train()
-    assert models[0]() is None
-
-
-def test_an_exception_that_is_raised_again_as_another_is_still_on_its_way(begin, stored):
-    file, pieces = begin(), queue.Queue()
-    thread = started(lambda: until_joined() or write_all(file, pieces))
-    with contextlib.suppress(RuntimeError):
-        try:
-            feed(pieces, 0)
-        except ZeroDivisionError as error:
-            raise RuntimeError from error
-        finally:
-            thread.join()
-    assert stored() == b"old"
-
-
-async def feed_as_a_task(pieces, divisor):
-    feed(pieces, divisor)
-
-
-async def write_all_as_a_task(file, pieces):
-    with file:
-        while piece := await pieces.get():
-            file.write(piece)
-
-
-async def in_a_group(*works):
-    async with asyncio.TaskGroup() as group:
-        for work in works:
-            group.create_task(work)
-
-
-@either_ending
-@pytest.mark.parametrize("together", [asyncio.gather, in_a_group])
-def test_a_task_that_feeds_its_sibling_may_die(begin, stored, together, divisor, expected):
-    async def main():
-        pieces = asyncio.Queue()
-        await together(write_all_as_a_task(begin(), pieces), feed_as_a_task(pieces, divisor))
-
-    with contextlib.suppress(ZeroDivisionError, ExceptionGroup):
-        asyncio.run(main())
-    assert stored() == expected
-
-
-@pytest.mark.parametrize(
-    "together",
-    [
-        lambda *works: asyncio.gather(*works, return_exceptions=True),
-        lambda *works: asyncio.wait([*map(asyncio.create_task, works)]),
-    ],
-)
-def test_a_feeders_exception_that_is_kept_as_a_result_costs_no_file(begin, stored, together):
-    async def main():
-        pieces = asyncio.Queue()
-        await together(write_all_as_a_task(begin(), pieces), feed_as_a_task(pieces, 0))
-
-    asyncio.run(main())
-    assert stored() == b"ha"
-
-
-def test_a_task_may_do_without_a_feeder_that_it_has_started(begin, stored):
-    async def main():
-        file, pieces = begin(), asyncio.Queue()
-        await asyncio.gather(feed_as_a_task(pieces, 0), return_exceptions=True)
-        await write_all_as_a_task(file, pieces)
-
-    asyncio.run(main())
-    assert stored() == b"ha"
-
-
-def test_a_task_that_waits_to_catch_a_feeders_exception_costs_no_file(begin, stored):
-    async def main():
-        pieces = asyncio.Queue()
-        writer = asyncio.create_task(write_all_as_a_task(begin(), pieces))
-        try:
-            await asyncio.create_task(feed_as_a_task(pieces, 0))
-        except ZeroDivisionError:
-            await writer
-
-    asyncio.run(main())
-    assert stored() == b"ha"
-
-
-def test_a_feeder_may_be_cancelled_to_end_its_stream(begin, stored):
-    async def feed_for_ever():
-        try:
-            pieces.put_nowait(b"lf")
-            asyncio.current_task().cancel()
-            await asyncio.Event().wait()
-        finally:
-            pieces.put_nowait(None)
-
-    async def main():
-        await asyncio.gather(write_all_as_a_task(begin(), pieces), feed_for_ever(), return_exceptions=True)
-
-    pieces = asyncio.Queue()
-    asyncio.run(main())
-    assert stored() == b"half"
 
 
 WRAPPERS = {

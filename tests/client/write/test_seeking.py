@@ -106,12 +106,13 @@ def test_a_patch_that_cannot_be_made_is_not_published_though_its_error_is_swallo
     make_fs, root, opener, mode, compression, going_back
 ):
     (fs := make_fs()).pipe(f"{root}/a", b"old")
-    opened = opener(f"warm+memory://{root}/a", mode, compression=compression)
-    with pytest.raises(OSError, match="Nothing was written"), opened as outermost:
-        file = getattr(outermost, "buffer", outermost)
-        for step, given in (("write", b"????body"), (going_back, 0), ("write", b"size")):
-            with contextlib.suppress(OSError):
-                getattr(file, step)(given)
+    stack = contextlib.ExitStack()
+    file = stack.enter_context(opener(f"warm+memory://{root}/a", mode, compression=compression))
+    for step, given in (("write", b"????body"), (going_back, 0), ("write", b"size")):
+        with contextlib.suppress(OSError):
+            getattr(getattr(file, "buffer", file), step)(given)
+    with pytest.raises(OSError, match="Nothing was written"):
+        stack.close()
     assert fs.cat(f"{root}/a") == b"old"
 
 

@@ -17,8 +17,9 @@ import pytest
 
 import warmfs
 from warmfs import gfile
-from warmfs.client.write import handling, unclosed
+from warmfs.client.write import unclosed
 from warmfs.client.write.upload import ObjectUpload
+from warmfs.runtime.propagation import handling
 
 
 class Boom(Exception):

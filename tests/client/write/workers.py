@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from warmfs.client.write import frames
 from warmfs.runtime.interpreter import frames_of_other_threads
+from warmfs.runtime.propagation import frames
 
 either_ending = pytest.mark.parametrize(("divisor", "expected"), [(1, b"half"), (0, b"old")])
 

@@ -14,13 +14,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
-from warmfs.client.write import frames, unclosed
+from warmfs.client.write import unclosed
 from warmfs.client.write.unwinding import Finish, Watch
 from warmfs.client.write.upload import ObjectUpload
 from warmfs.errors import describe, os_error
 from warmfs.runtime.buffers import as_bytes
 from warmfs.runtime.interpreter import RLock
 from warmfs.runtime.loop import run
+from warmfs.runtime.propagation import frames
 
 _INTERRUPTS = (KeyboardInterrupt, SystemExit)  # What signal handlers raise.
 ZEROS = bytes(64 * 1024)

@@ -7,7 +7,6 @@ them are discarded.
 import _thread
 import atexit
 import contextlib
-import functools
 import gc
 import importlib
 import io
@@ -20,14 +19,16 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from warmfs.client.write import causes, frames
+from warmfs.runtime.propagation import endings, frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
-_WATCHING = "causes", "endings", "feeders", "frames", "handling", "handovers", "queues", "tasks", "unwinding"
-_FILE_MODULES = {"warmfs.client.layers", "warmfs.runtime.exits"} | {
-    f"warmfs.client.write.{name}" for name in ("file", "unclosed", *_WATCHING)
-}
-_DEATH = "_warmfs_death"  # On a thread: the marks of its exception.
+_FILE_MODULES = (
+    "warmfs.client.layers",
+    "warmfs.client.write.file",
+    "warmfs.client.write.unclosed",
+    "warmfs.client.write.unwinding",
+    "warmfs.runtime.propagation.",
+)
 
 _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Finalizers that other threads are running; exit waits for them.
@@ -44,23 +45,11 @@ def untrack(writer: Any) -> None:
 
 
 def watch_this_thread() -> "weakref.ref[threading.Thread]":
-    """`threading.excepthook` would not do: programs replace it."""
-    thread = threading.current_thread()
-    report = vars(thread).get("_invoke_excepthook")
-    if report and getattr(report, "func", None) is not _as_thread_dies:
-        vars(thread)["_invoke_excepthook"] = functools.partial(_as_thread_dies, report)
-    return weakref.ref(thread)
+    endings.on_death_of_this_thread(_as_thread_dies)
+    return weakref.ref(threading.current_thread())
 
 
-def has_died_of(watched: threading.Thread, mark: str) -> bool:
-    return mark in vars(watched).get(_DEATH, ())
-
-
-def are_any_open() -> bool:
-    return bool(_open_writers)
-
-
-def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
+def watch_this_child(package: str, program: endings.Run) -> None:
     """A child of `multiprocessing`, or of a copy of that package, may skip `atexit`."""
 
     def after_threads() -> None:
@@ -68,7 +57,7 @@ def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
         _finish_at_exit()
 
     util = importlib.import_module(".util", package)
-    util.Finalize(None, after_target, exitpriority=sys.maxsize)
+    util.Finalize(None, program.has_ended, exitpriority=sys.maxsize)
     util.Finalize(None, after_threads, exitpriority=-sys.maxsize)
     if util.is_exiting() and threading.current_thread() is not threading.main_thread():
         # Its finalizers have run, and it only waits for its threads.
@@ -78,7 +67,7 @@ def watch_this_child(package: str, after_target: Callable[[], object]) -> None:
 def callers() -> Iterator[FrameType]:
     """The stack outside the file's own code. In a finalizer, it starts where the file was dropped."""
     stack = frames.outwards(sys._getframe(1))
-    return (frame for frame in stack if frames.module_of(frame) not in _FILE_MODULES)
+    return (frame for frame in stack if not frames.module_of(frame).startswith(_FILE_MODULES))
 
 
 def dropping_frame() -> FrameType | None:
@@ -164,13 +153,9 @@ def _is_interrupting_warmfs() -> bool:
     return is_starting or any(module.startswith("warmfs.") for module, _ in calls)
 
 
-def _as_thread_dies(report: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    vars(thread)[_DEATH] = causes.known_marks(sys.exception())
-    try:
-        for writer in _tracked():
-            writer.outlive(thread, sys.exception())
-    finally:
-        report(thread)
+def _as_thread_dies(error: BaseException | None) -> None:
+    for writer in _tracked():
+        writer.outlive(threading.current_thread(), error)
 
 
 def _tracked() -> list[Any]:
@@ -212,4 +197,5 @@ def _finish_after_other_threads() -> None:
     _finish_at_exit()
 
 
+atexit.register(endings.release_program)  # It runs before the writers are finished.
 os.register_at_fork(after_in_child=_handed_off.clear)  # They are the parent's to finish.

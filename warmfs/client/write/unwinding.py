@@ -12,9 +12,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from warmfs.client.write import causes, endings, frames, handling, handovers, tasks, unclosed
+from warmfs.client.write import unclosed
 from warmfs.errors import describe
 from warmfs.runtime.interpreter import frames_of_other_threads
+from warmfs.runtime.propagation import causes, endings, frames, handling, tasks
 
 Finish = Callable[[str | None], None]  # Takes the reason to discard.
 
@@ -36,18 +37,18 @@ class Watch:
         self._job = weakref.ref(job) if (job := tasks.current_job()) else None
         own, waiting = tasks.current_task(), tasks.waiting_for(job)
         self._opening = causes.Opening(file, [*self._older, *map(tasks.exception_of, waiting)])
-        handovers.watch()
         task = own or next(filter(tasks.is_working, waiting), None)
         is_emergency = task and not own and tasks.exception_of(task) is not None
         self._task = tasks.TaskRun.of(task) if task and not is_emergency else None
         self._raw_thread = endings.running_raw_thread(stack[-1])
-        self._program = endings.running_program(stack)
+        self._program = endings.running_program(stack, unclosed.watch_this_child)
         self.is_in_with_block = False
         # The last write was a wrapper's that an exception made finish, or came from a thread that then died.
         self._is_cut_short = False
 
     def forget(self) -> None:
         self._older = []  # A traceback may hold a whole model.
+        self._opening.end()
 
     def note_write(self) -> None:
         if threading.current_thread() is not self._holder():

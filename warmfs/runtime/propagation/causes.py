@@ -4,7 +4,6 @@ Later on, nothing tells such work from what was handed over before the exception
 note a `Cause` on the job, thread or task that takes it.
 """
 
-import functools
 import inspect
 import itertools
 import sys
@@ -16,14 +15,16 @@ from concurrent.futures import Future
 from types import FrameType
 from typing import Any, NamedTuple
 
-from warmfs.client.write import frames, handling, tasks
 from warmfs.runtime.interpreter import asyncio_loop, exceptions_of_other_threads, frames_of_other_threads
+from warmfs.runtime.propagation import frames, handling, tasks
 
 _CAUSE = "_warmfs_cause"  # On a job, a thread or a task.
 _MARK = "_warmfs_mark"  # On an exception. A reference to it would keep its traceback alive.
 
 moments = itertools.count()
 _caused_jobs: set[int] = set()  # The numbers of those that have not ended. Finding a thread's job is slow.
+_marks_before_watching: set[str] = set()
+_openings: "weakref.WeakSet[Opening]" = weakref.WeakSet()
 
 
 class Cause(NamedTuple):
@@ -42,9 +43,9 @@ class Cause(NamedTuple):
 
     def holds(self) -> bool:
         """A job is one piece of work. A thread or a task may go on to other things after the clean-up."""
-        if self.has_killed and self.has_killed():
+        if self.job in _caused_jobs or any(self.mark in known_marks(each) for each in self._leaving()):
             return True
-        return self.job in _caused_jobs or any(self.mark in known_marks(each) for each in self._leaving())
+        return bool(self.has_killed and self.has_killed())  # Last, since the feeder may die meanwhile.
 
     def _leaving(self) -> Iterator[BaseException | None]:
         yield getattr(sys, "last_value", None)
@@ -61,9 +62,13 @@ class Opening:
 
     def __init__(self, file: object, errors: Iterable[BaseException | None]) -> None:
         self._file = id(file)
-        self._marks = _marks_of(errors) | _marks_before_watching()
+        self._marks = _marks_of(errors) | _marks_before_watching
         self._marks |= {cause.mark} if (cause := _handed_cause()) else set()
         self._moment = next(moments)
+        _openings.add(self)
+
+    def end(self) -> None:
+        _openings.discard(self)
 
     def has_seen(self, error: BaseException) -> bool:
         return _known_mark(error) in self._marks
@@ -73,14 +78,18 @@ class Opening:
         return is_meant and self._moment < cause.moment and cause.mark not in self._marks
 
 
+def is_any_file_open() -> bool:
+    return bool(_openings)
+
+
 def cause_of_close() -> Cause | None:
     job = None if tasks.current_task() else tasks.current_job()
     if job is None or isinstance(job, Future):
         return _cause_of(job) if job else _handed_cause()
     # AnyIO's jobs cannot be wrapped, but the task that makes one always awaits it at once.
     for task in tasks.waiting_for(job)[:1]:
-        return _cause_in(tasks.stack_of(task), tasks.exception_of(task), task) or _cause_of(task)
-    return None
+        return _cause_in(tasks.stack_of(task), tasks.exception_of(task), task) or _cause_of(task, job)
+    return _cause_of(job)
 
 
 def own_stack() -> list[FrameType]:
@@ -150,10 +159,9 @@ def _marks_of(errors: Iterable[BaseException | None]) -> set[str]:
     return {_mark_of(each) for error in errors for each in handling.with_contexts(error)}
 
 
-@functools.cache
-def _marks_before_watching() -> set[str]:
-    """Nothing has noted the work that their clean-ups have handed over so far."""
-    return _marks_of(exceptions_of_other_threads().values())
+def begin_watching() -> None:
+    """Nothing has noted the work that the clean-ups of these exceptions have handed over so far."""
+    _marks_before_watching.update(_marks_of([sys.exception(), *exceptions_of_other_threads().values()]))
 
 
 def note_job(job: object, cause: Cause) -> Callable[[object], object]:

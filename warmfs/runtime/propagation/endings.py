@@ -1,19 +1,19 @@
-"""Tells how a program, a `multiprocessing` child or a raw thread has ended, which Python tells no handler."""
+"""Tells how a program, a `multiprocessing` child or a thread has ended, which Python tells no handler."""
 
-import atexit
 import contextlib
 import itertools
 import os
 import signal
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 
-from warmfs.client.write import frames, unclosed
-from warmfs.runtime import exits, forks
+from warmfs.runtime import forks
 from warmfs.runtime.interpreter import asyncio_loop, frames_of_other_threads
+from warmfs.runtime.propagation import exits, frames
 
 _program: "Run | None" = None
 _raw_threads = threading.local()
@@ -115,6 +115,30 @@ class _RawThread:
         self.run.has_ended()
 
 
+class _DeathHooks(list[Callable[[BaseException | None], object]]):
+    """Stands in for a thread's report of its exception. Programs replace `threading.excepthook`."""
+
+    def __init__(self, report: Callable[[threading.Thread], None]) -> None:
+        self._report = report
+
+    def __call__(self, thread: threading.Thread) -> None:
+        try:
+            for tell in self:
+                tell(sys.exception())
+        finally:
+            self._report(thread)
+
+
+def on_death_of_this_thread(tell: Callable[[BaseException | None], object]) -> None:
+    """Have the thread call `tell` with the exception that ends it."""
+    state = vars(threading.current_thread())
+    if (report := state.get("_invoke_excepthook")) is not None:
+        if not isinstance(report, _DeathHooks):
+            report = state["_invoke_excepthook"] = _DeathHooks(report)
+        if tell not in report:
+            report.append(tell)
+
+
 def running_raw_thread(outermost: FrameType) -> Run | None:
     """One that `threading` did not start has no hook for its exception."""
     if not isinstance(threading.current_thread(), threading._DummyThread):
@@ -125,7 +149,8 @@ def running_raw_thread(outermost: FrameType) -> Run | None:
     return thread.run
 
 
-def running_program(stack: list[FrameType]) -> Run | None:
+def running_program(stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> Run | None:
+    """In a child of `multiprocessing`, or of a copy of it, `watch_child` is given that package's name."""
     global _program
     if _program is None:
         exits.watch(_note_exit)
@@ -136,7 +161,7 @@ def running_program(stack: list[FrameType]) -> Run | None:
             depth = names.index("BaseProcess._bootstrap", 1)
             has_target = depth > 1 and names[depth - 1] == "BaseProcess.run"
             _program = Run(stack[: depth - has_target], stack[depth])
-            unclosed.watch_this_child(stack[depth].f_globals["__package__"], _program.has_ended)
+            watch_child(stack[depth].f_globals["__package__"], _program)
         elif "spawn_main" in names:  # A child that is still importing its program.
             return None
         else:
@@ -145,8 +170,13 @@ def running_program(stack: list[FrameType]) -> Run | None:
     return None if _program.has_ended() else _program
 
 
-def has_program_failed() -> bool:
-    return _program is not None and _program.has_failed(unless_of=None)
+def watch_exit() -> Callable[[], bool]:
+    """Call as a `SystemExit` passes. The result tells whether the program has ended with a failure."""
+    if program := _program:
+        return lambda: program.has_failed(unless_of=None)
+    stack = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
+    is_failure = not _is_success(getattr(sys.exception(), "code", 1)) or _is_interrupted(stack)
+    return lambda: is_failure and threading._SHUTTING_DOWN  # type: ignore[attr-defined]
 
 
 def _note_exit(status: object) -> _Exit | None:
@@ -212,9 +242,8 @@ def fatal_errors() -> list[BaseException]:
     return [error] if error is not None and is_exiting and not hasattr(sys, "ps1") else []
 
 
-@atexit.register
-def _release_program() -> None:
-    """Or its frame would keep the script's globals until their finalizers could no longer work."""
+def release_program() -> None:
+    """At exit. Its frame would keep the script's globals until their finalizers could no longer work."""
     if _program:
         _program.has_ended()
 

@@ -4,32 +4,44 @@ import contextlib
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Queue
 from types import BuiltinMethodType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
-from warmfs.client.write import causes, queues, tasks
+from warmfs.runtime.imports import when_imported
+from warmfs.runtime.propagation import causes, feeders, queues, tasks
 
-_LOOPS = ("asyncio", "BaseEventLoop"), ("uvloop", "Loop")
 _NAMED_CALLS = BuiltinMethodType, CoroutineType, FunctionType, MethodType
 _POOL_CALLS = "apply_async", "_map_async", "imap", "imap_unordered"  # The others call these.
 
 
 def watch() -> None:
-    """It is called for each new file, since the program may have imported more in between."""
+    """On import, since a feeder may fail while its worker has yet to open the first file."""
+    causes.begin_watching()
     _wrap(Future, "__init__", _make_job)
     _wrap(threading.Thread, "start", _start_thread)
-    for channel in filter(None, (Queue, getattr(sys.modules.get("asyncio"), "Queue", None))):
-        _wrap(channel, "_put", queues.put)
-        _wrap(channel, "_get", queues.get)
-    if pool := getattr(sys.modules.get("multiprocessing.pool"), "ThreadPool", None):
-        for name in _POOL_CALLS:
-            _wrap(pool, name, _apply)
-    for module, name in _LOOPS:
-        if loop := getattr(sys.modules.get(module), name, None):
-            _wrap(loop, "create_task", _make_task)
+    _watch_queue(Queue)
+    when_imported("asyncio.queues", lambda module: _watch_queue(module.Queue))
+    when_imported("asyncio.base_events", lambda module: _watch_loop(module.BaseEventLoop))
+    when_imported("uvloop", lambda module: _watch_loop(module.Loop))
+    when_imported("multiprocessing.pool", lambda module: _watch_pool(module.ThreadPool))
+
+
+def _watch_queue(channel: type) -> None:
+    _wrap(channel, "_put", queues.put)
+    _wrap(channel, "_get", queues.get)
+
+
+def _watch_loop(loop: type) -> None:
+    _wrap(loop, "create_task", _make_task)
+
+
+def _watch_pool(pool: type) -> None:
+    for name in _POOL_CALLS:
+        _wrap(pool, name, _apply)
 
 
 @functools.cache
@@ -57,16 +69,17 @@ def _is_close(call: Any) -> bool:
 
 def _apply(original: Callable[..., Any], pool: object, /, func: Any, *given: Any, **named: Any) -> Any:
     """A `ThreadPool` has no job to note a cause on, so its thread bears it during each call."""
-    cause = causes.current_cause()
+    cause, handles = causes.current_cause(), feeders.Handles()
 
     def work(*given: Any, **named: Any) -> Any:
         causes.note(thread := threading.current_thread(), cause)
         try:
-            return func(*given, **named)
+            return feeders.run_job(functools.partial(func, *given, **named), handles)
         finally:
             causes.note(thread, None)
 
-    return original(pool, work if cause else func, *given, **named)
+    handles.append(weakref.ref(result := original(pool, work, *given, **named)))
+    return result
 
 
 def _start_thread(original: Callable[..., Any], thread: object, /, *given: Any, **named: Any) -> Any:

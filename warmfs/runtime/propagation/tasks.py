@@ -9,10 +9,10 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from warmfs.client.write import frames
 from warmfs.runtime.interpreter import asyncio_loop, frames_of_other_threads
+from warmfs.runtime.propagation import frames
 
 if TYPE_CHECKING:
     from asyncio import Future, Task
@@ -21,6 +21,7 @@ _RUN = "_warmfs_run"  # On a task. A weak map would keep one alive that never en
 _POOLS = ("concurrent.futures.thread", "anyio.")
 _POOL_FRAMES = 7  # A worker's outermost ones, of which one has the future of its job.
 _HANDING_OVER = ("to_thread", "run_in_executor", "run_sync")
+_AWAITING_MANY = ("_wait", "_wait_for_one", "__aexit__", "_aexit")
 _MAX_FUTURES = 32  # Between a job and its task.
 _HANDOVER_POLLS, _POLL_SECONDS, _TURN_SECONDS = 50, 0.001, 0.25
 
@@ -102,10 +103,26 @@ def waiting_for(job: object) -> "list[Task[Any]]":
         time.sleep(_POLL_SECONDS)
     futures = [each for each in _futures_of(job) if not each.done()]
     if futures and not any(map(is_working, _waiters(futures))):
-        with contextlib.suppress(RuntimeError):  # The loop is closed.
-            futures[0].get_loop().call_soon_threadsafe((has_turned := threading.Event()).set)
-            has_turned.wait(_TURN_SECONDS * futures[0].get_loop().is_running())
+        wait_for_turn(futures[0].get_loop())
     return _waiters(futures)
+
+
+def wait_for_turn(loop: Any) -> None:
+    """Let another thread's loop run what it has been given, unless it is stuck."""
+    if loop is not asyncio_loop():
+        with contextlib.suppress(RuntimeError):  # The loop is closed.
+            loop.call_soon_threadsafe((has_turned := threading.Event()).set)
+            has_turned.wait(_TURN_SECONDS * loop.is_running())
+
+
+def is_task(future: object) -> "TypeGuard[Task[Any]]":
+    return isinstance(future, sys.modules["asyncio"].Task)
+
+
+def awaits_one(task: Any) -> bool:
+    """Whether it waits as a caller does, and not in `gather`, `wait`, `as_completed` or a task group."""
+    is_in_group = any(frame.f_code.co_name in _AWAITING_MANY for frame in stack_of(task)[:1])
+    return not (is_in_group or hasattr(task._fut_waiter, "_children"))
 
 
 def is_working(task: "Task[Any]") -> bool:
@@ -164,7 +181,7 @@ def _waiters(futures: "list[Future[Any]]") -> "list[Task[Any]]":
         if len(found) < _MAX_FUTURES:
             woken = filter(asyncio.isfuture, _woken_by(pair[0] for pair in future._callbacks or ()))
             found += [each for each in woken if each not in found]
-    return [each for each in found if isinstance(each, asyncio.Task)]
+    return list(filter(is_task, found))
 
 
 def _woken_by(callbacks: Iterable[object]) -> Iterator[Any]:

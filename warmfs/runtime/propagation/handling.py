@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from warmfs.client.write import frames
+from warmfs.runtime.propagation import frames
 
 _EXITS = ("__exit__", "__aexit__")
 _FINALIZERS = ("__del__", "_finish_at_exit")  # These have nothing to do with the code that is under them.

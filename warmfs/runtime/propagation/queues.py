@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from warmfs.client.write import causes, feeders, tasks, unclosed
-from warmfs.client.write.feeders import Feeder
+from warmfs.runtime.propagation import causes, feeders, tasks
+from warmfs.runtime.propagation.feeders import Feeder
 
 # On a queue:
 _HAS_DATA = "_warmfs_has_data"
@@ -105,7 +105,7 @@ class _Takers:
         self._count += 1
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
             waiting = tasks.stack_of(taker) if tasks.current_task() else []
-            if feeder and unclosed.are_any_open() and not feeder.is_known_to([*causes.own_stack(), *waiting]):
+            if feeder and causes.is_any_file_open() and not feeder.is_known_to(causes.own_stack() + waiting):
                 cause = cause._replace(has_killed=feeder.has_died)
             if cause.has_killed:
                 _following[id(taker)] = taker

@@ -1,0 +1,406 @@
+"""Files whose worker closes them after the feeder of its queue has failed."""
+
+import asyncio
+import contextlib
+import gc
+import queue
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
+
+import pytest
+
+from tests.client.write.workers import catching, either_ending, started, until_joined
+from tests.helpers import WAIT, run_python
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
+
+def feed(pieces, divisor):
+    try:
+        pieces.put_nowait(b"lf" * (1 // divisor))
+    finally:
+        pieces.put_nowait(None)
+
+
+def feed_and_catch(pieces, divisor):
+    with catching():
+        feed(pieces, divisor)
+
+
+def on_a_thread(work, *given):
+    (thread := started(work, *given)).join()
+    return thread
+
+
+def in_a_pool(work, *given):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *given)
+
+
+def in_a_thread_pool(work, *given):
+    with ThreadPool(1) as pool:
+        (result := pool.apply_async(work, given)).wait()
+    return result
+
+
+def as_a_task(work, *given):
+    async def call():
+        work(*given)
+
+    async def main():
+        await asyncio.wait([task := asyncio.create_task(call())])
+        task.exception()
+        return task
+
+    return asyncio.run(main())
+
+
+any_feeder = pytest.mark.parametrize("run_feeder", [on_a_thread, in_a_pool, in_a_thread_pool, as_a_task])
+
+
+def write_all(file, pieces, sentinels=1):
+    with file:
+        for _ in range(sentinels):
+            file.writelines(iter(pieces.get, None))
+
+
+@pytest.fixture
+def quiet_deaths(monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+
+
+@either_ending
+@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
+@any_feeder
+def test_a_feeder_may_have_died_before_its_worker_closes(
+    begin, stored, quiet_deaths, run, run_feeder, divisor, expected
+):
+    file, pieces = begin(), queue.Queue()
+    run_feeder(feed, pieces, divisor)
+    gc.collect()
+    run(write_all, file, pieces)
+    assert stored() == expected
+
+
+@any_feeder
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_a_feeder_that_has_caught_its_exception_may_die_of_another(
+    begin, stored, quiet_deaths, run_feeder, divisor
+):
+    file, pieces = begin(), queue.Queue()
+    run_feeder(lambda: (feed_and_catch(pieces, 0), 1 / divisor))
+    on_a_thread(write_all, file, pieces)
+    assert stored() == b"ha"
+
+
+@any_feeder
+def test_a_dead_feeder_keeps_no_traceback_alive(begin, quiet_deaths, run_feeder):
+    def train():
+        models.append(weakref.ref(_model := threading.Event()))
+        feed(pieces, 0)
+
+    models, pieces = [], queue.Queue()
+    with begin():
+        run_feeder(train)
+        gc.collect()
+        assert models[0]() is None
+
+
+@pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
+def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
+    file, pieces = begin(), queue.Queue()
+    for divisor in divisors:
+        on_a_thread(feed, pieces, divisor)
+    in_a_pool(write_all, file, pieces, len(divisors))
+    assert stored() == b"half"
+
+
+@any_feeder
+@pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
+@pytest.mark.parametrize("keep", [lambda it: it, lambda it: [it], lambda it: SimpleNamespace(feeder=it)])
+def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run, run_feeder, keep):
+    def oversee():
+        _kept = keep(run_feeder(feed, pieces, 0))
+        write_all(file, pieces)
+
+    file, pieces = begin(), queue.Queue()
+    run(oversee)
+    assert stored() == b"ha"
+
+
+def test_a_worker_may_close_while_the_pool_is_reporting_its_feeders_death(begin, stored, monkeypatch):
+    def report(job, error, original=Future.set_exception):
+        is_reporting.set()
+        worker.join()
+        original(job, error)
+
+    file, pieces, is_reporting = begin(), queue.Queue(), threading.Event()
+    monkeypatch.setattr(Future, "set_exception", report)
+    worker = started(lambda: is_reporting.wait(WAIT) and write_all(file, pieces))
+    in_a_pool(feed, pieces, 0)
+    assert (file.closed, stored()) == (True, b"old")
+
+
+def test_a_worker_that_has_moved_on_to_another_queue_writes(begin, stored, quiet_deaths):
+    def serve():
+        with file:
+            for pieces in requests:
+                file.writelines(iter(pieces.get, None))
+
+    file, requests = begin(), [queue.Queue(), queue.Queue()]
+    for divisor, pieces in enumerate(requests):
+        on_a_thread(feed, pieces, divisor)
+    on_a_thread(serve)
+    assert stored() == b"half"
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_sentinel_keeps_no_traceback_alive(begin, is_taken):
+    def train():
+        models.append(weakref.ref(_model := threading.Event()))
+        try:
+            raise ZeroDivisionError
+        finally:
+            pieces.put(None)
+            if is_taken:
+                on_a_thread(pieces.get)
+
+    models, pieces = [], queue.Queue()
+    with begin(), catching():
+        train()
+    assert models[0]() is None
+
+
+def test_an_exception_that_is_raised_again_as_another_is_still_on_its_way(begin, stored):
+    file, pieces = begin(), queue.Queue()
+    thread = started(lambda: until_joined() or write_all(file, pieces))
+    with contextlib.suppress(RuntimeError):
+        try:
+            feed(pieces, 0)
+        except ZeroDivisionError as error:
+            raise RuntimeError from error
+        finally:
+            thread.join()
+    assert stored() == b"old"
+
+
+async def feed_as_a_task(pieces, divisor):
+    feed(pieces, divisor)
+
+
+async def write_all_as_a_task(file, pieces):
+    with file:
+        while piece := await pieces.get():
+            file.write(piece)
+
+
+async def in_a_group(*works):
+    async with asyncio.TaskGroup() as group:
+        for work in works:
+            group.create_task(work)
+
+
+async def keeping_exceptions(*works):
+    await asyncio.gather(*works, return_exceptions=True)
+
+
+async def waiting_for_all(*works):
+    await asyncio.wait([*map(asyncio.create_task, works)])
+
+
+async def catching_for_all(*works):
+    tasks = [*map(asyncio.create_task, works)]
+    try:
+        await asyncio.gather(*tasks)
+    except ZeroDivisionError:
+        await tasks[0]
+
+
+any_siblings = pytest.mark.parametrize(
+    "together", [asyncio.gather, in_a_group, keeping_exceptions, waiting_for_all, catching_for_all]
+)
+
+
+@either_ending
+@any_siblings
+@pytest.mark.parametrize("are_jobs", [False, True])
+def test_a_feeder_may_die_beside_its_worker(begin, stored, together, are_jobs, divisor, expected):
+    async def main():
+        if are_jobs:
+            pieces, run = queue.Queue(), asyncio.to_thread
+            await together(run(write_all, begin(), pieces), run(feed, pieces, divisor))
+        else:
+            pieces = asyncio.Queue()
+            await together(write_all_as_a_task(begin(), pieces), feed_as_a_task(pieces, divisor))
+
+    with contextlib.suppress(ZeroDivisionError, ExceptionGroup):
+        asyncio.run(main())
+    assert stored() == expected
+
+
+@either_ending
+def test_a_feeder_that_nobody_awaits_may_die(begin, stored, divisor, expected):
+    async def main():
+        asyncio.get_running_loop().call_soon(asyncio.create_task, feed_as_a_task(pieces, divisor))
+        await write_all_as_a_task(begin(), pieces)
+
+    pieces = asyncio.Queue()
+    asyncio.run(main())
+    assert stored() == expected
+
+
+def test_a_task_may_do_without_a_feeder_that_it_holds(begin, stored):
+    async def main():
+        file, pieces = begin(), asyncio.Queue()
+        feeder = asyncio.create_task(feed_as_a_task(pieces, 0))
+        await write_all_as_a_task(file, pieces)
+        assert feeder.exception()
+
+    asyncio.run(main())
+    assert stored() == b"ha"
+
+
+CALLS = {
+    "task": lambda pieces: asyncio.create_task(feed_as_a_task(pieces, 0)),
+    "wait_for": lambda pieces: asyncio.wait_for(feed_as_a_task(pieces, 0), WAIT),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_task_that_waits_to_catch_a_feeders_exception_costs_no_file(begin, stored, call):
+    async def main():
+        pieces = asyncio.Queue()
+        writer = asyncio.create_task(write_all_as_a_task(begin(), pieces))
+        try:
+            await CALLS[call](pieces)
+        except ZeroDivisionError:
+            await writer
+
+    asyncio.run(main())
+    assert stored() == b"ha"
+
+
+def test_a_feeder_may_be_cancelled_to_end_its_stream(begin, stored):
+    async def feed_for_ever():
+        try:
+            pieces.put_nowait(b"lf")
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+        finally:
+            pieces.put_nowait(None)
+
+    async def main():
+        await asyncio.gather(write_all_as_a_task(begin(), pieces), feed_for_ever(), return_exceptions=True)
+
+    pieces = asyncio.Queue()
+    asyncio.run(main())
+    assert stored() == b"half"
+
+
+def test_a_task_that_waits_to_catch_a_jobs_exception_costs_no_file(begin, stored):
+    async def main():
+        try:
+            await asyncio.to_thread(feed, pieces, 0)
+        except ZeroDivisionError:
+            on_a_thread(write_all, file, pieces)
+
+    file, pieces = begin(), queue.Queue()
+    asyncio.run(main())
+    assert stored() == b"ha"
+
+
+FIRST_FILE = """
+import queue, sys, threading, warmfs
+
+def feed(ending):
+    try:
+        pieces.put_nowait(b"ha")
+        exec(ending)
+    finally:
+        pieces.put_nowait(None)
+
+def consume():
+    with warmfs.open(sys.argv[1], "wb") as file:
+        file.writelines(iter(pieces.get_nowait, None))
+
+def start(work):
+    (thread := threading.Thread(target=work)).start()
+    return thread
+
+pieces, ending = queue.Queue(), sys.argv[2]
+"""
+EARLY_FEEDERS = {
+    "thread": "start(lambda: feed(ending)).join(); start(consume)",
+    "program": "start(lambda: threading.main_thread().join() or consume()); feed(ending)",
+    "clean-up": """
+is_fed = threading.Event()
+worker = start(lambda: is_fed.wait() and consume())
+try:
+    feed(ending)
+finally:
+    is_fed.set()
+    worker.join()
+""",
+    "job": """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(1) as pool:
+    pool.submit(feed, ending), pool.submit(consume)
+""",
+    "pool imported later": """
+from multiprocessing.pool import ThreadPool
+(pool := ThreadPool(1)).apply_async(feed, [ending])
+pool.apply(consume)
+""",
+    "asyncio imported later": """
+import asyncio
+async def call(work, *given):
+    work(*given)
+async def main():
+    await asyncio.gather(call(feed, ending), call(consume))
+pieces = asyncio.Queue()
+asyncio.run(main())
+""",
+}
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("pass", b"ha"), ("1 / 0", b"old")])
+@pytest.mark.parametrize("feeder", EARLY_FEEDERS)
+def test_a_feeder_may_fail_before_the_first_file_is_opened(tmp_path, feeder, ending, expected):
+    (path := tmp_path / "a").write_bytes(b"old")
+    errors = run_python(FIRST_FILE + EARLY_FEEDERS[feeder], path, ending).stderr
+    assert (path.read_bytes(), "Nothing was written" in errors) == (expected, expected == b"old")
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("sys.exit(0)", b"ha"),
+        ("sys.exit(1)", b"old"),
+        ("import signal; signal.signal(15, lambda *_: sys.exit(0)); signal.raise_signal(15)", b"old"),
+    ],
+)
+def test_the_program_may_exit_before_the_first_file_is_opened(tmp_path, ending, expected):
+    (path := tmp_path / "a").write_bytes(b"old")
+    errors = run_python(FIRST_FILE + EARLY_FEEDERS["program"], path, ending).stderr
+    assert (path.read_bytes(), "Nothing was written" in errors) == (expected, expected == b"old")
+
+
+@pytest.mark.parametrize("is_imported_late", [False, True])
+def test_the_first_file_may_be_an_emergency_save_that_a_clean_up_feeds(tmp_path, is_imported_late):
+    script = """
+try:
+    1 / 0
+finally:
+    is_fed = threading.Event()
+    worker = start(lambda: is_fed.wait() and consume())
+    import warmfs
+    feed("pass")
+    is_fed.set()
+    worker.join()
+"""
+    prelude = FIRST_FILE.replace(", warmfs", "") if is_imported_late else FIRST_FILE
+    run_python(prelude + script, path := tmp_path / "a", "")
+    assert path.read_bytes() == b"ha"
