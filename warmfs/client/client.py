@@ -28,7 +28,7 @@ from warmfs.client.read.ranges import Policy, Source, retry_read
 from warmfs.client.read.streams import Stream
 from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import HandlerSession, Session
-from warmfs.client.transfer import copy, local_paths, prefetch
+from warmfs.client.transfer import copy, download, local_paths, prefetch
 from warmfs.client.transfer.copy import Copier
 from warmfs.client.transfer.plan import Places, Planner, Progress, Step
 from warmfs.client.write import upload
@@ -537,7 +537,7 @@ class Client:
     async def download(
         self, sources: Places, paths: Places, *, recursive: bool, maxdepth: int | None, callback: Any = None
     ) -> None:
-        planner = Planner(self._session.tree, Tree(copy.LOCAL_FILES, self.options))
+        planner = Planner(self._session.tree, Tree(download.LOCAL_FILES, self.options))
         steps = await planner.plan(sources, paths, recursive=recursive, maxdepth=maxdepth)
         await copy.download(self._session, steps, Progress(callback))
 
@@ -560,7 +560,7 @@ class Client:
         callback: Any = None,
     ) -> None:
         session, transaction = self._session, self.transactions.current()
-        planner = Planner(Tree(copy.LOCAL_FILES, self.options), session.fresh_tree)
+        planner = Planner(Tree(download.LOCAL_FILES, self.options), session.fresh_tree)
         steps = await planner.plan(paths, targets, recursive=recursive, maxdepth=maxdepth)
         await copy.upload(
             session, steps, WriteSpec("", condition, attributes), transaction, Progress(callback)

@@ -5,13 +5,13 @@ import io
 import itertools
 import re
 import sys
-import traceback
 from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from warmfs.client import Condition, Entry, IfAbsent, Place, note_local_file
 from warmfs.options import refuse_unknown, without_hints
 from warmfs.runtime.loop import Work, run
+from warmfs.runtime.propagation import frames
 from warmfs.urls import url_of
 
 P = ParamSpec("P")
@@ -145,7 +145,7 @@ def check_choice(name: str, value: str | None, *choices: str | None) -> None:
 
 def is_called_by_a_mapper() -> bool:
     """A mapper hands its keys to `cat` and `rm` unescaped, and `fsspec.get_mapper` takes no subclass."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = map(frames.module_of, frames.outwards(sys._getframe()))
     return "fsspec.mapping" in itertools.takewhile(
         lambda name: name.startswith(("warmfs.", "fsspec.")), modules
     )
@@ -170,7 +170,7 @@ def pyarrow_opener(depth: int) -> str | None:
 def raise_past_lightning(error: BaseException | None) -> None:
     """It swallows a `PermissionError` from the transaction of a save, and deletes the checkpoint before."""
     caller = sys._getframe(2)
-    is_saving = caller.f_code.co_name == "_atomic_save" and "lightning" in caller.f_globals["__name__"]
+    is_saving = caller.f_code.co_name == "_atomic_save" and "lightning" in frames.module_of(caller)
     if is_saving and isinstance(error, PermissionError):
         raise OSError(f"The checkpoint was not saved: {error}") from error
 

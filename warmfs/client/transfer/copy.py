@@ -1,7 +1,7 @@
 """Taking the steps of a plan: copies and moves between stores, downloads and uploads.
 
-Within one client the store copies, and no byte passes through this process. Anything else is streamed, in
-bounded memory. Each target appears whole or not at all, and is of one version of its source.
+Within one client the store copies, and no byte passes through this process. Anything else goes through
+`relay`. Each target appears whole or not at all, and is of one version of its source.
 """
 
 import contextlib
@@ -17,25 +17,21 @@ from typing import IO, Any, NamedTuple
 from warmfs.client.namespace.directories import delete, is_only_a_marker, mark_directory
 from warmfs.client.namespace.glob import Place
 from warmfs.client.namespace.tree import Tree
-from warmfs.client.read.checker import Checker
-from warmfs.client.read.lookup import look_up
-from warmfs.client.read.ranges import Policy, read_bytes, read_ranges, retry_read
-from warmfs.client.read.streams import Stream
-from warmfs.client.read.versions import ObjectVersion
+from warmfs.client.read.ranges import retry_read
 from warmfs.client.session import Session
 from warmfs.client.transfer.commits import CommitOrder, check_pinned, is_commit_file
-from warmfs.client.transfer.download import CHUNK_BYTES, SMALL_BYTES, download_version
+from warmfs.client.transfer.download import CHUNK_BYTES, LOCAL_FILES, download_version
 from warmfs.client.transfer.plan import Planner, Progress, Step
+from warmfs.client.transfer.relay import Relay
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
-from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard, put_object
-from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, logger, object_changed, os_error
-from warmfs.options import MIB, Options
+from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard
+from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, object_changed, os_error
+from warmfs.options import MIB
 from warmfs.runtime.cancellation import raise_if_cancelled
 from warmfs.runtime.interpreter import shared_view
-from warmfs.runtime.parallel import blocking, briefly
-from warmfs.runtime.stats import Stats
+from warmfs.runtime.parallel import blocking
 from warmfs.stores.base import (
     Condition,
     Entry,
@@ -46,20 +42,11 @@ from warmfs.stores.base import (
     WriteSpec,
     is_changed,
 )
-from warmfs.stores.blocking import unblocked
-from warmfs.stores.buckets import BucketStore
-from warmfs.stores.labels import Labels
-from warmfs.stores.local.files import read_file
-from warmfs.stores.local.store import LocalStore
 from warmfs.stores.local.upload import sync_directory
 from warmfs.urls import ancestors_of, prefix_of, url_of
 
-LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrency)
-
 _COPIED_PART_BYTES = 128 * MIB
 _OPEN_TO_OTHERS = 0o055
-# Proxies drop a header with an underscore, which spoils the signature.
-_REFUSED_METADATA = re.compile("InvalidMetadata|MetadataTooLarge|SignatureDoesNotMatch|were not signed")
 
 
 class Copier(NamedTuple):
@@ -252,7 +239,8 @@ class Copier(NamedTuple):
         try:
             if self.source is not target or source.is_streamed:  # One side's credentials may not do.
                 self.source.tree.forget(source.name)
-                return await retry_read(lambda: self._relay(source, pinned, spec, progress))
+                relay = Relay(self.source, target)
+                return await retry_read(lambda: relay.copy(source, pinned, spec, progress))
             try:
                 return await copy_version(target, source, spec)
             except ObjectChangedError:
@@ -260,76 +248,6 @@ class Copier(NamedTuple):
         except Exception as error:
             log_discard(target.store.url(spec.name), describe(error), "Nothing was copied to")
             raise
-
-    async def _relay(self, source: Entry, pinned: str | None, spec: WriteSpec, progress: Progress) -> Entry:
-        """Copy through this process. Returns the version that was read."""
-        if self.target.store.endpoint == LOCAL_FILES.endpoint:
-            try:
-                return await download_version(self.source, source.name, spec, progress, pinned, durable=True)
-            finally:
-                self.target.forget(spec.name)
-        if self.source.store.endpoint == LOCAL_FILES.endpoint and 0 <= source.size <= SMALL_BYTES:
-            entry, data = await briefly(read_file, source.name, SMALL_BYTES)
-            check_pinned(LOCAL_FILES, pinned, entry)
-            if data is not None:
-                progress.start(len(data))
-                progress.advance(len(data))
-                await put_object(self.target, spec, data)
-                return entry
-        labels = await self._labels_of(source.name)
-        try:
-            return await self._stream(source.name, pinned, spec, labels, progress)
-        except OSError as error:
-            if not (labels and labels.metadata and _REFUSED_METADATA.search(str(error.strerror))):
-                raise
-        copied = await self._stream(source.name, pinned, spec, labels._replace(metadata={}), progress)
-        logger.warning("The store has refused the source's metadata for %r", self.target.store.url(spec.name))
-        return copied
-
-    async def _labels_of(self, name: str) -> Labels | None:
-        """Without its `Content-Encoding`, the copy would read as other content."""
-        origin = self.source.store
-        if not (isinstance(origin, BucketStore) and isinstance(self.target.store, BucketStore)):
-            return None
-        try:
-            return await origin.labels(name)
-        except OSError as error:  # A gateway may serve nothing but downloads.
-            if is_refusal(error) or error.errno in (errno.EINVAL, errno.ENOTSUP):
-                return None
-            raise
-
-    async def _stream(
-        self, name: str, pinned: str | None, spec: WriteSpec, labels: Labels | None, progress: Progress
-    ) -> Entry:
-        first = slice(0, self.target.first_part_size)
-        with await look_up(self.source, name, first) as found:
-            source, checker = found.source, None
-            check_pinned(self.source.store, pinned, source.entry)
-            if isinstance(source, ObjectVersion) and source.entry.size > first.stop:
-                checker = Checker(source, reads_all=True)
-            (head,) = await read_bytes(source, [first], Policy(checker=checker), found)
-        if labels and isinstance(self.target.store, BucketStore):
-            if labels.version not in ("", source.entry.version):
-                self.source.tree.forget(name)
-                raise object_changed(self.source.store.url(name))
-            spec = spec._replace(attributes=self.target.store.attributes_from(labels, spec.name))
-        size = source.size
-        progress.start(size)
-        if len(head) == size:
-            progress.advance(size)
-            await put_object(self.target, spec, shared_view(head))
-            return source.entry
-        async with MultipartUploader(self.target, spec, size) as parts:
-            if len(head) == parts.next_size:  # A huge object needs larger parts than was assumed.
-                progress.advance(len(head))
-                parts.send(shared_view(head))
-            if isinstance(source, Stream):
-                await _send_in_order(source, parts, progress)
-            else:
-                await _send_in_parallel(source, parts, checker, progress)
-            await parts.complete()
-        self.target.stats.counts.bytes_uploaded += parts.offset
-        return source.entry._replace(size=parts.offset)
 
 
 async def copy_version(session: Session, source: Entry, spec: WriteSpec) -> Entry:
@@ -477,32 +395,6 @@ async def make_private_directories(store: Store, steps: Sequence[Step]) -> None:
         for source, target in sorted(steps, key=lambda step: step.target):
             if source.is_directory and source.mode and ~source.mode & _OPEN_TO_OTHERS:
                 await store.make_private_directory(target, source.mode)
-
-
-async def _send_in_parallel(
-    source: ObjectVersion, parts: MultipartUploader, checker: Checker | None, progress: Progress
-) -> None:
-    async def fill(offset: int, view: memoryview) -> None:
-        policy = Policy(streak=offset, checker=checker, waits_its_turn=True)
-        await read_ranges(source, [(offset, offset + len(view))], [view], policy)
-        progress.advance(len(view))
-
-    while (left := source.entry.size - parts.offset) > 0:
-        buffer = parts.next_buffer()
-        await parts.send_buffer(buffer, buffer[:left], fill=fill)
-
-
-async def _send_in_order(source: Stream, parts: MultipartUploader, progress: Progress) -> None:
-    while source.size is None or parts.offset < source.size:
-        buffer, filled = parts.next_buffer(), 0
-        while (room := len(buffer) - filled) and (
-            data := await source.read_some(parts.offset + filled, room)
-        ):
-            buffer[filled : filled + len(data)] = data
-            filled += len(data)
-            progress.advance(len(data))
-        if filled:
-            await parts.send_buffer(buffer, buffer[:filled])
 
 
 async def _upload(

@@ -14,14 +14,19 @@ from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
 from warmfs.client.transfer.commits import check_pinned
 from warmfs.client.transfer.plan import Progress
-from warmfs.options import KIB, MIB
+from warmfs.options import KIB, MIB, Options
 from warmfs.runtime.buffers import Target, scatter
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.loop import Event, sleep
 from warmfs.runtime.parallel import blocking, both, briefly
+from warmfs.runtime.stats import Stats
 from warmfs.runtime.syncing import sync_file
 from warmfs.stores.base import Entry, WriteSpec
+from warmfs.stores.blocking import unblocked
+from warmfs.stores.local.store import LocalStore
 from warmfs.stores.local.upload import LocalUpload, reserve_room, write_back
+
+LOCAL_FILES = unblocked(LocalStore(Stats(), durable=False), Options().concurrency)
 
 CHUNK_BYTES = MIB  # Of what is copied in order.
 SMALL_BYTES = 256 * KIB  # Such a local file is read or written in one brief call.

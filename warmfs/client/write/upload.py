@@ -326,10 +326,13 @@ class ObjectUpload:
 
     def _is_void(self) -> bool:
         """Whether a commit would change nothing."""
-        return self._has_ended or (self._base is not None and self.size == self._base_size)
+        return self._has_ended or self._appends_nothing()
+
+    def _appends_nothing(self) -> bool:
+        return self._base is not None and self.size == self._base_size
 
     async def _commit(self) -> None:
-        if self._base and self.size == self._base_size:
+        if self._appends_nothing():
             await self._parts.abort()
         elif (
             not self._parts.count
