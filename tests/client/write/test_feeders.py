@@ -144,6 +144,19 @@ def test_a_worker_may_close_while_the_pool_is_reporting_its_feeders_death(begin,
     assert (file.closed, stored()) == (True, b"old")
 
 
+def test_a_worker_may_close_before_all_have_heard_of_its_feeders_death(begin, stored):
+    def hear_first(job):
+        with catching():
+            job.result()
+        on_a_thread(write_all, file, pieces)
+
+    file, pieces, is_heard = begin(), queue.Queue(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: is_heard.wait(WAIT) and feed(pieces, 0)).add_done_callback(hear_first)
+        is_heard.set()
+    assert (file.closed, stored()) == (True, b"old")
+
+
 def test_a_worker_that_has_moved_on_to_another_queue_writes(begin, stored, quiet_deaths):
     def serve():
         with file:

@@ -45,7 +45,7 @@ class _Fate:
     def __init__(self, handles: Handles, future: Any = None) -> None:
         self.handles = handles
         self._thread = threading.get_ident()
-        self._future = future and weakref.ref(future)  # asyncio's, whose callbacks come a turn late.
+        self._future = future and weakref.ref(future)  # It has its exception before it calls back.
         self._marks: set[str | None] = set()
 
     def note(self, error: BaseException | None) -> None:
@@ -61,7 +61,8 @@ class _Fate:
         if catcher and _is_runner(catcher.tb_frame) and mark in causes.known_marks(error):
             return True
         if self._future and (future := self._future()):
-            if not (future.done() or tasks.is_task(future)):  # AnyIO's thread reports through the loop.
+            is_anyios = not (isinstance(future, concurrent.futures.Future) or tasks.is_task(future))
+            if is_anyios and not future.done():  # Its thread reports through the loop.
                 tasks.wait_for_turn(future.get_loop())
             self.note_future(future)
         return mark in self._marks
@@ -93,10 +94,11 @@ def run_job(call: Callable[[], T], handles: Handles) -> T:
 def _follow(worker: Any, handles: Handles) -> _Fate:
     if isinstance(worker, threading.Thread):
         endings.on_death_of_this_thread((fate := _Fate(handles)).note)
-    elif isinstance(worker, concurrent.futures.Future):
-        worker.add_done_callback((fate := _Fate(handles)).note_future)
+        return fate
+    fate = _Fate(handles, worker)
+    if isinstance(worker, concurrent.futures.Future):
+        worker.add_done_callback(fate.note_future)
     else:
-        fate = _Fate(handles, worker)
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             worker.get_loop().call_soon_threadsafe(worker.add_done_callback, fate.note_future)
     return fate
