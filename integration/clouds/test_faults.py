@@ -1,5 +1,6 @@
 """A network that fails, and servers that misbehave, before every cloud."""
 
+import contextlib
 import dataclasses
 import random
 import re
@@ -7,7 +8,7 @@ import re
 import pytest
 
 import warmfs
-from integration.clouds.conftest import only
+from integration.clouds.conftest import key_of, only
 from tests.helpers import MIB, random_bytes
 from tools import fault_proxy as faults
 from tools.fault_proxy import Response
@@ -175,6 +176,45 @@ def test_a_rival_that_wins_during_a_retry_is_not_mistaken_for_us(proxy, fs, dire
     proxy.spoil(lambda *_: direct.pipe_file(f"{root}/a", b"same", mode="create"), when=is_write, times=1)
     with pytest.raises(FileExistsError):
         fs.pipe_file(f"{root}/a", b"same", mode="create")
+
+
+@each_cloud
+@pytest.mark.parametrize("start", ["nothing", "a put", "appends", "many parts"])
+@pytest.mark.parametrize(("lands", "rivals"), [(True, 1), (True, 3), (True, 4), (False, 1), (False, 3)])
+def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
+    proxy, fs, direct, root, large, start, lands, rivals
+):
+    def append(client, data, name="a"):
+        with client.open(f"{root}/{name}", "ab") as file:
+            file.write(data)
+
+    def is_last(request):
+        return is_commit(request) or (is_write(request) and f'{key_of(root)}/a"'.encode() in request.body)
+
+    def lose(request, forward):
+        if lands:
+            forward(request)
+        for _ in range(rivals):
+            append(direct, b"!")
+
+    old = {"nothing": b"", "many parts": large}.get(start, b"12345")
+    if start == "appends":
+        for byte in old:
+            append(direct, bytes([byte]))
+    elif old:
+        direct.pipe(f"{root}/a", old)
+    for _ in range(2):  # The first append to a server probes it.
+        append(fs, b"!", "other")
+    proxy.spoil(lose, when=is_last, times=1)
+    if not lands:
+        expectation = pytest.raises((warmfs.ObjectChangedError, FileExistsError))
+    elif rivals > 3:
+        expectation = pytest.raises(OSError, match="unknown whether the write landed")
+    else:
+        expectation = contextlib.nullcontext()
+    with expectation:
+        append(fs, b"ours")
+    assert direct.cat(f"{root}/a") == old + b"ours" * lands + b"!" * rivals
 
 
 @pytest.mark.parametrize("size", [5000, None])

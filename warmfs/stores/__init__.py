@@ -6,5 +6,6 @@
 - `memory`, `local`: objects in this process's memory, and local files.
 - `wrapped`, `inner`: any other fsspec filesystem as a store, and what it takes to call one safely.
 - `buckets`, `labels`: what the three clouds have in common, and what a copy between them passes on.
+- `write_ids`: how they recognise a write whose reply was lost.
 - `s3`, `gcs`, `azure`, `web`: the services that are reached over HTTP, through `rest`.
 """

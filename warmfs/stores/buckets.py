@@ -39,12 +39,11 @@ from warmfs.stores.credentials import as_text
 from warmfs.stores.labels import LabelRules, Labels
 from warmfs.stores.rest.download import Attempt, Body, HttpDownload
 from warmfs.stores.rest.errors import as_os_errors
+from warmfs.stores.write_ids import WRITE_ID
 
 if TYPE_CHECKING:  # Users of other stores need not load it.
     from warmfs.stores.rest.client import Dialect, RestClient
 
-
-WRITE_ID = "warmfs-write-id"  # In an object's metadata; it tells a write whose reply was lost from a rival's.
 
 _SMALL_BYTES = 64 * 1024  # An object this small that comes whole is checked by the same reply.
 _MAX_SIGNATURE_SECONDS = 7 * 86400

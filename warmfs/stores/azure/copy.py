@@ -5,7 +5,6 @@ make new blobs; other copies go through blocks.
 """
 
 import errno
-import uuid
 from collections.abc import Mapping
 from urllib.parse import unquote
 
@@ -26,6 +25,7 @@ from warmfs.stores.buckets import BucketStore
 from warmfs.stores.rest.client import EMPTY, Request
 from warmfs.stores.rest.errors import HttpError, as_os_errors, ignoring, sanitized
 from warmfs.stores.rest.formats import to_etag
+from warmfs.stores.write_ids import new_write_id
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 _TICK_SECONDS = 0.25
@@ -46,7 +46,7 @@ async def copy_to_new(store: BucketStore, client: AzureClient, source: Entry, sp
         original = await blob_headers(client, name, version_id)
         headers |= await tier_and_tags_of(client, name, version_id, original)
         if spec.condition:  # A copy that is given any metadata takes none from its source.
-            headers |= metadata_of(original) | {WRITE_ID_HEADER: uuid.uuid4().hex}
+            headers |= metadata_of(original) | {WRITE_ID_HEADER: new_write_id()}
             headers |= crc_as_metadata(stored_crc(original, source.size))
         try:
             progress = await _start_copy(client, request)

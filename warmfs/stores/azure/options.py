@@ -24,8 +24,9 @@ from warmfs.options import (
     parse_variable,
     unsupported,
 )
-from warmfs.stores.buckets import WRITE_ID, parse_attributes
+from warmfs.stores.buckets import parse_attributes
 from warmfs.stores.rest.formats import as_header, parse_header_value, parse_headers
+from warmfs.stores.write_ids import WRITE_ID
 from warmfs.transport.network import parse_endpoint, parse_timeout
 
 METADATA = "x-ms-meta-"

@@ -11,7 +11,6 @@ import dataclasses
 import errno
 import os
 import re
-import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,6 +44,7 @@ from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignor
 from warmfs.stores.rest.formats import build_xml, content_md5, join_tags, tags_as_header, to_etag
 from warmfs.stores.rest.upload import commit
 from warmfs.stores.uploads import SequentialUpload, download_part, relay_part
+from warmfs.stores.write_ids import holds_write, new_write_id
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 MAX_HELD_BYTES = 128 * MIB  # By all of one store's uploads to files that take no blocks.
@@ -157,7 +157,7 @@ class BlobUpload(Upload):
         self._hidden_name = temp_name(spec.name, spec.tag)
         self._hidden: BlockUpload | None = None
         self._handover, self._beginning = Handover(client, spec.name, self._hidden_name), SingleFlight()
-        self._write_id = uuid.uuid4().hex
+        self._write_id = _write_id_for(spec)
 
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
@@ -428,6 +428,10 @@ def _description(client: AzureClient, spec: WriteSpec, kept: Mapping[str, str]) 
     return dict(headers)
 
 
+def _write_id_for(spec: WriteSpec) -> str:
+    return new_write_id(spec.base and spec.base.get(WRITE_ID_HEADER))
+
+
 async def _commit(
     client: AzureClient, spec: WriteSpec, request: Request, action: str = "PUT", write_id: str = ""
 ) -> None:
@@ -442,10 +446,12 @@ async def _commit(
         else:
             headers["If-None-Match"] = "*"
         if not write_id:
-            headers[WRITE_ID_HEADER] = write_id = uuid.uuid4().hex
+            headers[WRITE_ID_HEADER] = write_id = _write_id_for(spec)
 
-    async def has_landed() -> bool:
-        return bool(write_id) and (await blob_headers(client, spec.name)).get(WRITE_ID_HEADER) == write_id
+    async def has_landed() -> bool | None:
+        if not write_id:
+            return False
+        return holds_write((await blob_headers(client, spec.name)).get(WRITE_ID_HEADER), write_id)
 
     async def send(hold: Mapping[str, str]) -> None:
         sent = dataclasses.replace(request, headers={**others, **hold})

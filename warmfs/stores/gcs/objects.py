@@ -13,7 +13,7 @@ from typing import NamedTuple
 from warmfs.errors import os_error
 from warmfs.runtime.hashing import crc_of
 from warmfs.stores.base import Condition, Entry, IfAbsent, IfVersion, WriteSpec
-from warmfs.stores.buckets import WRITE_ID, guessed_type, split_name
+from warmfs.stores.buckets import guessed_type, split_name
 from warmfs.stores.gcs.dialect import (
     GcsClient,
     GcsDialect,
@@ -31,6 +31,7 @@ from warmfs.stores.rest.formats import encode_crc32c, whole_seconds
 from warmfs.stores.rest.refusals import combinations
 from warmfs.stores.rest.upload import commit
 from warmfs.stores.rest.urls import with_query
+from warmfs.stores.write_ids import WRITE_ID, holds_write, new_write_id
 from warmfs.transport.retries import Retries, Transient
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
@@ -76,7 +77,8 @@ class Description(NamedTuple):
             **spec.attributes,
         }
         if spec.condition:
-            fields["metadata"] = fields.get("metadata", {}) | {WRITE_ID: uuid.uuid4().hex}
+            write_id = new_write_id(_write_id(dict(spec.base or {})))
+            fields["metadata"] = fields.get("metadata", {}) | {WRITE_ID: write_id}
         protection = {name: fields.pop(name) for name in _QUERY_FIELDS if name in fields}
         return cls(fields, protection)
 
@@ -234,10 +236,12 @@ async def commit_object(client: GcsClient, spec: WriteSpec, request: Request, ex
     async def attempt() -> None:
         made.update(require_object((await client.call_once(request)).resource))
 
-    async def has_landed() -> bool:
-        made.update(await describe(client, spec.name))
-        is_ours = _write_id(made) == _write_id(expected) and made.get("crc32c") == expected["crc32c"]
-        return is_ours and "generation" in made
+    async def has_landed() -> bool | None:
+        found = await describe(client, spec.name)
+        if _write_id(found) != _write_id(expected):
+            return holds_write(_write_id(found), _write_id(expected))
+        made.update(found)
+        return made.get("crc32c") == expected["crc32c"] and "generation" in made
 
     await commit(spec, client.retries(request.method, spec.name), attempt, has_landed)
     check_stored(spec.name, made, expected["crc32c"])
@@ -269,9 +273,9 @@ async def rewrite(client: GcsClient, source: Entry, plain_name: str, spec: Write
     path = f"{object_path(plain_name)}/rewriteTo{object_path(spec.name).removeprefix('/storage/v1')}"
     request = json_request("POST", spec.name, path, query, document, silence=SLOW_OPERATION_SECONDS)
 
-    async def has_landed() -> bool:
+    async def has_landed() -> bool | None:
         found = await describe(client, spec.name)
-        return bool(document) and _write_id(found) == _write_id(document)
+        return bool(document) and holds_write(_write_id(found), _write_id(document))
 
     retries = client.retries("Copying", spec.name)
     await commit(spec, retries, _Rewrite(client, request, retries).finish, has_landed, source=source.name)

@@ -10,14 +10,18 @@ from warmfs.options import MIB
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.hashing import crc_of
 from warmfs.stores.base import Entry, IfVersion, Store, WriteSpec
-from warmfs.stores.buckets import WRITE_ID
 from warmfs.stores.checksums import Piece, join_pieces
 from warmfs.stores.rest.formats import to_version
 from warmfs.stores.s3.dialect import S3Client, object_headers
+from warmfs.stores.write_ids import WRITE_ID, holds_write, new_write_id
 
 WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
 
 _STEP_BYTES = 8 * MIB
+
+
+def write_id_for(spec: WriteSpec) -> str:
+    return new_write_id(spec.base and spec.base.get(WRITE_ID_HEADER))
 
 
 async def has_landed(
@@ -26,7 +30,7 @@ async def has_landed(
     """None if the object does not tell."""
     head = await object_headers(client, spec.name)
     if not client.dialect.service.drops_metadata:
-        return head.get(WRITE_ID_HEADER) == write_id
+        return holds_write(head.get(WRITE_ID_HEADER), write_id)
     if spec.condition == IfVersion(to_version(head.get("etag"))):
         return False
     entry, size = await store.stat(spec.name), sum(piece.size for piece in sent)
