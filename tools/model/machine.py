@@ -20,6 +20,7 @@ import warmfs
 from tools.disk_usage import usage
 from tools.model.sites import Site
 from tools.model.stepping import rule
+from warmfs.errors import MAY_HAVE_LANDED
 from warmfs.runtime.loop import run
 
 BLOCK, TTL = 4096, 60
@@ -149,6 +150,10 @@ class Model:
             yield
         except kind:
             assert is_due, f"{kind.__name__} without a cause"
+        except OSError as error:  # After a lost reply, rivals may have appended more often than an id lasts.
+            if not (is_due and self.site.has_faults and MAY_HAVE_LANDED in str(error)):
+                raise
+            self.counts["unknown outcomes"] += 1
         else:
             assert not is_due, f"no {kind.__name__}"
 
