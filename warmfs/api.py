@@ -145,9 +145,10 @@ def open(
       sentinel is `None`, `object()`, `""` or `b""`, unless the queue is a semaphore that holds only tokens.
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
     - The only feeder of such a queue has put the sentinel from its clean-up, and its thread, task or pool's
-      job has ended with that exception. To keep what was fed, catch the exception in the feeder, or in a task
-      that awaits just the feeder. This does not apply to the main thread, to a worker that holds the feeder's
-      thread, task or future and so can check on it, or once the worker takes another item.
+      job has ended with that exception. Cancelling a feeder only ends its stream. To keep what was fed, catch
+      the exception in the feeder, or in a task that awaits just the feeder. A worker decides by itself if it
+      is the main thread and no task, if it takes another item, or if it holds the feeder's thread or future.
+      One that holds the feeder's task does so once the task's exception has been retrieved.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls
@@ -179,7 +180,8 @@ def open(
     it is filling. Writing over any other byte raises and discards the file, so a library that swallows the
     error publishes nothing. Where parts are sent one after another, as through `warm::`, changing a first
     part that has been sent makes `close()` raise. A file that is opened with `compression` is discarded if
-    it seeks back at all, or is truncated.
+    it seeks back at all, or is truncated. A codec that you or one of fsspec's caches put around a file
+    refuses a seek by itself, and warmfs stores what it goes on to write.
 
     Args:
         url: The file. A `UPath` brings its own options. One whose protocol warmfs lacks, fsspec's own

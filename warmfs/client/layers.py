@@ -147,8 +147,11 @@ class _Outlet:
 
 class _CompressingWriter(io.BufferedIOBase):
     mode = "wb"
+    name = ""  # As `GzipFile` has when there is no local path.
 
     def __init__(self, file: Writer, compression: str) -> None:
+        if compression == "zip" and file.size:  # Readers would find only the last archive.
+            raise ValueError(f"Cannot append to {file.full_name!r} with zip compression; use gzip or xz")
         self._file = file
         self._start = file.tell()
         self._size = 0  # Before compression. Not every codec can tell it.
@@ -170,14 +173,14 @@ class _CompressingWriter(io.BufferedIOBase):
         return count
 
     def tell(self) -> int:
-        return self._size or self._start
+        return self._start + self._size
 
     def seekable(self) -> bool:
         """A text wrapper asks whether it is at the start, for a byte-order mark, only if this is true."""
         return not self._size
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        gap = offset if whence != io.SEEK_SET else 0 if offset == self.tell() else offset - self._size
+        gap = offset - self.tell() if whence == io.SEEK_SET and (offset or self._size) else offset
         if gap < 0:
             self._refuse("seek back")
         if not gap:

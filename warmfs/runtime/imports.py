@@ -44,7 +44,7 @@ class _Loader:
         self._action = action
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+        return getattr(vars(self).get("_inner"), name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._inner

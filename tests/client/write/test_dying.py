@@ -450,6 +450,7 @@ async def main():
     feeder = asyncio.create_task(feed(lines := asyncio.Queue()))
     with begin("a"):
         await lines.get()
+        feeder.exception()
 
 asyncio.run(main())
 """

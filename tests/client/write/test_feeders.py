@@ -14,6 +14,7 @@ import pytest
 
 from tests.client.write.workers import catching, either_ending, started, until_joined
 from tests.helpers import WAIT, run_python
+from warmfs.runtime.propagation import tasks
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -109,6 +110,20 @@ def test_a_dead_feeder_keeps_no_traceback_alive(begin, quiet_deaths, run_feeder)
         assert models[0]() is None
 
 
+def test_a_failed_job_needs_no_collection_to_be_freed():
+    def train():
+        models.append(weakref.ref(_model := threading.Event()))
+        feed(queue.Queue(), 0)
+
+    models = []
+    gc.disable()
+    try:
+        in_a_pool(train)
+        assert models[0]() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("divisors", [(0, 1), (1, 0), (1, 0, 0)])
 def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
     file, pieces = begin(), queue.Queue()
@@ -118,16 +133,36 @@ def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
     assert stored() == b"half"
 
 
+global_feeder = None
+HOLDS = {
+    "variable": lambda it: it,
+    "list": lambda it: [it],
+    "attribute": lambda it: SimpleNamespace(feeder=it),
+    "list in an attribute": lambda it: SimpleNamespace(feeders=[it]),
+}
+
+
 @any_feeder
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-@pytest.mark.parametrize("keep", [lambda it: it, lambda it: [it], lambda it: SimpleNamespace(feeder=it)])
+@pytest.mark.parametrize("keep", HOLDS)
 def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run, run_feeder, keep):
     def oversee():
-        _kept = keep(run_feeder(feed, pieces, 0))
+        _kept = HOLDS[keep](run_feeder(feed, pieces, 0))
         write_all(file, pieces)
 
     file, pieces = begin(), queue.Queue()
     run(oversee)
+    assert stored() == b"ha"
+
+
+def test_a_worker_may_hold_its_feeder_in_a_global(begin, stored, monkeypatch):
+    def oversee():
+        assert global_feeder.exception()
+        write_all(file, pieces)
+
+    file, pieces = begin(), queue.Queue()
+    monkeypatch.setitem(globals(), "global_feeder", in_a_pool(feed, pieces, 0))
+    on_a_thread(oversee)
     assert stored() == b"ha"
 
 
@@ -225,11 +260,11 @@ async def waiting_for_all(*works):
 
 
 async def catching_for_all(*works):
-    tasks = [*map(asyncio.create_task, works)]
+    running = [*map(asyncio.create_task, works)]
     try:
-        await asyncio.gather(*tasks)
+        await asyncio.gather(*running)
     except ZeroDivisionError:
-        await tasks[0]
+        await running[0]
 
 
 any_siblings = pytest.mark.parametrize(
@@ -265,15 +300,54 @@ def test_a_feeder_that_nobody_awaits_may_die(begin, stored, divisor, expected):
     assert stored() == expected
 
 
-def test_a_task_may_do_without_a_feeder_that_it_holds(begin, stored):
+@pytest.mark.parametrize("start", [asyncio.create_task, asyncio.gather, asyncio.shield])
+@pytest.mark.parametrize(("is_checked", "expected"), [(True, b"ha"), (False, b"old")])
+def test_a_task_may_check_on_a_feeder_that_it_holds(begin, stored, start, is_checked, expected):
     async def main():
-        file, pieces = begin(), asyncio.Queue()
-        feeder = asyncio.create_task(feed_as_a_task(pieces, 0))
-        await write_all_as_a_task(file, pieces)
-        assert feeder.exception()
+        feeder = start(feed_as_a_task(pieces := asyncio.Queue(), 0))
+        with begin():
+            await pieces.get()
+            if is_checked:
+                await asyncio.gather(feeder, return_exceptions=True)
+        await feeder
 
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(main())
+    assert stored() == expected
+
+
+def test_a_task_may_poll_the_queue_of_a_job_that_it_holds(begin, stored, monkeypatch):
+    async def main():
+        with begin():
+            feeder = asyncio.get_running_loop().run_in_executor(None, feed_when_held)
+            is_held.set()
+            pieces.get(timeout=WAIT)
+            with catching():
+                await feeder
+
+    def feed_when_held():
+        is_held.wait(WAIT)
+        with monkeypatch.context() as patches:  # The loop is waiting for the sentinel.
+            patches.setattr(tasks, "wait_for_turn", lambda _: pytest.fail("It has waited for the loop"))
+            feed(pieces, 0)
+
+    pieces, is_held = queue.Queue(), threading.Event()
     asyncio.run(main())
     assert stored() == b"ha"
+
+
+def test_a_groups_failure_that_is_caught_costs_only_the_file_inside_it(fs, root, begin, stored):
+    async def main():
+        with fs.open(f"{root}/report", "wb"):
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(feed_as_a_task(pieces := asyncio.Queue(), 0))
+                    await write_all_as_a_task(begin(), pieces)
+            except* ZeroDivisionError:
+                pass
+
+    asyncio.run(main())
+    assert (stored(), fs.exists(f"{root}/report")) == (b"old", True)
 
 
 CALLS = {

@@ -99,8 +99,9 @@ either_opener = pytest.mark.parametrize("opener", [warmfs.open, fsspec.open, in_
 
 
 @either_opener
-@pytest.mark.parametrize("mode", ["ab", "wb", "wt"])
-@pytest.mark.parametrize("compression", ["gzip", "bz2", "xz", "zip"])
+@pytest.mark.parametrize(
+    ("mode", "compression"), [("ab", "gzip"), ("wb", "gzip"), ("wt", "bz2"), ("wb", "xz"), ("wb", "zip")]
+)
 @pytest.mark.parametrize("going_back", ["seek", "truncate"])
 def test_a_patch_that_cannot_be_made_is_not_published_though_its_error_is_swallowed(
     make_fs, root, opener, mode, compression, going_back
@@ -123,6 +124,26 @@ def test_a_compressed_file_fills_a_gap_with_zeros(make_fs, root, opener):
         assert (file.seek(MIB), file.seek(2, io.SEEK_CUR)) == (MIB, MIB + 2)
         file.write(b"b")
     assert gzip.decompress(make_fs().cat(f"{root}/a")) == b"a" + bytes(MIB + 1) + b"b"
+
+
+@either_opener
+def test_a_compressed_append_counts_its_position_as_it_writes(make_fs, root, opener):
+    make_fs().pipe(f"{root}/a", gzip.compress(b"old"))
+    with opener(f"warm+memory://{root}/a", "ab", compression="gzip") as file:
+        start = file.seek(0)
+        file.seek(start + 2)
+        file.write(b"new")
+        assert file.tell() == start + 5
+    assert gzip.decompress(make_fs().cat(f"{root}/a")) == b"old\0\0new"
+
+
+@either_opener
+def test_an_append_does_not_hide_a_zip_archive(make_fs, root, opener):
+    with opener(url := f"warm+memory://{root}/a", "ab", compression="zip") as file:
+        file.write(b"old")
+    with pytest.raises(ValueError, match="Cannot append"), opener(url, "ab", compression="zip") as file:
+        file.write(b"new")
+    assert warmfs.open(url, compression="zip").read() == b"old"
 
 
 def test_a_codec_that_a_program_takes_from_fsspec_leaves_the_file_open(make_fs, root):

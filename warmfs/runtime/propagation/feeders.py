@@ -11,40 +11,35 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from warmfs.runtime.interpreter import exceptions_of_other_threads
 from warmfs.runtime.propagation import causes, endings, frames, tasks
 
 _FATE = "_warmfs_fate"  # On a thread, a task or a job.
 _RUNNERS = ("threading", "concurrent", "asyncio", "anyio")  # Their `except` only reports a death.
+_CONTAINERS = list, tuple, set, dict
+_MAX_SEARCHED_CONTAINERS = 256
 _MAX_SEARCHED_BYTES = 4096  # A larger container holds data, and no threads.
-
-T = TypeVar("T")
-Handles = list[weakref.ref[Any]]  # The objects through which a program can check on a feeder.
 
 
 class Feeder(NamedTuple):
-    handles: Handles
+    handles: "list[weakref.ref[Any]]"  # The objects through which a program can check on it.
     has_died: Callable[[], bool]
+    has_died_unseen: Callable[[], bool] | None = None  # Only a task shows whether anybody has looked.
 
-    def is_known_to(self, stack: Iterable[FrameType]) -> bool:
-        """Code that has the feeder in a variable, a list or an attribute can check on it by itself."""
-        values = [value for frame in stack for value in frame.f_locals.values()]
-        parts = gc.get_referents(*filter(_is_small, values))
-        attributes = gc.get_referents(*(each for each in parts if type(each) is dict and _is_small(each)))
-        known = {id(handle) for each in self.handles if (handle := each()) is not None}
-        return not known.isdisjoint(map(id, (*values, *parts, *attributes)))
+    def death_for(self, stack: list[FrameType]) -> Callable[[], bool] | None:
+        """A worker that holds the feeder may have checked on it, and want its file all the same."""
+        handles = {id(handle) for each in self.handles if (handle := each()) is not None}
+        return self.has_died if handles.isdisjoint(map(id, _held_by(stack))) else self.has_died_unseen
 
 
 class _Fate:
     """How a feeder has ended. It outlives a future that the program has dropped."""
 
-    def __init__(self, handles: Handles, future: Any = None) -> None:
-        self.handles = handles
-        self._thread = threading.get_ident()
+    def __init__(self, future: Any = None) -> None:
         self._future = future and weakref.ref(future)  # It has its exception before it calls back.
         self._marks: set[str | None] = set()
 
@@ -54,48 +49,63 @@ class _Fate:
     def note_future(self, future: Any) -> None:
         self.note(future._exception)  # Unlike `exception()`, this leaves asyncio's complaint in place.
 
-    def is_death_of(self, mark: str) -> bool:
+    def is_death_of(self, cause: causes.Cause) -> bool:
         """It looks in the order in which a death is reported, or it could miss one that is under way."""
-        error = exceptions_of_other_threads().get(self._thread)
+        error = exceptions_of_other_threads().get(cause.thread)
         catcher = error.__traceback__ if error is not None else None
-        if catcher and _is_runner(catcher.tb_frame) and mark in causes.known_marks(error):
+        if catcher and _is_runner(catcher.tb_frame) and cause.mark in causes.known_marks(error):
             return True
         if self._future and (future := self._future()):
             is_anyios = not (isinstance(future, concurrent.futures.Future) or tasks.is_task(future))
             if is_anyios and not future.done():  # Its thread reports through the loop.
                 tasks.wait_for_turn(future.get_loop())
             self.note_future(future)
-        return mark in self._marks
+        return cause.mark in self._marks
+
+    def is_unseen_death_of(self, cause: causes.Cause) -> bool:
+        task = self._future and self._future()
+        return bool(task and task._log_traceback) and self.is_death_of(cause)
+
+
+class PoolCall:
+    """A function that a `ThreadPool` has been given, whose jobs have no future."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function = function
+        self.handles: list[weakref.ref[Any]] = []
+        self.fate = _Fate()
+
+    def run(self, /, *given: Any, **named: Any) -> object:
+        try:
+            return self._function(*given, **named)
+        finally:
+            if sys.exception() is not None:
+                self.fate.note(sys.exception())
 
 
 def watch(worker: Any, cause: causes.Cause) -> Feeder | None:
     """Call in the feeder's clean-up. None if that exception cannot be its death."""
+    is_thread = isinstance(worker, threading.Thread)
     if worker is threading.main_thread():  # Any other exception is left in `sys.last_value`.
         return Feeder([weakref.ref(worker)], endings.watch_exit()) if cause.name == "SystemExit" else None
-    waiting = [] if isinstance(worker, threading.Thread) else tasks.waiting_for(worker)
-    if any(map(_may_catch, itertools.takewhile(tasks.awaits_one, waiting))):
+    for frame in frames.outwards(sys._getframe(1)) if is_thread else ():
+        if frame.f_code is PoolCall.run.__code__:
+            call = frame.f_locals["self"]
+            return Feeder(call.handles, functools.partial(call.fate.is_death_of, cause))
+    woken = [] if is_thread else tasks.woken_by_end_of(worker)
+    if any(map(_may_catch, itertools.takewhile(tasks.awaits_one, filter(tasks.is_task, woken)))):
         return None
     if not (fate := getattr(worker, _FATE, None)):
-        object.__setattr__(worker, _FATE, fate := _follow(worker, [*map(weakref.ref, (worker, *waiting))]))
-    return Feeder(fate.handles, functools.partial(fate.is_death_of, cause.mark))
+        object.__setattr__(worker, _FATE, fate := _follow(worker))
+    unseen = functools.partial(fate.is_unseen_death_of, cause) if tasks.current_task() else None
+    return Feeder([*map(weakref.ref, (worker, *woken))], functools.partial(fate.is_death_of, cause), unseen)
 
 
-def run_job(call: Callable[[], T], handles: Handles) -> T:
-    """For a `ThreadPool`, whose jobs have no future."""
-    state = vars(threading.current_thread())
-    fate = state[_FATE] = _Fate(handles)
-    try:
-        return call()
-    finally:
-        fate.note(sys.exception())
-        del state[_FATE]
-
-
-def _follow(worker: Any, handles: Handles) -> _Fate:
+def _follow(worker: Any) -> _Fate:
     if isinstance(worker, threading.Thread):
-        endings.on_death_of_this_thread((fate := _Fate(handles)).note)
+        endings.on_death_of_this_thread((fate := _Fate()).note)
         return fate
-    fate = _Fate(handles, worker)
+    fate = _Fate(worker)
     if isinstance(worker, concurrent.futures.Future):
         worker.add_done_callback(fate.note_future)
     else:
@@ -104,8 +114,20 @@ def _follow(worker: Any, handles: Handles) -> _Fate:
     return fate
 
 
+def _held_by(stack: list[FrameType]) -> list[object]:
+    """Its variables, their attributes, and what is in small containers among those."""
+    found: list[object] = []
+    for frame in itertools.filterfalse(_is_runner, stack):
+        found += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    level = [each for each in found if not issubclass(type(each), (type, FunctionType, ModuleType))]
+    for _ in range(3):  # An object's dict, a list in that, and its items.
+        found += (level := gc.get_referents(*filter(_is_small, level)))
+        level = [each for each in level if type(each) in _CONTAINERS][:_MAX_SEARCHED_CONTAINERS]
+    return found
+
+
 def _is_small(value: object) -> bool:
-    return type(value) not in (list, tuple, set, dict) or sys.getsizeof(value) <= _MAX_SEARCHED_BYTES
+    return type(value) not in _CONTAINERS or sys.getsizeof(value) <= _MAX_SEARCHED_BYTES
 
 
 def _is_runner(frame: FrameType) -> bool:

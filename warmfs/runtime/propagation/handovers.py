@@ -26,7 +26,7 @@ def watch() -> None:
     _watch_queue(Queue)
     when_imported("asyncio.queues", lambda module: _watch_queue(module.Queue))
     when_imported("asyncio.base_events", lambda module: _watch_loop(module.BaseEventLoop))
-    when_imported("uvloop", lambda module: _watch_loop(module.Loop))
+    when_imported("uvloop", lambda module: _watch_loop(getattr(module, "Loop", object)))
     when_imported("multiprocessing.pool", lambda module: _watch_pool(module.ThreadPool))
 
 
@@ -69,16 +69,17 @@ def _is_close(call: Any) -> bool:
 
 def _apply(original: Callable[..., Any], pool: object, /, func: Any, *given: Any, **named: Any) -> Any:
     """A `ThreadPool` has no job to note a cause on, so its thread bears it during each call."""
-    cause, handles = causes.current_cause(), feeders.Handles()
+    cause, call = causes.current_cause(), feeders.PoolCall(func)
 
     def work(*given: Any, **named: Any) -> Any:
         causes.note(thread := threading.current_thread(), cause)
         try:
-            return feeders.run_job(functools.partial(func, *given, **named), handles)
+            return call.run(*given, **named)
         finally:
             causes.note(thread, None)
 
-    handles.append(weakref.ref(result := original(pool, work, *given, **named)))
+    result = original(pool, work if cause else call.run, *given, **named)
+    call.handles.append(weakref.ref(result))
     return result
 
 

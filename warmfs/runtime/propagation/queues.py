@@ -105,8 +105,8 @@ class _Takers:
         self._count += 1
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
             waiting = tasks.stack_of(taker) if tasks.current_task() else []
-            if feeder and causes.is_any_file_open() and not feeder.is_known_to(causes.own_stack() + waiting):
-                cause = cause._replace(has_killed=feeder.has_died)
+            if feeder and causes.is_any_file_open():
+                cause = cause._replace(has_killed=feeder.death_for(causes.own_stack() + waiting))
             if cause.has_killed:
                 _following[id(taker)] = taker
             causes.note(taker, cause._replace(moment=next(causes.moments)))

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -80,7 +80,10 @@ def current_job() -> Any:
     for frame in list(frames.outwards(sys._getframe(1)))[-_POOL_FRAMES:]:
         code, is_pools = frame.f_code, frames.module_of(frame).startswith(_POOLS)
         if is_pools and code.co_name in ("run", "_run_job") and "future" in code.co_names + code.co_varnames:
-            job = frame.f_locals.get("future") or getattr(frame.f_locals.get("self"), "future", None)
+            values = frame.f_locals
+            job = values.get("future") or getattr(values.get("self"), "future", None)
+            if type(values) is dict:  # Before Python 3.13 the frame keeps this copy, and so the job's error.
+                values.clear()
             return job if hasattr(job, "add_done_callback") else None
     return None
 
@@ -97,14 +100,19 @@ def waiting_for(job: object) -> "list[Task[Any]]":
         return _waiters([task])[1:]
     if job is None or "asyncio" not in sys.modules:
         return []
-    for _ in range(_HANDOVER_POLLS):
-        if _futures_of(job) or not _is_any_handing_over():
-            break
-        time.sleep(_POLL_SECONDS)
+    _wait_for_handover(lambda: _futures_of(job))
     futures = [each for each in _futures_of(job) if not each.done()]
     if futures and not any(map(is_working, _waiters(futures))):
         wait_for_turn(futures[0].get_loop())
     return _waiters(futures)
+
+
+def woken_by_end_of(worker: object) -> "list[Future[Any]]":
+    """asyncio's futures and tasks, nearest first. It waits for no loop, which may need the caller's lock."""
+    if "asyncio" not in sys.modules:
+        return []
+    _wait_for_handover(lambda: _waiters(_futures_of(worker)))
+    return [each for each in _with_woken(_futures_of(worker)) if each is not worker]
 
 
 def wait_for_turn(loop: Any) -> None:
@@ -158,6 +166,13 @@ def _awaiting(task: "Task[Any]") -> list[tuple[object, FrameType]]:
     return [] if task.done() else list(frames.awaiting(task.get_coro()))
 
 
+def _wait_for_handover(is_done: Callable[[], object]) -> None:
+    for _ in range(_HANDOVER_POLLS):
+        if is_done() or not _is_any_handing_over():
+            break
+        time.sleep(_POLL_SECONDS)
+
+
 def _is_any_handing_over() -> bool:
     stacks = map(frames.outwards, frames_of_other_threads().values())
     return any(_hands_over(frame) for stack in stacks for frame in stack)
@@ -175,13 +190,17 @@ def _futures_of(job: object) -> "list[Future[Any]]":
 
 
 def _waiters(futures: "list[Future[Any]]") -> "list[Task[Any]]":
+    return list(filter(is_task, _with_woken(futures)))
+
+
+def _with_woken(futures: "list[Future[Any]]") -> "list[Future[Any]]":
     """Past what `gather`, `shield`, `wait_for` and `TaskGroup` put in between."""
     asyncio, found = sys.modules["asyncio"], list(futures)
     for future in found:
         if len(found) < _MAX_FUTURES:
             woken = filter(asyncio.isfuture, _woken_by(pair[0] for pair in future._callbacks or ()))
             found += [each for each in woken if each not in found]
-    return list(filter(is_task, found))
+    return found
 
 
 def _woken_by(callbacks: Iterable[object]) -> Iterator[Any]:
