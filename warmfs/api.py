@@ -146,9 +146,11 @@ def open(
       Such a worker may go on to other things, so it writes its file once the exception has been caught.
     - The only feeder of such a queue has put the sentinel from its clean-up, and its thread, task or pool's
       job has ended with that exception. Cancelling a feeder only ends its stream. To keep what was fed, catch
-      the exception in the feeder, or in a task that awaits just the feeder. A worker decides by itself if it
-      is the main thread and no task, if it takes another item, or if it holds the feeder's thread or future.
-      One that holds the feeder's task does so once the task's exception has been retrieved.
+      the exception in the feeder, or in a task that is already awaiting just the feeder.
+
+    A feeder's death does not count once the worker takes another item, or if the main thread reads the queue
+    outside a task. Nor does it if the worker's own code uses the feeder's thread or future, since it can then
+    check on it. With asyncio's tasks and futures, the exception must also have been retrieved.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls

@@ -179,8 +179,11 @@ def test_a_rival_that_wins_during_a_retry_is_not_mistaken_for_us(proxy, fs, dire
 
 
 @each_cloud
-@pytest.mark.parametrize("start", ["nothing", "a put", "appends", "many parts"])
-@pytest.mark.parametrize(("lands", "rivals"), [(True, 1), (True, 3), (True, 4), (False, 1), (False, 3)])
+@pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.parametrize(
+    ("start", "rivals"),
+    [("nothing", 20), ("a put", 20), ("many parts", 1), ("appends", 1), ("appends", 14), ("appends", 15)],
+)
 def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
     proxy, fs, direct, root, large, start, lands, rivals
 ):
@@ -206,15 +209,32 @@ def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
     for _ in range(2):  # The first append to a server probes it.
         append(fs, b"!", "other")
     proxy.spoil(lose, when=is_last, times=1)
-    if not lands:
-        expectation = pytest.raises((warmfs.ObjectChangedError, FileExistsError))
-    elif rivals > 3:
+    if (start, rivals) == ("appends", 15):
         expectation = pytest.raises(OSError, match="unknown whether the write landed")
+    elif not lands:
+        expectation = pytest.raises((warmfs.ObjectChangedError, FileExistsError))
     else:
         expectation = contextlib.nullcontext()
     with expectation:
         append(fs, b"ours")
     assert direct.cat(f"{root}/a") == old + b"ours" * lands + b"!" * rivals
+
+
+@each_cloud
+def test_a_throttled_append_knows_that_it_has_lost_to_any_number(proxy, fs, direct, root):
+    direct.pipe_file(path := f"{root}/a", b"old", mode="create")
+    (file := fs.open(path, "ab")).write(b"ours")
+
+    def throttle(request, forward):
+        for _ in range(20):
+            with direct.open(path, "ab") as rival:
+                rival.write(b"!")
+        return Response(429)
+
+    proxy.spoil(throttle, when=is_commit, times=1)
+    with pytest.raises(warmfs.ObjectChangedError):
+        file.close()
+    assert direct.cat(path) == b"old" + b"!" * 20
 
 
 @pytest.mark.parametrize("size", [5000, None])

@@ -66,12 +66,14 @@ class Transient(Exception):
         code: int = errno.EIO,
         retry_after: str | None = None,
         attempts: int | None = None,
+        is_throttled: bool = False,
     ) -> None:
         super().__init__(cause)
         self.kind = kind
         self.code = code
         self.retry_after = retry_after
         self.attempts = attempts
+        self.is_throttled = is_throttled  # The service itself has said so, and has done nothing.
 
 
 class Record:

@@ -8,7 +8,6 @@ import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
-from types import SimpleNamespace
 
 import pytest
 
@@ -134,25 +133,55 @@ def test_one_of_several_feeders_may_die(begin, stored, quiet_deaths, divisors):
 
 
 global_feeder = None
-HOLDS = {
-    "variable": lambda it: it,
-    "list": lambda it: [it],
-    "attribute": lambda it: SimpleNamespace(feeder=it),
-    "list in an attribute": lambda it: SimpleNamespace(feeders=[it]),
-}
+
+
+class Pipeline:
+    def __init__(self, file, pieces):
+        self.file, self.pieces, self.feeder, self.feeders = file, pieces, None, []
+
+    def write(self):
+        write_all(self.file, self.pieces)
+
+    def write_beside_an_attribute(self):
+        assert self.feeder
+        self.write()
+
+    def write_beside_a_list(self):
+        self.write()
+        self.check()
+
+    def check(self):
+        assert self.feeders
 
 
 @any_feeder
 @pytest.mark.parametrize("run", [on_a_thread, in_a_pool])
-@pytest.mark.parametrize("keep", HOLDS)
-def test_a_worker_that_holds_its_feeder_decides_by_itself(begin, stored, quiet_deaths, run, run_feeder, keep):
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_worker_that_holds_its_feeder_decides_by_itself(
+    begin, stored, quiet_deaths, run, run_feeder, is_listed
+):
     def oversee():
-        _kept = HOLDS[keep](run_feeder(feed, pieces, 0))
+        _kept = [run_feeder(feed, pieces, 0)] if is_listed else run_feeder(feed, pieces, 0)
         write_all(file, pieces)
 
     file, pieces = begin(), queue.Queue()
     run(oversee)
     assert stored() == b"ha"
+
+
+@any_feeder
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [("write", b"old"), ("write_beside_an_attribute", b"ha"), ("write_beside_a_list", b"ha")],
+)
+def test_a_method_holds_only_the_attributes_that_it_uses(
+    begin, stored, quiet_deaths, run_feeder, method, expected
+):
+    pipeline = Pipeline(begin(), queue.Queue())
+    pipeline.feeder = run_feeder(feed, pipeline.pieces, 0)
+    pipeline.feeders.append(pipeline.feeder)
+    on_a_thread(getattr(pipeline, method))
+    assert stored() == expected
 
 
 def test_a_worker_may_hold_its_feeder_in_a_global(begin, stored, monkeypatch):
@@ -314,6 +343,28 @@ def test_a_task_may_check_on_a_feeder_that_it_holds(begin, stored, start, is_che
     with pytest.raises(ZeroDivisionError):
         asyncio.run(main())
     assert stored() == expected
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda *call: asyncio.create_task(asyncio.to_thread(*call)),
+        lambda *call: asyncio.get_running_loop().run_in_executor(None, *call),
+    ],
+)
+def test_a_task_that_awaits_its_job_only_after_the_close_publishes_nothing(begin, stored, start):
+    async def main():
+        feeder = start(lambda: is_held.wait(WAIT) and feed(pieces, 0))
+        await asyncio.sleep(0)
+        with begin():
+            is_held.set()
+            pieces.get(timeout=WAIT)
+        await feeder
+
+    pieces, is_held = queue.Queue(), threading.Event()
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(main())
+    assert stored() == b"old"
 
 
 def test_a_task_may_poll_the_queue_of_a_job_that_it_holds(begin, stored, monkeypatch):

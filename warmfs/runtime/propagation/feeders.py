@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from warmfs.runtime.interpreter import exceptions_of_other_threads
@@ -20,6 +20,7 @@ from warmfs.runtime.propagation import causes, endings, frames, tasks
 
 _FATE = "_warmfs_fate"  # On a thread, a task or a job.
 _RUNNERS = ("threading", "concurrent", "asyncio", "anyio")  # Their `except` only reports a death.
+_TASKS_OF_A_GROUP = "_tasks"  # The end of its block checks on them.
 _CONTAINERS = list, tuple, set, dict
 _MAX_SEARCHED_CONTAINERS = 256
 _MAX_SEARCHED_BYTES = 4096  # A larger container holds data, and no threads.
@@ -28,12 +29,12 @@ _MAX_SEARCHED_BYTES = 4096  # A larger container holds data, and no threads.
 class Feeder(NamedTuple):
     handles: "list[weakref.ref[Any]]"  # The objects through which a program can check on it.
     has_died: Callable[[], bool]
-    has_died_unseen: Callable[[], bool] | None = None  # Only a task shows whether anybody has looked.
 
-    def death_for(self, stack: list[FrameType]) -> Callable[[], bool] | None:
+    def death_for(self, stack: list[FrameType]) -> Callable[[], bool]:
         """A worker that holds the feeder may have checked on it, and want its file all the same."""
-        handles = {id(handle) for each in self.handles if (handle := each()) is not None}
-        return self.has_died if handles.isdisjoint(map(id, _held_by(stack))) else self.has_died_unseen
+        found = set(map(id, _held_by(stack)))
+        held = [each for each in self.handles if (handle := each()) is not None and id(handle) in found]
+        return lambda: self.has_died() and all(_is_unchecked(each()) for each in held)
 
 
 class _Fate:
@@ -61,10 +62,6 @@ class _Fate:
                 tasks.wait_for_turn(future.get_loop())
             self.note_future(future)
         return cause.mark in self._marks
-
-    def is_unseen_death_of(self, cause: causes.Cause) -> bool:
-        task = self._future and self._future()
-        return bool(task and task._log_traceback) and self.is_death_of(cause)
 
 
 class PoolCall:
@@ -97,8 +94,7 @@ def watch(worker: Any, cause: causes.Cause) -> Feeder | None:
         return None
     if not (fate := getattr(worker, _FATE, None)):
         object.__setattr__(worker, _FATE, fate := _follow(worker))
-    unseen = functools.partial(fate.is_unseen_death_of, cause) if tasks.current_task() else None
-    return Feeder([*map(weakref.ref, (worker, *woken))], functools.partial(fate.is_death_of, cause), unseen)
+    return Feeder([*map(weakref.ref, (worker, *woken))], functools.partial(fate.is_death_of, cause))
 
 
 def _follow(worker: Any) -> _Fate:
@@ -115,19 +111,40 @@ def _follow(worker: Any) -> _Fate:
 
 
 def _held_by(stack: list[FrameType]) -> list[object]:
-    """Its variables, their attributes, and what is in small containers among those."""
-    found: list[object] = []
-    for frame in itertools.filterfalse(_is_runner, stack):
-        found += [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    level = [each for each in found if not issubclass(type(each), (type, FunctionType, ModuleType))]
-    for _ in range(3):  # An object's dict, a list in that, and its items.
-        found += (level := gc.get_referents(*filter(_is_small, level)))
-        level = [each for each in level if type(each) in _CONTAINERS][:_MAX_SEARCHED_CONTAINERS]
-    return found
+    """Its variables, the globals and attributes that its code names, and what small containers hold."""
+    own = list(itertools.filterfalse(_is_runner, stack))
+    names = {_TASKS_OF_A_GROUP, *(name for frame in own for name in _names_in(frame))}
+    found = [each for frame in own for each in frame.f_locals.values()]
+    found += [frame.f_globals.get(name) for frame in own for name in frame.f_code.co_names]
+    level = found + [value for each in found for value in _attributes_of(each, names)]
+    for _ in range(2):
+        found += level
+        level = gc.get_referents(*list(filter(_is_small_container, level))[:_MAX_SEARCHED_CONTAINERS])
+    return found + level
 
 
-def _is_small(value: object) -> bool:
-    return type(value) not in _CONTAINERS or sys.getsizeof(value) <= _MAX_SEARCHED_BYTES
+def _names_in(frame: FrameType) -> set[str]:
+    """With those in the methods that it calls on itself."""
+    names, kind = set(frame.f_code.co_names), type(frame.f_locals.get("self"))
+    methods = [vars(base).get(name) for base in kind.__mro__ for name in names]
+    return names.union(*(each.__code__.co_names for each in methods if type(each) is FunctionType))
+
+
+def _attributes_of(value: object, names: set[str]) -> list[object]:
+    """Of an object with slots, all count."""
+    try:
+        return [*map(object.__getattribute__(value, "__dict__").get, names)]
+    except Exception:  # A proxy's `__dict__` may raise anything.
+        return [] if type(value) in _CONTAINERS else gc.get_referents(value)
+
+
+def _is_unchecked(handle: Any) -> bool:
+    """Only asyncio's futures show whether anybody has looked."""
+    return hasattr(handle, "_log_traceback") and (handle._log_traceback or not handle.done())
+
+
+def _is_small_container(value: object) -> bool:
+    return type(value) in _CONTAINERS and sys.getsizeof(value) <= _MAX_SEARCHED_BYTES
 
 
 def _is_runner(frame: FrameType) -> bool:

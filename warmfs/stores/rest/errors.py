@@ -82,7 +82,8 @@ class ErrorReply:
     def to_exception(self) -> Exception:
         """What an attempt raises, by the rules that all services share."""
         if self.is_transient:
-            return Transient(str(self), retry_after=self.retry_after)
+            is_throttled = self.status == 429 or self.code in ("SlowDown", "ServerBusy")
+            return Transient(str(self), retry_after=self.retry_after, is_throttled=is_throttled)
         return Transient(str(self), attempts=5) if self.is_damaged else HttpError(self)
 
     def to_error(self, name: str) -> OSError:

@@ -33,14 +33,15 @@ async def commit(
 
     `source` names an object of which one version is being copied.
     """
-    may_have_arrived = False
+    may_have_arrived, was_only_throttled = False, True
 
     async def watched() -> object:
-        nonlocal may_have_arrived
+        nonlocal may_have_arrived, was_only_throttled
         try:
             return await attempt()
         except Transient as failure:
             may_have_arrived |= failure.attempts is None  # The others are mistakes, such as a wrong host.
+            was_only_throttled &= failure.is_throttled
             raise
 
     try:
@@ -49,11 +50,11 @@ async def commit(
         reply = error.reply
         if outcome := retries.failures > 0 and await _outcome(has_landed):
             return
-        refusal = _refusal(spec, reply, source)
-        if outcome is None and refusal.errno in _AFTER_A_LANDING:
+        refusal, is_unknown = _refusal(spec, reply, source), outcome is None and not was_only_throttled
+        if is_unknown and refusal.errno in _AFTER_A_LANDING:
             cause = f"An attempt failed, and the next got {reply}"
             refusal = os_error(errno.EIO, reply.prefix + spec.name, cause)
-        raise (_in_doubt(refusal) if outcome is None else refusal) from None
+        raise (_in_doubt(refusal) if is_unknown else refusal) from None
     except OSError as error:
         if may_have_arrived:
             raise _in_doubt(error) from None

@@ -1,0 +1,27 @@
+"""What an object's write id tells of a write, after any number of appends."""
+
+import pytest
+
+from warmfs.stores.write_ids import holds_write, new_write_id
+
+
+def appended(write_id, count):
+    for _ in range(count):
+        write_id = new_write_id(write_id)
+    return write_id
+
+
+@pytest.mark.parametrize("before", [0, 1, 2, 15, 16, 40])
+@pytest.mark.parametrize("start", [None, "0123456789abcdef" * 2])
+def test_it_never_tells_wrong_and_tells_for_fourteen_appends(start, before):
+    base = appended(start, before)
+    ours = new_write_id(base)
+    for count in range(50):
+        may_not_tell = [None] if count > 14 and base else []
+        assert holds_write(appended(ours, count), ours) in [True, *may_not_tell]
+        assert holds_write(appended(base, count), ours) in [False, *may_not_tell]
+        assert holds_write(appended(None, count), ours) is False
+
+
+def test_it_stays_short():
+    assert len(appended(None, 1000)) < 150
