@@ -53,3 +53,21 @@ def test_a_worker_may_be_the_feeder_of_another(use_uvloop, divisor, expected):
 
     pieces = queue.Queue()
     assert result_of(main, use_uvloop) == expected
+
+
+def test_a_task_that_waits_to_catch_a_feeders_exception_costs_no_file(use_uvloop):
+    def feed():
+        try:
+            raise ZeroDivisionError
+        finally:
+            pieces.put(None)
+
+    async def main(file, run):
+        with file:
+            try:
+                await run(feed)
+            except ZeroDivisionError:
+                await run(pieces.get)
+
+    pieces = queue.Queue()
+    assert result_of(main, use_uvloop) == b"ha"

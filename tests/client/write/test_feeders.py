@@ -352,19 +352,36 @@ def test_a_task_may_check_on_a_feeder_that_it_holds(begin, stored, start, is_che
         lambda *call: asyncio.get_running_loop().run_in_executor(None, *call),
     ],
 )
-def test_a_task_that_awaits_its_job_only_after_the_close_publishes_nothing(begin, stored, start):
+def test_a_task_that_checks_its_job_only_after_the_close_publishes_nothing(begin, stored, start):
     async def main():
         feeder = start(lambda: is_held.wait(WAIT) and feed(pieces, 0))
         await asyncio.sleep(0)
         with begin():
             is_held.set()
-            pieces.get(timeout=WAIT)
+            await asyncio.to_thread(pieces.get)
+            await asyncio.wait([feeder])
         await feeder
 
     pieces, is_held = queue.Queue(), threading.Event()
     with pytest.raises(ZeroDivisionError):
         asyncio.run(main())
     assert stored() == b"old"
+
+
+@either_ending
+@pytest.mark.parametrize("run_feeder", [on_a_thread, in_a_pool])
+def test_a_task_may_have_a_thread_wait_for_its_items(
+    begin, stored, quiet_deaths, run_feeder, divisor, expected
+):
+    async def main():
+        while piece := await asyncio.to_thread(pieces.get):
+            file.write(piece)
+        file.close()
+
+    file, pieces = begin(), queue.Queue()
+    run_feeder(feed, pieces, divisor)
+    asyncio.run(main())
+    assert stored() == expected
 
 
 def test_a_task_may_poll_the_queue_of_a_job_that_it_holds(begin, stored, monkeypatch):

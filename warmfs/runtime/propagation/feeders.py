@@ -135,7 +135,7 @@ def _attributes_of(value: object, names: set[str]) -> list[object]:
     try:
         return [*map(object.__getattribute__(value, "__dict__").get, names)]
     except Exception:  # A proxy's `__dict__` may raise anything.
-        return [] if type(value) in _CONTAINERS else gc.get_referents(value)
+        return gc.get_referents(value) if hasattr(type(value), "__slots__") else []
 
 
 def _is_unchecked(handle: Any) -> bool:

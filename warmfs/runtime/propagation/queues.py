@@ -36,17 +36,17 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
     else:
         state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
         if takers := state.get(_TAKERS):
-            takers.release(_worker())  # What it gives back was lent to it, as by a pool of connections.
+            takers.release(tasks.current_worker())  # It gives back a loan, such as a connection.
     original(channel, item)
 
 
 def get(original: Callable[..., object], channel: Any, /) -> object:
     item, state = original(channel), vars(channel)
     state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
-    if _following and (taker := _following.pop(id(_worker()), None)) is not None:
+    if _following and (taker := _following.pop(id(tasks.current_worker()), None)) is not None:
         causes.forget_feeder(taker)
     if takers := state.get(_TAKERS):
-        takers.take(_worker())
+        takers.take(tasks.current_worker())
         if takers.is_idle():
             del state[_TAKERS]
     return item
@@ -76,10 +76,6 @@ def _files_in(wrapper: object) -> frozenset[int]:
     return frozenset(map(id, found))
 
 
-def _worker() -> object:
-    return tasks.current_worker() or tasks.current_job() or threading.current_thread()
-
-
 class _Takers:
     """Those of one queue, under its lock. Each has an item's cause until it next uses the queue."""
 
@@ -94,7 +90,7 @@ class _Takers:
         if is_first_end and self._first_mark is None:
             self._first_mark = cause.mark
         is_own = cause.mark == self._first_mark and not cause.has_killed
-        return feeders.watch(_worker(), cause) if is_own else None
+        return feeders.watch(tasks.current_worker(), cause) if is_own else None
 
     def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
         self._causes[self._count + items_ahead] = cause, feeder
@@ -104,7 +100,7 @@ class _Takers:
         cause, feeder = self._causes.pop(self._count, (None, None))
         self._count += 1
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
-            waiting = tasks.stack_of(taker) if tasks.current_task() else []
+            waiting = tasks.stack_of(taker) if tasks.is_task(taker) else []
             if feeder and causes.is_any_file_open():
                 cause = cause._replace(has_killed=feeder.death_for(causes.own_stack() + waiting))
             if cause.has_killed:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _RUN = "_warmfs_run"  # On a task. A weak map would keep one alive that never ends.
 _POOLS = ("concurrent.futures.thread", "anyio.")
+_ONLY_WAITING = (*_POOLS, "threading", "queue", "warmfs.runtime.propagation.")
 _POOL_FRAMES = 7  # A worker's outermost ones, of which one has the future of its job.
 _HANDING_OVER = ("to_thread", "run_in_executor", "run_sync")
 _AWAITING_MANY = ("_wait", "_wait_for_one", "__aexit__", "_aexit")
@@ -66,11 +67,15 @@ def current_task() -> "Task[Any] | None":
     return sys.modules["asyncio"].current_task(loop) if (loop := asyncio_loop()) else None
 
 
-def current_worker() -> "Task[Any] | None":
-    """The current task, or the one for which `wait_for` or its like has made it."""
-    if (task := current_task()) and not is_working(task):
-        return next(filter(is_working, waiting_for(None)), task)
-    return task
+def current_worker() -> object:
+    """The task, job or thread that uses a queue. A task may have had `wait_for` or a thread do it."""
+    if task := current_task():
+        return task if is_working(task) else next(filter(is_working, waiting_for(None)), task)
+    if (job := current_job()) is None:
+        return threading.current_thread()
+    if all(frames.module_of(each).startswith(_ONLY_WAITING) for each in frames.outwards(sys._getframe())):
+        return next(filter(is_working, filter(is_task, woken_by_end_of(job))), job)
+    return job
 
 
 def current_job() -> Any:
@@ -124,12 +129,14 @@ def wait_for_turn(loop: Any) -> None:
 
 
 def is_task(future: object) -> "TypeGuard[Task[Any]]":
-    return isinstance(future, sys.modules["asyncio"].Task)
+    return isinstance(future, getattr(sys.modules.get("asyncio"), "Task", ()))
 
 
 def awaits_one(task: Any) -> bool:
     """Whether it waits as a caller does, and not in `gather`, `wait`, `as_completed` or a task group."""
-    is_in_group = any(frame.f_code.co_name in _AWAITING_MANY for frame in stack_of(task)[:1])
+    if any(map(_hands_over, stack := stack_of(task))):  # AnyIO's own call waits in `wait`.
+        return True
+    is_in_group = any(frame.f_code.co_name in _AWAITING_MANY for frame in stack[:1])
     return not (is_in_group or hasattr(task._fut_waiter, "_children"))
 
 
