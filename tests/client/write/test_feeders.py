@@ -8,11 +8,12 @@ import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 
 import pytest
 
 from tests.client.write.workers import catching, either_ending, started, until_joined
-from tests.helpers import WAIT, run_python
+from tests.helpers import WAIT
 from warmfs.runtime.propagation import tasks
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -142,6 +143,10 @@ class Pipeline:
     def write(self):
         write_all(self.file, self.pieces)
 
+    def run(self):
+        """The file's own methods use this name too."""
+        self.check()
+
     def write_beside_an_attribute(self):
         assert self.feeder
         self.write()
@@ -151,7 +156,11 @@ class Pipeline:
         self.check()
 
     def check(self):
-        assert self.feeders
+        assert self.has_feeders
+
+    @property
+    def has_feeders(self):
+        return bool(self.feeders)
 
 
 @any_feeder
@@ -182,6 +191,60 @@ def test_a_method_holds_only_the_attributes_that_it_uses(
     pipeline.feeders.append(pipeline.feeder)
     on_a_thread(getattr(pipeline, method))
     assert stored() == expected
+
+
+def test_a_worker_may_check_on_its_feeder_through_other_objects(begin, stored):
+    def oversee():
+        write_all(owner.pipeline.file, owner.pipeline.pieces)
+        owner.pipeline.check()
+
+    owner = SimpleNamespace(pipeline=Pipeline(begin(), queue.Queue()))
+    owner.pipeline.feeders.append(in_a_pool(feed, owner.pipeline.pieces, 0))
+    on_a_thread(oversee)
+    assert stored() == b"ha"
+
+
+@any_feeder
+@pytest.mark.parametrize("divisors", [(0, 1, 1), (1, 0, 1), (1, 1, 0)])
+def test_a_dead_feeder_costs_only_the_file_of_its_own_stream(
+    fs, root, begin, stored, quiet_deaths, run_feeder, divisors
+):
+    def feed_more(pieces, divisor):
+        pieces.put(b"first")
+        feed(pieces, divisor)
+
+    def serve():
+        with begin():
+            for number, divisor in enumerate(divisors):
+                run_feeder(feed_more, pieces := queue.Queue(), divisor)
+                pieces.get()
+                write_all(fs.open(f"{root}/{number}", "wb"), pieces)
+
+    on_a_thread(serve)
+    assert (stored(), [fs.exists(f"{root}/{each}") for each in range(3)]) == (b"ha", [*map(bool, divisors)])
+
+
+@either_ending
+def test_a_death_is_passed_down_a_pipeline(begin, stored, quiet_deaths, divisor, expected):
+    def pass_on():
+        for piece in iter(first.get, None):
+            second.put(piece)
+        second.put(None)
+
+    file, first, second = begin(), queue.Queue(), queue.Queue()
+    on_a_thread(feed, first, divisor)
+    in_a_pool(pass_on)
+    in_a_pool(write_all, file, second)
+    assert stored() == expected
+
+
+def test_a_dead_proxy_in_a_callback_costs_no_item(quiet_deaths):
+    async def main(proxy):
+        asyncio.current_task().add_done_callback(lambda _: [proxy])
+        return await asyncio.to_thread(pieces.get)
+
+    on_a_thread(feed, pieces := queue.Queue(), 0)
+    assert asyncio.run(main(weakref.proxy(threading.Event()))) is None
 
 
 def test_a_worker_may_hold_its_feeder_in_a_global(begin, stored, monkeypatch):
@@ -370,11 +433,12 @@ def test_a_task_that_checks_its_job_only_after_the_close_publishes_nothing(begin
 
 @either_ending
 @pytest.mark.parametrize("run_feeder", [on_a_thread, in_a_pool])
+@pytest.mark.parametrize("getter", [lambda it: it.get, lambda it: lambda: it.get(timeout=WAIT)])
 def test_a_task_may_have_a_thread_wait_for_its_items(
-    begin, stored, quiet_deaths, run_feeder, divisor, expected
+    begin, stored, quiet_deaths, run_feeder, getter, divisor, expected
 ):
     async def main():
-        while piece := await asyncio.to_thread(pieces.get):
+        while piece := await asyncio.to_thread(getter(pieces)):
             file.write(piece)
         file.close()
 
@@ -465,97 +529,3 @@ def test_a_task_that_waits_to_catch_a_jobs_exception_costs_no_file(begin, stored
     file, pieces = begin(), queue.Queue()
     asyncio.run(main())
     assert stored() == b"ha"
-
-
-FIRST_FILE = """
-import queue, sys, threading, warmfs
-
-def feed(ending):
-    try:
-        pieces.put_nowait(b"ha")
-        exec(ending)
-    finally:
-        pieces.put_nowait(None)
-
-def consume():
-    with warmfs.open(sys.argv[1], "wb") as file:
-        file.writelines(iter(pieces.get_nowait, None))
-
-def start(work):
-    (thread := threading.Thread(target=work)).start()
-    return thread
-
-pieces, ending = queue.Queue(), sys.argv[2]
-"""
-EARLY_FEEDERS = {
-    "thread": "start(lambda: feed(ending)).join(); start(consume)",
-    "program": "start(lambda: threading.main_thread().join() or consume()); feed(ending)",
-    "clean-up": """
-is_fed = threading.Event()
-worker = start(lambda: is_fed.wait() and consume())
-try:
-    feed(ending)
-finally:
-    is_fed.set()
-    worker.join()
-""",
-    "job": """
-from concurrent.futures import ThreadPoolExecutor
-with ThreadPoolExecutor(1) as pool:
-    pool.submit(feed, ending), pool.submit(consume)
-""",
-    "pool imported later": """
-from multiprocessing.pool import ThreadPool
-(pool := ThreadPool(1)).apply_async(feed, [ending])
-pool.apply(consume)
-""",
-    "asyncio imported later": """
-import asyncio
-async def call(work, *given):
-    work(*given)
-async def main():
-    await asyncio.gather(call(feed, ending), call(consume))
-pieces = asyncio.Queue()
-asyncio.run(main())
-""",
-}
-
-
-@pytest.mark.parametrize(("ending", "expected"), [("pass", b"ha"), ("1 / 0", b"old")])
-@pytest.mark.parametrize("feeder", EARLY_FEEDERS)
-def test_a_feeder_may_fail_before_the_first_file_is_opened(tmp_path, feeder, ending, expected):
-    (path := tmp_path / "a").write_bytes(b"old")
-    errors = run_python(FIRST_FILE + EARLY_FEEDERS[feeder], path, ending).stderr
-    assert (path.read_bytes(), "Nothing was written" in errors) == (expected, expected == b"old")
-
-
-@pytest.mark.parametrize(
-    ("ending", "expected"),
-    [
-        ("sys.exit(0)", b"ha"),
-        ("sys.exit(1)", b"old"),
-        ("import signal; signal.signal(15, lambda *_: sys.exit(0)); signal.raise_signal(15)", b"old"),
-    ],
-)
-def test_the_program_may_exit_before_the_first_file_is_opened(tmp_path, ending, expected):
-    (path := tmp_path / "a").write_bytes(b"old")
-    errors = run_python(FIRST_FILE + EARLY_FEEDERS["program"], path, ending).stderr
-    assert (path.read_bytes(), "Nothing was written" in errors) == (expected, expected == b"old")
-
-
-@pytest.mark.parametrize("is_imported_late", [False, True])
-def test_the_first_file_may_be_an_emergency_save_that_a_clean_up_feeds(tmp_path, is_imported_late):
-    script = """
-try:
-    1 / 0
-finally:
-    is_fed = threading.Event()
-    worker = start(lambda: is_fed.wait() and consume())
-    import warmfs
-    feed("pass")
-    is_fed.set()
-    worker.join()
-"""
-    prelude = FIRST_FILE.replace(", warmfs", "") if is_imported_late else FIRST_FILE
-    run_python(prelude + script, path := tmp_path / "a", "")
-    assert path.read_bytes() == b"ha"

@@ -7,6 +7,7 @@ causes     which clean-up has handed a job, a thread or a task its work
 handovers  the wrappers that note that, on the standard library's pools, threads and loops
 queues     the same for a sentinel or a file on a queue
 feeders    whether the code that put a sentinel has died
+reach      which objects a worker's code uses, and so whether it can check on its feeder
 endings    how a program or a thread has ended
 exits      the status that the program gives to `sys.exit`
 """

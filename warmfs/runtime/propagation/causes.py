@@ -22,9 +22,19 @@ _CAUSE = "_warmfs_cause"  # On a job, a thread or a task.
 _MARK = "_warmfs_mark"  # On an exception. A reference to it would keep its traceback alive.
 
 moments = itertools.count()
-_caused_jobs: set[int] = set()  # The numbers of those that have not ended. Finding a thread's job is slow.
+_caused_jobs: set[int] = set()  # The numbers of those that have not ended.
+# Those with any cause, by id. Without one, there is no need to find a thread's job, which is slow.
+_noted_jobs: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 _marks_before_watching: set[str] = set()
 _openings: "weakref.WeakSet[Opening]" = weakref.WeakSet()
+
+
+class Death(NamedTuple):
+    """That of a queue's feeder, for the worker that has taken its sentinel."""
+
+    has_come: Callable[[], bool]
+    worker: "weakref.ref[Any]"
+    since: int  # The end of the worker's last stream. An older file has had several feeders, and is spared.
 
 
 class Cause(NamedTuple):
@@ -37,15 +47,15 @@ class Cause(NamedTuple):
     task: "weakref.ref[Any] | None"
     job: int | None = None  # The number of the first that it was handed to.
     files: frozenset[int] | None = None  # The ids of the only ones that it concerns.
-    has_killed: Callable[[], bool] | None = (
-        None  # Whether it has gone on to end the code that it was leaving.
-    )
+    death: Death | None = None
 
     def holds(self) -> bool:
+        # The death comes last, since the feeder may die meanwhile.
+        return self.is_on_its_way() or bool(self.death and self.death.has_come())
+
+    def is_on_its_way(self) -> bool:
         """A job is one piece of work. A thread or a task may go on to other things after the clean-up."""
-        if self.job in _caused_jobs or any(self.mark in known_marks(each) for each in self._leaving()):
-            return True
-        return bool(self.has_killed and self.has_killed())  # Last, since the feeder may die meanwhile.
+        return self.job in _caused_jobs or any(self.mark in known_marks(each) for each in self._leaving())
 
     def _leaving(self) -> Iterator[BaseException | None]:
         yield getattr(sys, "last_value", None)
@@ -75,6 +85,7 @@ class Opening:
 
     def is_hit_by(self, cause: Cause) -> bool:
         is_meant = cause.files is None or self._file in cause.files
+        is_meant &= not cause.death or cause.death.since < self._moment or cause.is_on_its_way()
         return is_meant and self._moment < cause.moment and cause.mark not in self._marks
 
 
@@ -115,7 +126,8 @@ def _handed_cause() -> Cause | None:
     if task := tasks.current_task():
         return _cause_of(task, *(tasks.jobs_run_by(task) if _caused_jobs else ()))
     thread = threading.current_thread()
-    return _cause_of(tasks.current_job() or thread) if _caused_jobs or hasattr(thread, _CAUSE) else None
+    may_have_one = _noted_jobs or hasattr(thread, _CAUSE)
+    return _cause_of(tasks.current_job() or thread) if may_have_one else None
 
 
 def _cause_in(stack: list[FrameType], latest: BaseException | None, task: object) -> Cause | None:
@@ -135,11 +147,13 @@ def _cause_of(*workers: object) -> Cause | None:
 
 def note(worker: object, cause: Cause | None) -> None:
     object.__setattr__(worker, _CAUSE, cause)  # It may be frozen.
+    if cause and isinstance(worker, Future):
+        _noted_jobs[id(worker)] = worker
 
 
 def forget_feeder(worker: object) -> None:
     if cause := getattr(worker, _CAUSE, None):
-        note(worker, cause._replace(has_killed=None))
+        note(worker, cause._replace(death=None))
 
 
 def _mark_of(error: BaseException) -> str:

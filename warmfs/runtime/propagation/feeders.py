@@ -6,24 +6,20 @@ A feeder seldom waits for its worker. Nothing here keeps the exception, whose tr
 import concurrent.futures
 import contextlib
 import functools
-import gc
 import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from warmfs.runtime.interpreter import exceptions_of_other_threads
-from warmfs.runtime.propagation import causes, endings, frames, tasks
+from warmfs.runtime.propagation import causes, endings, frames, reach, tasks
 
 _FATE = "_warmfs_fate"  # On a thread, a task or a job.
 _RUNNERS = ("threading", "concurrent", "asyncio", "anyio")  # Their `except` only reports a death.
-_TASKS_OF_A_GROUP = "_tasks"  # The end of its block checks on them.
-_CONTAINERS = list, tuple, set, dict
-_MAX_SEARCHED_CONTAINERS = 256
-_MAX_SEARCHED_BYTES = 4096  # A larger container holds data, and no threads.
+_IMPLIED_NAMES = ("__await__", "_tasks")  # `await` uses the first, and the end of a task group the second.
 
 
 class Feeder(NamedTuple):
@@ -32,7 +28,10 @@ class Feeder(NamedTuple):
 
     def death_for(self, stack: list[FrameType]) -> Callable[[], bool]:
         """A worker that holds the feeder may have checked on it, and want its file all the same."""
-        found = set(map(id, _held_by(stack)))
+        own = [
+            each for each in stack if not (_is_runner(each) or frames.module_of(each).startswith(__package__))
+        ]
+        found = set(map(id, reach.used_by(own, _IMPLIED_NAMES)))
         held = [each for each in self.handles if (handle := each()) is not None and id(handle) in found]
         return lambda: self.has_died() and all(_is_unchecked(each()) for each in held)
 
@@ -110,41 +109,9 @@ def _follow(worker: Any) -> _Fate:
     return fate
 
 
-def _held_by(stack: list[FrameType]) -> list[object]:
-    """Its variables, the globals and attributes that its code names, and what small containers hold."""
-    own = list(itertools.filterfalse(_is_runner, stack))
-    names = {_TASKS_OF_A_GROUP, *(name for frame in own for name in _names_in(frame))}
-    found = [each for frame in own for each in frame.f_locals.values()]
-    found += [frame.f_globals.get(name) for frame in own for name in frame.f_code.co_names]
-    level = found + [value for each in found for value in _attributes_of(each, names)]
-    for _ in range(2):
-        found += level
-        level = gc.get_referents(*list(filter(_is_small_container, level))[:_MAX_SEARCHED_CONTAINERS])
-    return found + level
-
-
-def _names_in(frame: FrameType) -> set[str]:
-    """With those in the methods that it calls on itself."""
-    names, kind = set(frame.f_code.co_names), type(frame.f_locals.get("self"))
-    methods = [vars(base).get(name) for base in kind.__mro__ for name in names]
-    return names.union(*(each.__code__.co_names for each in methods if type(each) is FunctionType))
-
-
-def _attributes_of(value: object, names: set[str]) -> list[object]:
-    """Of an object with slots, all count."""
-    try:
-        return [*map(object.__getattribute__(value, "__dict__").get, names)]
-    except Exception:  # A proxy's `__dict__` may raise anything.
-        return gc.get_referents(value) if hasattr(type(value), "__slots__") else []
-
-
 def _is_unchecked(handle: Any) -> bool:
     """Only asyncio's futures show whether anybody has looked."""
     return hasattr(handle, "_log_traceback") and (handle._log_traceback or not handle.done())
-
-
-def _is_small_container(value: object) -> bool:
-    return type(value) in _CONTAINERS and sys.getsizeof(value) <= _MAX_SEARCHED_BYTES
 
 
 def _is_runner(frame: FrameType) -> bool:

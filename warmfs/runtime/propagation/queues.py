@@ -18,6 +18,8 @@ _HAS_DATA = "_warmfs_has_data"
 _HAS_BARE = "_warmfs_has_bare"  # It has been seen with `None` or an `object()`: a token, or a sentinel.
 _TAKERS = "_warmfs_takers"
 
+_LAST_END = "_warmfs_last_end"  # On a worker: the moment at which it last took a sentinel.
+
 # Takers that share the fate of a feeder, by id. To take any other item is to move on.
 _following: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
@@ -49,6 +51,8 @@ def get(original: Callable[..., object], channel: Any, /) -> object:
         takers.take(tasks.current_worker())
         if takers.is_idle():
             del state[_TAKERS]
+    if _is_bare(item) and _HAS_DATA in state and causes.is_any_file_open():
+        object.__setattr__(tasks.current_worker(), _LAST_END, next(causes.moments))
     return item
 
 
@@ -89,7 +93,7 @@ class _Takers:
         """Only if it is the queue's one feeder, since a program may do without one of several."""
         if is_first_end and self._first_mark is None:
             self._first_mark = cause.mark
-        is_own = cause.mark == self._first_mark and not cause.has_killed
+        is_own = cause.mark == self._first_mark and not cause.death
         return feeders.watch(tasks.current_worker(), cause) if is_own else None
 
     def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
@@ -99,12 +103,16 @@ class _Takers:
         self.release(taker)
         cause, feeder = self._causes.pop(self._count, (None, None))
         self._count += 1
+        if cause and cause.death and cause.death.worker() is taker:
+            return  # A feeder that it started after that death has ended well.
         if cause and taker is not threading.main_thread():  # That is nobody's worker.
-            waiting = tasks.stack_of(taker) if tasks.is_task(taker) else []
+            has_come = cause.death.has_come if cause.death else None
             if feeder and causes.is_any_file_open():
-                cause = cause._replace(has_killed=feeder.death_for(causes.own_stack() + waiting))
-            if cause.has_killed:
-                _following[id(taker)] = taker
+                waiting = tasks.stack_of(taker) if tasks.is_task(taker) else []
+                has_come = feeder.death_for(causes.own_stack() + waiting)
+            if has_come:
+                death = causes.Death(has_come, weakref.ref(taker), getattr(taker, _LAST_END, -1))
+                cause, _following[id(taker)] = cause._replace(death=death), taker
             causes.note(taker, cause._replace(moment=next(causes.moments)))
             self._takers[id(taker)] = taker
 

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _RUN = "_warmfs_run"  # On a task. A weak map would keep one alive that never ends.
 _POOLS = ("concurrent.futures.thread", "anyio.")
-_ONLY_WAITING = (*_POOLS, "threading", "queue", "warmfs.runtime.propagation.")
 _POOL_FRAMES = 7  # A worker's outermost ones, of which one has the future of its job.
 _HANDING_OVER = ("to_thread", "run_in_executor", "run_sync")
 _AWAITING_MANY = ("_wait", "_wait_for_one", "__aexit__", "_aexit")
@@ -73,7 +72,7 @@ def current_worker() -> object:
         return task if is_working(task) else next(filter(is_working, waiting_for(None)), task)
     if (job := current_job()) is None:
         return threading.current_thread()
-    if all(frames.module_of(each).startswith(_ONLY_WAITING) for each in frames.outwards(sys._getframe())):
+    if all(map(_only_uses_a_queue, frames.outwards(sys._getframe()))):
         return next(filter(is_working, filter(is_task, woken_by_end_of(job))), job)
     return job
 
@@ -173,6 +172,16 @@ def _awaiting(task: "Task[Any]") -> list[tuple[object, FrameType]]:
     return [] if task.done() else list(frames.awaiting(task.get_coro()))
 
 
+def _only_uses_a_queue(frame: FrameType) -> bool:
+    module, is_lambda = frames.module_of(frame), frame.f_code.co_name == "<lambda>"
+    return is_lambda or module in ("queue", "threading") or module.startswith((*_POOLS, __package__))
+
+
+def _is_future(value: object) -> "TypeGuard[Future[Any]]":
+    """`asyncio.isfuture` would ask a proxy for its class, which may raise."""
+    return hasattr(type(value), "_asyncio_future_blocking")
+
+
 def _wait_for_handover(is_done: Callable[[], object]) -> None:
     for _ in range(_HANDOVER_POLLS):
         if is_done() or not _is_any_handing_over():
@@ -193,7 +202,7 @@ def _hands_over(frame: FrameType) -> bool:
 def _futures_of(job: object) -> "list[Future[Any]]":
     """asyncio's, which the job is or wakes."""
     woken = _woken_by(list(getattr(job, "_done_callbacks", ())))
-    return list(filter(sys.modules["asyncio"].isfuture, [job, *woken]))
+    return list(filter(_is_future, [job, *woken]))
 
 
 def _waiters(futures: "list[Future[Any]]") -> "list[Task[Any]]":
@@ -202,10 +211,10 @@ def _waiters(futures: "list[Future[Any]]") -> "list[Task[Any]]":
 
 def _with_woken(futures: "list[Future[Any]]") -> "list[Future[Any]]":
     """Past what `gather`, `shield`, `wait_for` and `TaskGroup` put in between."""
-    asyncio, found = sys.modules["asyncio"], list(futures)
+    found = list(futures)
     for future in found:
         if len(found) < _MAX_FUTURES:
-            woken = filter(asyncio.isfuture, _woken_by(pair[0] for pair in future._callbacks or ()))
+            woken = filter(_is_future, _woken_by(pair[0] for pair in future._callbacks or ()))
             found += [each for each in woken if each not in found]
     return found
 
