@@ -183,8 +183,8 @@ def open(
     it is filling. Writing over any other byte raises and discards the file, so a library that swallows the
     error publishes nothing. Where parts are sent one after another, as through `warm::`, changing a first
     part that has been sent makes `close()` raise. A file that is opened with `compression` is discarded if
-    it seeks back at all, or is truncated. A codec that you or one of fsspec's caches put around a file
-    refuses a seek by itself, and warmfs stores what it goes on to write.
+    it seeks back at all, or is truncated. A codec that you put around the file, or that fsspec puts around
+    the local file of `simplecache::`, refuses a seek by itself, and warmfs receives only its output.
 
     Args:
         url: The file. A `UPath` brings its own options. One whose protocol warmfs lacks, fsspec's own
