@@ -71,8 +71,12 @@ class BytesBuilder:
         return self._stream.getvalue()
 
 
-class _FreeThreadedBuilder:
-    """A `shared_view` cannot be released early, so `BytesIO` would copy while a worker still held one."""
+class _PointerBuilder:
+    """For the Pythons on which `BytesIO` does not serve.
+
+    Without the GIL, a `shared_view` cannot be released early, so it would copy while a worker still held one.
+    And 3.12.0 and 3.12.1 crash on collecting a view of it, as a failed read's traceback holds (gh-111049).
+    """
 
     def __init__(self, size: int) -> None:
         self._data = bytes(size)
@@ -84,8 +88,8 @@ class _FreeThreadedBuilder:
         return self._data
 
 
-if IS_FREE_THREADED:
-    BytesBuilder = _FreeThreadedBuilder  # type: ignore[misc, assignment]
+if IS_FREE_THREADED or (3, 12) <= sys.version_info < (3, 12, 2):
+    BytesBuilder = _PointerBuilder  # type: ignore[misc, assignment]
 
 
 class _Stream(io.BytesIO):
