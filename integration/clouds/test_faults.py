@@ -39,6 +39,12 @@ def is_commit(request):
     )
 
 
+def makes(path):
+    """GCS has a small object's name in the body of its upload."""
+    name = f'{key_of(path)}"'.encode()
+    return lambda request: is_commit(request) or (is_write(request) and name in request.body)
+
+
 def is_listing(request):
     return "prefix" in request.query
 
@@ -191,9 +197,6 @@ def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
         with client.open(f"{root}/{name}", "ab") as file:
             file.write(data)
 
-    def is_last(request):
-        return is_commit(request) or (is_write(request) and f'{key_of(root)}/a"'.encode() in request.body)
-
     def lose(request, forward):
         if lands:
             forward(request)
@@ -208,7 +211,7 @@ def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
         direct.pipe(f"{root}/a", old)
     for _ in range(2):  # The first append to a server probes it.
         append(fs, b"!", "other")
-    proxy.spoil(lose, when=is_last, times=1)
+    proxy.spoil(lose, when=makes(f"{root}/a"), times=1)
     if (start, rivals) == ("appends", 15):
         expectation = pytest.raises(OSError, match="unknown whether the write landed")
     elif not lands:
@@ -218,6 +221,29 @@ def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
     with expectation:
         append(fs, b"ours")
     assert direct.cat(f"{root}/a") == old + b"ours" * lands + b"!" * rivals
+
+
+@each_cloud
+@pytest.mark.parametrize("successor", [None, "wb", "ab"])
+def test_an_append_that_is_rotated_away_before_its_retry_is_in_doubt(proxy, fs, direct, root, successor):
+    direct.pipe_file(path := f"{root}/a", b"old", mode="create")
+    for _ in range(2):  # The first append to a server probes it.
+        with fs.open(f"{root}/other", "ab") as file:
+            file.write(b"!")
+    (file := fs.open(path, "ab")).write(b"ours")
+
+    def lose(request, forward):
+        forward(request)
+        direct.mv(path, f"{root}/rotated")
+        if successor:
+            with direct.open(path, successor) as rival:
+                rival.write(b"new")
+
+    proxy.spoil(lose, when=makes(path), times=1)
+    with pytest.raises(OSError, match="unknown whether the write landed") as raised:
+        file.close()
+    assert not isinstance(raised.value, warmfs.ObjectChangedError)
+    assert direct.cat(f"{root}/rotated") == b"oldours"
 
 
 @each_cloud

@@ -20,7 +20,16 @@ def test_it_never_tells_wrong_and_tells_for_fourteen_appends(start, before):
         may_not_tell = [None] if count > 14 and base else []
         assert holds_write(appended(ours, count), ours) in [True, *may_not_tell]
         assert holds_write(appended(base, count), ours) in [False, *may_not_tell]
-        assert holds_write(appended(None, count), ours) is False
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 40])
+def test_a_replaced_object_tells_nothing_of_an_append(count):
+    assert holds_write(appended(None, count), appended(None, 2)) is None
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 40])
+def test_an_object_that_another_has_made_shows_that_ours_has_lost(count):
+    assert holds_write(appended(None, count), new_write_id()) is False
 
 
 def test_it_stays_short():

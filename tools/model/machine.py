@@ -150,7 +150,7 @@ class Model:
             yield
         except kind:
             assert is_due, f"{kind.__name__} without a cause"
-        except OSError as error:  # After a lost reply, rivals may have appended more often than an id lasts.
+        except OSError as error:  # After a lost reply, rivals may have left no trace of the write's id.
             if not (is_due and self.site.has_faults and MAY_HAVE_LANDED in str(error)):
                 raise
             self.counts["unknown outcomes"] += 1

@@ -19,12 +19,18 @@ def new_write_id(appended_to: object = None) -> str:
 
 
 def holds_write(found: object, write_id: object) -> bool | None:
-    """Whether an object with the id `found` holds that write. None if too many appends have followed."""
+    """Whether that write has landed, by the id `found` on the object.
+
+    None if too many appends have followed, or if the object that was appended to has been replaced.
+    """
     theirs, ours = _parts_of(found), _parts_of(write_id)
     if ours and ours[0] in theirs:
         return True
-    may_have_dropped_it = len(theirs) >= _MOST_IDS and len(ours) > 1 and theirs[-1] == ours[-1]
-    return None if may_have_dropped_it and set(ours).isdisjoint(theirs[:-1]) else False
+    if len(ours) < 2:  # It would be the oldest id, which always stays.
+        return False
+    is_replaced = theirs[-1:] != ours[-1:]
+    may_have_dropped_it = len(theirs) >= _MOST_IDS and set(ours).isdisjoint(theirs[:-1])
+    return None if is_replaced or may_have_dropped_it else False
 
 
 def _parts_of(write_id: object) -> list[str]:

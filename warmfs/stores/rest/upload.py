@@ -48,7 +48,7 @@ async def commit(
         answer = await retries.run(watched)
     except HttpError as error:
         reply = error.reply
-        if outcome := retries.failures > 0 and await _outcome(has_landed):
+        if outcome := retries.failures > 0 and await _outcome(spec, has_landed):
             return
         refusal, is_unknown = _refusal(spec, reply, source), outcome is None and not was_only_throttled
         if is_unknown and refusal.errno in _AFTER_A_LANDING:
@@ -64,13 +64,15 @@ async def commit(
         spec.on_written(to_version(etag))
 
 
-async def _outcome(has_landed: Callable[[], Awaitable[bool | None]]) -> bool | None:
+async def _outcome(spec: WriteSpec, has_landed: Callable[[], Awaitable[bool | None]]) -> bool | None:
     try:
         return await has_landed()
     except HttpError as error:
-        return False if error.reply.status == 404 else None
+        is_gone = error.reply.status == 404
     except OSError as error:
-        return False if error.errno == errno.ENOENT else None
+        is_gone = error.errno == errno.ENOENT
+    # What was appended to may have been moved, with the new bytes in it.
+    return False if is_gone and spec.base is None else None
 
 
 def _refusal(spec: WriteSpec, reply: ErrorReply, source: str | None) -> OSError:

@@ -257,12 +257,17 @@ async def _commit(
 ) -> None:
     """`request` is a PUT or the completion of an upload, and has no condition yet."""
     write_if = _probe_and_write if probes else _write_if
-    await commit(
-        spec,
-        client.retries(request.method, spec.name),
-        lambda: write_if(client, spec, request) if spec.condition else client.call_once(request),
-        is_there,
-    )
+    retries = client.retries(request.method, spec.name)
+    # MinIO ignores If-Match if the object is gone, and by a retry the writer's own look is old.
+    looks_again = isinstance(spec.condition, IfVersion) and not client.dialect.service.keeps_conditions
+
+    async def attempt() -> Answer | None:
+        if looks_again and retries.failures:
+            with ignoring(400, 403):
+                await _check(client, spec)
+        return await (write_if(client, spec, request) if spec.condition else client.call_once(request))
+
+    await commit(spec, retries, attempt, is_there)
 
 
 async def _probe_and_write(client: S3Client, spec: WriteSpec, request: Request) -> Answer | None:
