@@ -188,7 +188,7 @@ def test_a_rival_that_wins_during_a_retry_is_not_mistaken_for_us(proxy, fs, dire
 @pytest.mark.parametrize("lands", [False, True])
 @pytest.mark.parametrize(
     ("start", "rivals"),
-    [("nothing", 20), ("a put", 20), ("many parts", 1), ("appends", 1), ("appends", 14), ("appends", 15)],
+    [("nothing", 20), ("a put", 14), ("many parts", 1), ("appends", 1), ("appends", 14), ("appends", 15)],
 )
 def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
     proxy, fs, direct, root, large, start, lands, rivals
@@ -224,9 +224,10 @@ def test_an_append_knows_its_fate_though_others_follow_before_its_retry(
 
 
 @each_cloud
+@pytest.mark.parametrize("start", ["create", "overwrite"])
 @pytest.mark.parametrize("successor", [None, "wb", "ab"])
-def test_an_append_that_is_rotated_away_before_its_retry_is_in_doubt(proxy, fs, direct, root, successor):
-    direct.pipe_file(path := f"{root}/a", b"old", mode="create")
+def test_an_append_rotated_away_before_its_retry_is_in_doubt(proxy, fs, direct, root, start, successor):
+    direct.pipe_file(path := f"{root}/a", b"old", mode=start)
     for _ in range(2):  # The first append to a server probes it.
         with fs.open(f"{root}/other", "ab") as file:
             file.write(b"!")
@@ -244,6 +245,20 @@ def test_an_append_that_is_rotated_away_before_its_retry_is_in_doubt(proxy, fs, 
         file.close()
     assert not isinstance(raised.value, warmfs.ObjectChangedError)
     assert direct.cat(f"{root}/rotated") == b"oldours"
+
+
+@each_cloud
+def test_a_refused_retry_of_an_append_is_in_no_doubt_while_the_object_is_the_same(proxy, fs, direct, root):
+    direct.pipe_file(path := f"{root}/a", b"old")
+    for _ in range(2):  # The first append to a server probes it.
+        with fs.open(f"{root}/other", "ab") as file:
+            file.write(b"!")
+    (file := fs.open(path, "ab")).write(b"ours")
+    replies = iter([Response(500)])
+    proxy.spoil(lambda *_: next(replies, Response(403)), when=makes(path))
+    with pytest.raises(PermissionError) as raised:
+        file.close()
+    assert "unknown" not in str(raised.value)
 
 
 @each_cloud

@@ -4,15 +4,31 @@ An append keeps the old object's ids after its own, since their bytes are still 
 stays, and so do the latest ones.
 """
 
+import hashlib
 import secrets
+
+from warmfs.stores.base import IfVersion, WriteSpec
 
 WRITE_ID = "warmfs-write-id"
 
 _MOST_IDS = 16  # They count against the size that a service allows for metadata.
 
 
-def new_write_id(appended_to: object = None) -> str:
-    """`appended_to` is the old object's id, if it has one."""
+def id_of(stored: object, version: object) -> str:
+    """An object without an id goes by its version, so that an append to it can be told from a replacement."""
+    if stored and isinstance(stored, str):
+        return stored
+    return hashlib.blake2s(str(version).encode(), digest_size=4).hexdigest()
+
+
+def write_id_for(spec: WriteSpec, stored: object) -> str:
+    """`stored` is the id in the metadata of `spec.base`."""
+    if spec.base is not None and isinstance(spec.condition, IfVersion):
+        return new_write_id(id_of(stored, spec.condition.version))
+    return new_write_id()
+
+
+def new_write_id(appended_to: str = "") -> str:
     ids = [secrets.token_urlsafe(6), *_parts_of(appended_to)]
     del ids[_MOST_IDS - 1 : -1]
     return ".".join(ids)

@@ -41,10 +41,10 @@ from warmfs.stores.buckets import BucketStore, guessed_type
 from warmfs.stores.checksums import Piece, join_pieces
 from warmfs.stores.rest.client import EMPTY, Answer, Request
 from warmfs.stores.rest.errors import ErrorReply, HttpError, as_os_errors, ignoring
-from warmfs.stores.rest.formats import build_xml, content_md5, join_tags, tags_as_header, to_etag
+from warmfs.stores.rest.formats import build_xml, content_md5, join_tags, tags_as_header, to_etag, to_version
 from warmfs.stores.rest.upload import commit
 from warmfs.stores.uploads import SequentialUpload, download_part, relay_part
-from warmfs.stores.write_ids import holds_write, new_write_id
+from warmfs.stores.write_ids import holds_write, id_of, write_id_for
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
 MAX_HELD_BYTES = 128 * MIB  # By all of one store's uploads to files that take no blocks.
@@ -157,7 +157,7 @@ class BlobUpload(Upload):
         self._hidden_name = temp_name(spec.name, spec.tag)
         self._hidden: BlockUpload | None = None
         self._handover, self._beginning = Handover(client, spec.name, self._hidden_name), SingleFlight()
-        self._write_id = _write_id_for(spec)
+        self._write_id = _make_write_id(spec)
 
     async def put_part(
         self, number: int, offset: int, *pieces: memoryview, crc32c: int | None = None
@@ -428,8 +428,8 @@ def _description(client: AzureClient, spec: WriteSpec, kept: Mapping[str, str]) 
     return dict(headers)
 
 
-def _write_id_for(spec: WriteSpec) -> str:
-    return new_write_id(spec.base and spec.base.get(WRITE_ID_HEADER))
+def _make_write_id(spec: WriteSpec) -> str:
+    return write_id_for(spec, spec.base and spec.base.get(WRITE_ID_HEADER))
 
 
 async def _commit(
@@ -446,12 +446,13 @@ async def _commit(
         else:
             headers["If-None-Match"] = "*"
         if not write_id:
-            headers[WRITE_ID_HEADER] = write_id = _write_id_for(spec)
+            headers[WRITE_ID_HEADER] = write_id = _make_write_id(spec)
 
     async def has_landed() -> bool | None:
         if not write_id:
             return False
-        return holds_write((await blob_headers(client, spec.name)).get(WRITE_ID_HEADER), write_id)
+        head = await blob_headers(client, spec.name)
+        return holds_write(id_of(head.get(WRITE_ID_HEADER), to_version(head.get("etag"))), write_id)
 
     async def send(hold: Mapping[str, str]) -> None:
         sent = dataclasses.replace(request, headers={**others, **hold})

@@ -31,7 +31,7 @@ from warmfs.stores.rest.formats import encode_crc32c, whole_seconds
 from warmfs.stores.rest.refusals import combinations
 from warmfs.stores.rest.upload import commit
 from warmfs.stores.rest.urls import with_query
-from warmfs.stores.write_ids import WRITE_ID, holds_write, new_write_id
+from warmfs.stores.write_ids import WRITE_ID, holds_write, id_of, write_id_for
 from warmfs.transport.retries import Retries, Transient
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
 
@@ -77,7 +77,7 @@ class Description(NamedTuple):
             **spec.attributes,
         }
         if spec.condition:
-            write_id = new_write_id(_write_id(dict(spec.base or {})))
+            write_id = write_id_for(spec, _write_id(dict(spec.base or {})))
             fields["metadata"] = fields.get("metadata", {}) | {WRITE_ID: write_id}
         protection = {name: fields.pop(name) for name in _QUERY_FIELDS if name in fields}
         return cls(fields, protection)
@@ -239,7 +239,7 @@ async def commit_object(client: GcsClient, spec: WriteSpec, request: Request, ex
     async def has_landed() -> bool | None:
         found = await describe(client, spec.name)
         if _write_id(found) != _write_id(expected):
-            return holds_write(_write_id(found), _write_id(expected))
+            return holds_write(id_of(_write_id(found), found.get("generation")), _write_id(expected))
         made.update(found)
         return made.get("crc32c") == expected["crc32c"] and "generation" in made
 

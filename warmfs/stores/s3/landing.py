@@ -13,15 +13,15 @@ from warmfs.stores.base import Entry, IfVersion, Store, WriteSpec
 from warmfs.stores.checksums import Piece, join_pieces
 from warmfs.stores.rest.formats import to_version
 from warmfs.stores.s3.dialect import S3Client, object_headers
-from warmfs.stores.write_ids import WRITE_ID, holds_write, new_write_id
+from warmfs.stores.write_ids import WRITE_ID, holds_write, id_of, write_id_for
 
 WRITE_ID_HEADER = f"x-amz-meta-{WRITE_ID}"
 
 _STEP_BYTES = 8 * MIB
 
 
-def write_id_for(spec: WriteSpec) -> str:
-    return new_write_id(spec.base and spec.base.get(WRITE_ID_HEADER))
+def make_write_id(spec: WriteSpec) -> str:
+    return write_id_for(spec, spec.base and spec.base.get(WRITE_ID_HEADER))
 
 
 async def has_landed(
@@ -29,9 +29,10 @@ async def has_landed(
 ) -> bool | None:
     """None if the object does not tell."""
     head = await object_headers(client, spec.name)
+    version = to_version(head.get("etag"))
     if not client.dialect.service.drops_metadata:
-        return holds_write(head.get(WRITE_ID_HEADER), write_id)
-    if spec.condition == IfVersion(to_version(head.get("etag"))):
+        return holds_write(id_of(head.get(WRITE_ID_HEADER), version), write_id)
+    if spec.condition == IfVersion(version):
         return False
     entry, size = await store.stat(spec.name), sum(piece.size for piece in sent)
     if entry.size < size or not await _starts_with(store, entry, sent):

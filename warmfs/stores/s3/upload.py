@@ -42,7 +42,7 @@ from warmfs.stores.s3.dialect import (
     version_query,
 )
 from warmfs.stores.s3.endpoints import copy_source, is_moto
-from warmfs.stores.s3.landing import WRITE_ID_HEADER, has_landed, write_id_for
+from warmfs.stores.s3.landing import WRITE_ID_HEADER, has_landed, make_write_id
 from warmfs.stores.s3.options import ENCRYPTION
 from warmfs.stores.uploads import download_part
 from warmfs.transport.transport import SLOW_OPERATION_SECONDS
@@ -76,7 +76,7 @@ async def put_object(
         with as_os_errors(spec.name, pinned=spec.name):
             kept = await _kept_headers(client, spec, (spec.name, ""), spec.base)
     headers = await _put_headers(client.dialect, spec, data, kept)
-    write_id = write_id_for(spec) if spec.condition else ""
+    write_id = make_write_id(spec) if spec.condition else ""
     if spec.condition:
         headers[WRITE_ID_HEADER] = write_id
 
@@ -127,7 +127,7 @@ class MultipartUpload(Upload):
         self._dialect = client.dialect
         self._spec = spec
         self._name = spec.name
-        self._write_id = write_id_for(spec)
+        self._write_id = make_write_id(spec)
         self._multipart = XmlMultipart(client, spec.name)
         self._parts: dict[int, Piece] = {}
         self._may_copy_parts = self._checks_crc32c = self._checks_whole = False
