@@ -148,10 +148,12 @@ def open(
       job has ended with that exception. Cancelling a feeder only ends its stream. To keep what was fed, catch
       the exception in the feeder, or in a task that is already awaiting just the feeder.
 
-    A feeder's death spares a file that stays open for more than one stream, and the files of a worker that
-    goes on to take another item. It spares those of the main thread, unless a task reads the queue there. It
-    also spares those of a worker whose code uses the feeder's thread or future, since that worker can check
-    on it. If that is an asyncio task or future, its exception must have been retrieved before the close.
+    A feeder's death spares a file that has outlasted an earlier stream of items, and the files of a worker
+    that goes on to take another item. It spares those of the main thread, unless a task reads the queue
+    there. A task also reads it through a pool's job that directly returns the result of `get`. The death
+    spares the files of a worker that holds the feeder's thread or future in a variable, or whose functions
+    and methods name it, since that worker can check on it. If that is an asyncio task or future, its
+    exception must have been retrieved before the close.
 
     Work that was handed over before the exception is written, even if a clean-up waits for it. An `Event`, a
     flag or any other message hands over no close. The worker that receives it decides by itself, so it calls

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import queue
 import threading
@@ -193,6 +194,84 @@ def test_a_method_holds_only_the_attributes_that_it_uses(
     assert stored() == expected
 
 
+class Export(Pipeline):
+    """Only its owner calls the methods that look at the feeder, whose names a file or a queue has too."""
+
+    def consume(self):
+        file = self.file
+        while piece := self.pieces.get():
+            file.write(piece)
+        file.close()
+
+    def consume_in_steps(self):
+        self.file.writelines(each for each in iter(lambda: self.pieces.get(), None))
+        self.finish()
+
+    def finish(self):
+        self.file.close()
+
+    def close(self):
+        return self.feeder
+
+    get = write = writelines = close
+
+
+@pytest.mark.parametrize("method", ["consume", "consume_in_steps"])
+def test_a_call_on_the_file_is_not_taken_for_the_workers_method_of_that_name(begin, stored, method):
+    export = Export(begin(), queue.Queue())
+    export.feeder = in_a_pool(feed, export.pieces, 0)
+    on_a_thread(getattr(export, method))
+    assert stored() == b"old"
+
+
+def failure_of(source):
+    return source.feeder.exception()
+
+
+def traced(function):
+    return lambda *given: function(*given)
+
+
+class Source:
+    def __init__(self, feeder):
+        self.feeder = feeder
+
+    def plain(self):
+        return self.feeder.exception()
+
+    decorated, cached = traced(plain), functools.cached_property(plain)
+
+
+class DerivedSource(Source):
+    def plain(self):
+        return super().plain()
+
+    def other(self):
+        return super().decorated()
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        lambda source: failure_of(source),
+        lambda source: source.plain(),
+        lambda source: source.other(),
+        lambda source: source.decorated(),
+        lambda source: source.cached,
+    ],
+)
+def test_a_worker_may_check_on_its_feeder_through_any_function(begin, stored, check):
+    def oversee():
+        with file:
+            file.writelines(iter(pieces.get, None))
+            file.write(b" failed" if check(source) else b"")
+
+    file, pieces = begin(), queue.Queue()
+    source = DerivedSource(in_a_pool(feed, pieces, 0))
+    on_a_thread(oversee)
+    assert stored() == b"ha failed"
+
+
 def test_a_worker_may_check_on_its_feeder_through_other_objects(begin, stored):
     def oversee():
         write_all(owner.pipeline.file, owner.pipeline.pieces)
@@ -222,6 +301,53 @@ def test_a_dead_feeder_costs_only_the_file_of_its_own_stream(
 
     on_a_thread(serve)
     assert (stored(), [fs.exists(f"{root}/{each}") for each in range(3)]) == (b"ha", [*map(bool, divisors)])
+
+
+def feed_until(pieces, items, sentinel, divisor):
+    try:
+        for item in items:
+            pieces.put(item)
+        return 1 / divisor
+    finally:
+        pieces.put(sentinel)
+
+
+@pytest.mark.parametrize("sentinel", [None, object(), b"", ""], ids=["None", "object", "bytes", "str"])
+@pytest.mark.parametrize("is_reused", [False, True])
+@pytest.mark.parametrize(("divisors", "expected"), [((1, 0), b"halflf"), ((0,), b"old")])
+def test_any_sentinel_ends_a_stream(begin, stored, sentinel, is_reused, divisors, expected):
+    def serve():
+        with begin() as file:
+            for divisor in divisors:
+                in_a_pool(feed_until, pieces := reused or queue.Queue(), [b"lf"], sentinel, divisor)
+                file.writelines(iter(pieces.get, sentinel))
+
+    reused = is_reused and queue.Queue()
+    on_a_thread(serve)
+    assert stored() == expected
+
+
+def test_an_empty_piece_ends_no_stream(begin, stored):
+    file, pieces = begin(), queue.Queue()
+    in_a_pool(feed_until, pieces, [b"l", b"", b"f"], None, 0)
+    on_a_thread(write_all, file, pieces)
+    assert stored() == b"old"
+
+
+def test_a_free_place_in_a_pool_of_connections_ends_no_stream(begin, stored):
+    def consume():
+        with file:
+            for piece in iter(pieces.get, None):
+                connection = connections.get() or ["connection"]
+                file.write(piece)
+                connections.put(connection)
+
+    file, pieces, connections = begin(), queue.Queue(), queue.Queue()
+    for _ in range(2):
+        connections.put(None)
+    in_a_pool(feed_until, pieces, [b"l", b"f"], None, 0)
+    on_a_thread(consume)
+    assert stored() == b"old"
 
 
 @either_ending
@@ -431,9 +557,19 @@ def test_a_task_that_checks_its_job_only_after_the_close_publishes_nothing(begin
     assert stored() == b"old"
 
 
+def next_item(pieces):
+    try:
+        return pieces.get(timeout=WAIT)
+    except queue.Empty:
+        return b"late"
+
+
 @either_ending
 @pytest.mark.parametrize("run_feeder", [on_a_thread, in_a_pool])
-@pytest.mark.parametrize("getter", [lambda it: it.get, lambda it: lambda: it.get(timeout=WAIT)])
+@pytest.mark.parametrize(
+    "getter",
+    [lambda it: it.get, lambda it: lambda: it.get(timeout=WAIT), lambda it: functools.partial(next_item, it)],
+)
 def test_a_task_may_have_a_thread_wait_for_its_items(
     begin, stored, quiet_deaths, run_feeder, getter, divisor, expected
 ):

@@ -19,7 +19,7 @@ from warmfs.runtime.propagation import causes, endings, frames, reach, tasks
 
 _FATE = "_warmfs_fate"  # On a thread, a task or a job.
 _RUNNERS = ("threading", "concurrent", "asyncio", "anyio")  # Their `except` only reports a death.
-_IMPLIED_NAMES = ("__await__", "_tasks")  # `await` uses the first, and the end of a task group the second.
+_IMPLIED_NAMES = {"__await__", "_tasks"}  # `await` uses the first, and the end of a task group the second.
 
 
 class Feeder(NamedTuple):

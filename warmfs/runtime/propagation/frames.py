@@ -89,6 +89,12 @@ def is_ending_except_clause(frame: FrameType) -> bool:
     return last[-1] == "POP_EXCEPT" or (last[:2] == ["POP_EXCEPT", "LOAD_CONST"] and "STORE" in last[-1])
 
 
+def is_returning_its_call(frame: FrameType) -> bool:
+    """Whether it will return, as it is, the result of the call that it is in."""
+    later = (each.opname for each in steps_of(frame.f_code) if each.offset > frame.f_lasti)
+    return next((each for each in later if each != "NOP"), "") == "RETURN_VALUE"
+
+
 def is_using_result_of(frame: FrameType, offset: int) -> bool:
     """Whether the expression that it is working out holds the one at `offset`, as a call does an argument."""
     places = list(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2 + 1))

@@ -1,50 +1,134 @@
 """The objects that some running code can be seen to use, which tells whether it can check on a feeder."""
 
+import functools
 import gc
 import sys
-from collections.abc import Iterable
-from types import FrameType, FunctionType
+from collections import ChainMap, deque
+from collections.abc import Iterable, Mapping, Set
+from types import CodeType, FrameType, FunctionType
+
+from warmfs.runtime.propagation import frames
 
 _CONTAINERS = list, tuple, set, dict
 _IS_HEAP_TYPE = 1 << 9
 _MAX_DEPTH = 3
-_MAX_OBJECTS = 1024  # That are looked into, at one depth.
+_MAX_CALLS = 128
+_MAX_OBJECTS = 1024  # That are looked into, at one step.
 _MAX_CONTAINER_BYTES = 4096  # A larger one holds data, and no threads.
+_KNOWING_NO_FEEDER = sys.stdlib_module_names | {"warmfs"}
+_LOADS = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 
 
-def used_by(stack: list[FrameType], also_named: Iterable[str]) -> list[object]:
-    """Its variables, the globals and attributes that it or its methods name, and their items."""
-    names = frozenset([*also_named, *(name for frame in stack for name in frame.f_code.co_names)])
-    found = [each for frame in stack for each in frame.f_locals.values()]
-    found += [frame.f_globals.get(name) for frame in stack for name in frame.f_code.co_names]
-    level = [(each, names) for each in found if each is not None]
+def used_by(stack: list[FrameType], always_named: Set[str]) -> list[object]:
+    """Its variables, the globals and attributes that it or its callees use, and their items."""
+    search = _Search()
+    for frame in stack:
+        search.found |= {id(each): each for each in frame.f_locals.values()}
+        search.read(frame.f_code, ChainMap(frame.f_locals, frame.f_globals))
     for _ in range(_MAX_DEPTH):
-        level = [(each, _with_methods(type(each), named)) for each, named in level[:_MAX_OBJECTS]]
-        level = [(part, named) for each, named in level for part in _parts_of(each, named)]
-        found += [part for part, _ in level]
+        search.read_calls()
+        search.pass_on(search.take(search.passed.values(), search.names))
+        search.take(search.found.values(), always_named)
+    return list(search.found.values())
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: dict[int, object] = {}
+        # What has been handed on or stored may come back under any name, so all of `names` count for it.
+        self.passed: dict[int, object] = {}
+        self.names: set[str] = set()
+        self._unread: deque[tuple[FunctionType, object]] = deque()
+        self._called: set[tuple[int, int]] = set()
+
+    def read(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        for variable, *attributes in _paths_in(code):
+            values = [variables.get(variable)]
+            self.found[id(values[0])] = values[0]
+            for name in attributes:
+                values = self.take(values, {name})
+            self.pass_on(values)
+        self.names.update(*(each.co_names for each in _with_nested(code)))
+
+    def take(self, values: Iterable[object], names: Set[str]) -> list[object]:
+        """Those attributes. A method or a property among them counts as called."""
+        parts = []
+        for value in list(values)[:_MAX_OBJECTS]:
+            for method in _methods_of(type(value), names):
+                self._call(method, value)
+            parts += _parts_of(value, names)
+        self.found |= {id(each): each for each in parts}
+        return parts
+
+    def pass_on(self, values: list[object]) -> None:
+        for value in values:
+            self.passed[id(value)] = value
+            self._call(value, None)
+
+    def read_calls(self) -> None:
+        while self._unread:
+            function, owner = self._unread.popleft()
+            code, cells = function.__code__, map(gc.get_referents, function.__closure__ or ())
+            own: dict[str, object] = dict.fromkeys(code.co_varnames + code.co_cellvars)
+            own |= {name: next(iter(cell), None) for name, cell in zip(code.co_freevars, cells, strict=True)}
+            if code.co_argcount:
+                own[code.co_varnames[0]] = owner
+            if not code.co_argcount or "super" in code.co_names:  # Such as a decorator's wrapper.
+                self.pass_on([owner])
+            self.read(code, ChainMap(own, function.__globals__))
+
+    def _call(self, function: object, owner: object) -> None:
+        if type(function) is not FunctionType or len(self._called) >= _MAX_CALLS:
+            return
+        key, package = (id(function), id(owner)), str(function.__globals__.get("__name__")).partition(".")[0]
+        if key not in self._called and package not in _KNOWING_NO_FEEDER:
+            self._called.add(key)
+            self._unread.append((function, owner))
+
+
+def _paths_in(code: CodeType) -> list[list[str]]:
+    """Each use of a variable, with the attributes that follow: `self.file.close` has three names."""
+    paths: list[list[str]] = []
+    for each in _with_nested(code):
+        path: list[str] = []
+        cells = each.co_cellvars + each.co_freevars  # Python 3.13 loads one as a variable to make a closure.
+        unknown = () if each is code else each.co_varnames + each.co_cellvars
+        for step in frames.steps_of(each):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                path.append(step.argval)
+            elif step.opname in _LOADS or "LOAD_FAST" in step.opname:
+                for name in step.argval if type(step.argval) is tuple else [step.argval]:
+                    path = [name]
+                    if name not in unknown and (step.opname in _LOADS or name not in cells):
+                        paths.append(path)
+            elif step.opname != "EXTENDED_ARG":
+                path = []
+    return paths
+
+
+def _with_nested(code: CodeType) -> list[CodeType]:
+    """With its lambdas and comprehensions. A named function counts only where it is used."""
+    found = [code]
+    for each in found:
+        found += [inner for inner in each.co_consts if type(inner) is CodeType and inner.co_name[0] == "<"]
     return found
 
 
-def _with_methods(kind: type, names: frozenset[str]) -> frozenset[str]:
-    """With the names in the methods and properties that they lead to."""
+def _methods_of(kind: type, names: Set[str]) -> list[object]:
+    """Those that are overridden count too, since `super` leads to them."""
     if not kind.__flags__ & _IS_HEAP_TYPE:  # It is compiled, like most data.
-        return names
-    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
-    found = list(names.intersection(members))
-    for name in found:
-        method = members.pop(name, None)
-        method = method.fget if type(method) is property else method
-        if type(method) is FunctionType:
-            found += method.__code__.co_names
-    return names.union(found)
+        return []
+    members = [vars(base)[name] for base in kind.__mro__ for name in vars(base).keys() & names]
+    getters = [each.fget for each in members if type(each) is property]
+    return members + getters + [each.func for each in members if type(each) is functools.cached_property]
 
 
-def _parts_of(value: object, names: frozenset[str]) -> list[object]:
+def _parts_of(value: object, names: Set[str]) -> list[object]:
     """Of an object with slots, all attributes count."""
     if type(value) in _CONTAINERS:
         return gc.get_referents(value) if sys.getsizeof(value) <= _MAX_CONTAINER_BYTES else []
     try:
         attributes = object.__getattribute__(value, "__dict__")
-        return [attributes[name] for name in names.intersection(attributes)]
+        return [attributes[name] for name in attributes.keys() & names]
     except Exception:  # A proxy's `__dict__` may raise anything.
         return gc.get_referents(value) if hasattr(type(value), "__slots__") else []

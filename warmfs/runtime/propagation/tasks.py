@@ -173,8 +173,9 @@ def _awaiting(task: "Task[Any]") -> list[tuple[object, FrameType]]:
 
 
 def _only_uses_a_queue(frame: FrameType) -> bool:
-    module, is_lambda = frames.module_of(frame), frame.f_code.co_name == "<lambda>"
-    return is_lambda or module in ("queue", "threading") or module.startswith((*_POOLS, __package__))
+    module = frames.module_of(frame)
+    is_library = module in ("queue", "threading") or module.startswith((*_POOLS, __package__))
+    return is_library or frame.f_code.co_name == "<lambda>" or frames.is_returning_its_call(frame)
 
 
 def _is_future(value: object) -> "TypeGuard[Future[Any]]":
