@@ -8,7 +8,7 @@ import io
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmfs.runtime.propagation import causes, feeders, tasks
 from warmfs.runtime.propagation.feeders import Feeder
@@ -17,27 +17,17 @@ from warmfs.runtime.propagation.feeders import Feeder
 _HAS_DATA = "_warmfs_has_data"
 _HAS_BARE = "_warmfs_has_bare"  # It has been seen with `None` or an `object()`: a token, or a sentinel.
 _TAKERS = "_warmfs_takers"
-_KEY = "_warmfs_key"  # It stands for the queue in an `_End`, and may outlive it.
 
-_ENDS = "_warmfs_ends"  # On a worker: those of its last few streams.
-_MAX_ENDS = 8
+_LAST_END = "_warmfs_last_end"  # On a worker: the moment at which it last took a sentinel.
 
 # Takers that share the fate of a feeder, by id. To take any other item is to move on.
 _following: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
 
 
-class _End(NamedTuple):
-    """The taking of what looked like a sentinel."""
-
-    queue: object
-    kind: type
-    moment: int
-
-
 def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
     """A sentinel or a file tells its taker to close. A log's line or a semaphore's token does not."""
     state, is_file = vars(channel), _is_file(item)
-    is_telling = is_file or _is_sentinel(item)
+    is_telling = is_file or _is_bare(item) or (type(item) in (bytes, str) and not item)
     if is_telling and (cause := causes.current_cause()) and not (_is_bare(item) and _is_semaphore(channel)):
         takers = state.setdefault(_TAKERS, _Takers())
         items_ahead = getattr(channel, "_qsize", channel.qsize)()
@@ -49,8 +39,6 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
         state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
         if takers := state.get(_TAKERS):
             takers.release(tasks.current_worker())  # It gives back a loan, such as a connection.
-        if not is_telling and (key := state.get(_KEY)):  # So a `None` that it took was a pool's free place.
-            _keep_ends(tasks.current_worker(), lambda end: end.queue is not key)
     original(channel, item)
 
 
@@ -60,24 +48,12 @@ def get(original: Callable[..., object], channel: Any, /) -> object:
     if _following and (taker := _following.pop(id(tasks.current_worker()), None)) is not None:
         causes.forget_feeder(taker)
     if takers := state.get(_TAKERS):
-        takers.take(worker := tasks.current_worker(), _last_end(worker, state.get(_KEY), type(item)))
+        takers.take(tasks.current_worker())
         if takers.is_idle():
             del state[_TAKERS]
-    if _is_sentinel(item) and _HAS_DATA in state and causes.is_any_file_open():
-        new = _End(state.setdefault(_KEY, object()), type(item), next(causes.moments))
-        _keep_ends(tasks.current_worker(), lambda end: end[:2] != new[:2], new)
+    if _is_bare(item) and _HAS_DATA in state and causes.is_any_file_open():
+        object.__setattr__(tasks.current_worker(), _LAST_END, next(causes.moments))
     return item
-
-
-def _keep_ends(worker: object, keeps: Callable[[_End], bool], *new: _End) -> None:
-    kept = [*filter(keeps, getattr(worker, _ENDS, ())), *new]
-    object.__setattr__(worker, _ENDS, kept[-_MAX_ENDS:])
-
-
-def _last_end(worker: object, key: object, kind: type) -> int:
-    """On a queue whose sentinel is of this kind, an earlier `b""` was only an empty piece."""
-    ends: list[_End] = getattr(worker, _ENDS, [])
-    return max((end.moment for end in ends if end.queue is not key or end.kind is kind), default=-1)
 
 
 def _is_file(item: object) -> bool:
@@ -86,10 +62,6 @@ def _is_file(item: object) -> bool:
 
 def _is_bare(item: object) -> bool:
     return item is None or type(item) is object
-
-
-def _is_sentinel(item: object) -> bool:
-    return _is_bare(item) or (type(item) in (bytes, str) and not item)
 
 
 def _is_semaphore(channel: object) -> bool:
@@ -127,7 +99,7 @@ class _Takers:
     def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
         self._causes[self._count + items_ahead] = cause, feeder
 
-    def take(self, taker: Any, last_end: int) -> None:
+    def take(self, taker: Any) -> None:
         self.release(taker)
         cause, feeder = self._causes.pop(self._count, (None, None))
         self._count += 1
@@ -139,7 +111,7 @@ class _Takers:
                 waiting = tasks.stack_of(taker) if tasks.is_task(taker) else []
                 has_come = feeder.death_for(causes.own_stack() + waiting)
             if has_come:
-                death = causes.Death(has_come, weakref.ref(taker), last_end)
+                death = causes.Death(has_come, weakref.ref(taker), getattr(taker, _LAST_END, -1))
                 cause, _following[id(taker)] = cause._replace(death=death), taker
             causes.note(taker, cause._replace(moment=next(causes.moments)))
             self._takers[id(taker)] = taker
