@@ -150,7 +150,7 @@ def open(
 
     A feeder's death spares a file that has outlasted an earlier stream of items, and the files of a worker
     that goes on to take another item. It spares those of the main thread, unless a task reads the queue
-    there. A task also reads it through a pool's job that directly returns the result of `get`. The death
+    there. A task also reads it through a pool's job that directly returns what it takes. The death
     spares the files of a worker that holds the feeder's thread or future in a variable, or whose functions
     and methods name it, since that worker can check on it. If that is an asyncio task or future, its
     exception must have been retrieved before the close.

@@ -228,6 +228,10 @@ def failure_of(source):
     return source.feeder.exception()
 
 
+def check_through(jobs):
+    return lambda: jobs["a"].part.plain()
+
+
 def traced(function):
     return lambda *given: function(*given)
 
@@ -239,7 +243,10 @@ class Source:
     def plain(self):
         return self.feeder.exception()
 
-    decorated, cached = traced(plain), functools.cached_property(plain)
+    def line(self):
+        return b""
+
+    decorated, cached, static = traced(plain), functools.cached_property(plain), staticmethod(failure_of)
 
 
 class DerivedSource(Source):
@@ -258,6 +265,7 @@ class DerivedSource(Source):
         lambda source: source.other(),
         lambda source: source.decorated(),
         lambda source: source.cached,
+        lambda source: source.static(source),
     ],
 )
 def test_a_worker_may_check_on_its_feeder_through_any_function(begin, stored, check):
@@ -270,6 +278,51 @@ def test_a_worker_may_check_on_its_feeder_through_any_function(begin, stored, ch
     source = DerivedSource(in_a_pool(feed, pieces, 0))
     on_a_thread(oversee)
     assert stored() == b"ha failed"
+
+
+@pytest.mark.parametrize(
+    "make_check",
+    [
+        lambda source: source.plain,
+        lambda source: check_through({"a": SimpleNamespace(part=source)}),
+    ],
+)
+def test_a_check_is_seen_from_afar_and_among_many_other_objects(begin, stored, make_check):
+    def oversee():
+        with file:
+            file.writelines(iter(pieces.get, None))
+            file.writelines(row.line() for row in rows)
+            file.write(b" failed" if check() else b"")
+
+    file, pieces, rows = begin(), queue.Queue(), [Source(None) for _ in range(200)]
+    check = make_check(Source(in_a_pool(feed, pieces, 0)))
+    on_a_thread(oversee)
+    assert stored() == b"ha failed"
+
+
+def test_a_workers_variable_is_not_the_global_of_that_name(begin, stored, monkeypatch):
+    def consume():
+        write_all(file, pieces)
+        global_feeder = "its own"
+        assert global_feeder
+
+    file, pieces = begin(), queue.Queue()
+    monkeypatch.setitem(globals(), "global_feeder", in_a_pool(feed, pieces, 0))
+    on_a_thread(consume)
+    assert stored() == b"old"
+
+
+def test_an_object_that_cannot_be_looked_at_costs_no_item(begin, stored):
+    class Touchy(type):
+        def __eq__(cls, other):
+            raise RuntimeError
+
+        __hash__ = type.__hash__
+
+    file, pieces = begin(), queue.Queue()
+    in_a_pool(feed, pieces, 0)
+    assert in_a_pool(lambda _: write_all(file, pieces), Touchy("Odd", (), {})()).exception() is None
+    assert stored() == b"old"
 
 
 def test_a_worker_may_check_on_its_feeder_through_other_objects(begin, stored):
@@ -332,6 +385,27 @@ def test_an_empty_piece_ends_no_stream(begin, stored):
     in_a_pool(feed_until, pieces, [b"l", b"", b"f"], None, 0)
     on_a_thread(write_all, file, pieces)
     assert stored() == b"old"
+
+
+def test_an_empty_item_of_another_queue_ends_no_stream(begin, stored):
+    file, pieces, labels = begin(), queue.Queue(), queue.Queue()
+    labels.put("")
+    in_a_pool(feed, pieces, 0)
+    on_a_thread(lambda: (labels.get(), write_all(file, pieces)))
+    assert stored() == b"old"
+
+
+def test_a_stream_stays_ended_though_its_worker_puts_an_item_back(begin, stored):
+    def serve():
+        file.writelines(iter(first.get, None))
+        first.put(b"again")
+        write_all(file, second)
+
+    file, first, second = begin(), queue.Queue(), queue.Queue()
+    in_a_pool(feed, first, 1)
+    in_a_pool(feed, second, 0)
+    on_a_thread(serve)
+    assert stored() == b"half"
 
 
 def test_a_free_place_in_a_pool_of_connections_ends_no_stream(begin, stored):

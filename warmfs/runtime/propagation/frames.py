@@ -91,8 +91,9 @@ def is_ending_except_clause(frame: FrameType) -> bool:
 
 def is_returning_its_call(frame: FrameType) -> bool:
     """Whether it will return, as it is, the result of the call that it is in."""
-    later = (each.opname for each in steps_of(frame.f_code) if each.offset > frame.f_lasti)
-    return next((each for each in later if each != "NOP"), "") == "RETURN_VALUE"
+    code = frame.f_code
+    later = (_operation(code, at) for at in range(frame.f_lasti + 2, len(code.co_code), 2))
+    return next((each for each in later if each not in ("CACHE", "NOP")), "") == "RETURN_VALUE"
 
 
 def is_using_result_of(frame: FrameType, offset: int) -> bool:

@@ -16,9 +16,10 @@ from warmfs.runtime.propagation.feeders import Feeder
 # On a queue:
 _HAS_DATA = "_warmfs_has_data"
 _HAS_BARE = "_warmfs_has_bare"  # It has been seen with `None` or an `object()`: a token, or a sentinel.
+_IS_POOL = "_warmfs_is_pool"  # Such an item came first, so each stands for a free place and ends no stream.
 _TAKERS = "_warmfs_takers"
 
-_LAST_END = "_warmfs_last_end"  # On a worker: the moment at which it last took a sentinel.
+_LAST_ENDS = "_warmfs_last_ends"  # On a worker: the moments at which it last took a sentinel, by its type.
 
 # Takers that share the fate of a feeder, by id. To take any other item is to move on.
 _following: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
@@ -27,7 +28,7 @@ _following: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictio
 def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
     """A sentinel or a file tells its taker to close. A log's line or a semaphore's token does not."""
     state, is_file = vars(channel), _is_file(item)
-    is_telling = is_file or _is_bare(item) or (type(item) in (bytes, str) and not item)
+    is_telling = is_file or _is_sentinel(item)
     if is_telling and (cause := causes.current_cause()) and not (_is_bare(item) and _is_semaphore(channel)):
         takers = state.setdefault(_TAKERS, _Takers())
         items_ahead = getattr(channel, "_qsize", channel.qsize)()
@@ -36,7 +37,7 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
         else:
             takers.expect(cause, items_ahead, takers.feeder_of(cause, is_first_end=_HAS_BARE not in state))
     else:
-        state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
+        _note_item(state, item)
         if takers := state.get(_TAKERS):
             takers.release(tasks.current_worker())  # It gives back a loan, such as a connection.
     original(channel, item)
@@ -44,16 +45,32 @@ def put(original: Callable[..., None], channel: Any, /, item: object) -> None:
 
 def get(original: Callable[..., object], channel: Any, /) -> object:
     item, state = original(channel), vars(channel)
-    state[_HAS_BARE if _is_bare(item) else _HAS_DATA] = True
+    _note_item(state, item)
     if _following and (taker := _following.pop(id(tasks.current_worker()), None)) is not None:
         causes.forget_feeder(taker)
     if takers := state.get(_TAKERS):
-        takers.take(tasks.current_worker())
+        takers.take(tasks.current_worker(), item)
         if takers.is_idle():
             del state[_TAKERS]
-    if _is_bare(item) and _HAS_DATA in state and causes.is_any_file_open():
-        object.__setattr__(tasks.current_worker(), _LAST_END, next(causes.moments))
+    if _is_sentinel(item) and _IS_POOL not in state and causes.is_any_file_open():
+        ends = getattr(worker := tasks.current_worker(), _LAST_ENDS, {})
+        object.__setattr__(worker, _LAST_ENDS, ends | {type(item): next(causes.moments)})
     return item
+
+
+def _note_item(state: dict[str, Any], item: object) -> None:
+    if not _is_bare(item):
+        state[_HAS_DATA] = True
+    elif _HAS_DATA in state:
+        state[_HAS_BARE] = True
+    else:
+        state[_HAS_BARE] = state[_IS_POOL] = True
+
+
+def _last_end(worker: object, sentinel: object) -> int:
+    """Where streams end with anything else, a `b""` or a `""` was only an empty piece."""
+    ends: dict[type, int] = getattr(worker, _LAST_ENDS, {})
+    return max(ends.get(kind, -1) for kind in (type(None), object, type(sentinel)))
 
 
 def _is_file(item: object) -> bool:
@@ -62,6 +79,10 @@ def _is_file(item: object) -> bool:
 
 def _is_bare(item: object) -> bool:
     return item is None or type(item) is object
+
+
+def _is_sentinel(item: object) -> bool:
+    return _is_bare(item) or (type(item) in (bytes, str) and not item)
 
 
 def _is_semaphore(channel: object) -> bool:
@@ -99,7 +120,7 @@ class _Takers:
     def expect(self, cause: causes.Cause, items_ahead: int, feeder: Feeder | None) -> None:
         self._causes[self._count + items_ahead] = cause, feeder
 
-    def take(self, taker: Any) -> None:
+    def take(self, taker: Any, item: object) -> None:
         self.release(taker)
         cause, feeder = self._causes.pop(self._count, (None, None))
         self._count += 1
@@ -111,7 +132,7 @@ class _Takers:
                 waiting = tasks.stack_of(taker) if tasks.is_task(taker) else []
                 has_come = feeder.death_for(causes.own_stack() + waiting)
             if has_come:
-                death = causes.Death(has_come, weakref.ref(taker), getattr(taker, _LAST_END, -1))
+                death = causes.Death(has_come, weakref.ref(taker), _last_end(taker, item))
                 cause, _following[id(taker)] = cause._replace(death=death), taker
             causes.note(taker, cause._replace(moment=next(causes.moments)))
             self._takers[id(taker)] = taker

@@ -1,34 +1,46 @@
 """The objects that some running code can be seen to use, which tells whether it can check on a feeder."""
 
+import contextlib
 import functools
 import gc
 import sys
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Iterable, Mapping, Set
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, MethodType
 
 from warmfs.runtime.propagation import frames
 
 _CONTAINERS = list, tuple, set, dict
 _IS_HEAP_TYPE = 1 << 9
 _MAX_DEPTH = 3
-_MAX_CALLS = 128
+_MAX_FUNCTIONS = 128
+_MAX_CALLS = 4096  # A method is read once for each object.
 _MAX_OBJECTS = 1024  # That are looked into, at one step.
 _MAX_CONTAINER_BYTES = 4096  # A larger one holds data, and no threads.
 _KNOWING_NO_FEEDER = sys.stdlib_module_names | {"warmfs"}
+_WRAPPED = {
+    property: "fget",
+    functools.cached_property: "func",
+    staticmethod: "__func__",
+    classmethod: "__func__",
+}
 _LOADS = ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 
 
 def used_by(stack: list[FrameType], always_named: Set[str]) -> list[object]:
     """Its variables, the globals and attributes that it or its callees use, and their items."""
     search = _Search()
-    for frame in stack:
-        search.found |= {id(each): each for each in frame.f_locals.values()}
-        search.read(frame.f_code, ChainMap(frame.f_locals, frame.f_globals))
-    for _ in range(_MAX_DEPTH):
+    with contextlib.suppress(
+        Exception
+    ):  # These are anybody's objects, and an error would cost a queue's item.
+        for frame in stack:
+            search.found |= {id(each): each for each in frame.f_locals.values()}
+            search.read(frame.f_code, frame.f_locals, frame.f_globals)
         search.read_calls()
-        search.pass_on(search.take(search.passed.values(), search.names))
-        search.take(search.found.values(), always_named)
+        for _ in range(_MAX_DEPTH):
+            search.pass_on(search.take(search.passed.values(), search.names))
+            search.read_calls()
+            search.take(search.found.values(), always_named)
     return list(search.found.values())
 
 
@@ -39,11 +51,13 @@ class _Search:
         self.passed: dict[int, object] = {}
         self.names: set[str] = set()
         self._unread: deque[tuple[FunctionType, object]] = deque()
-        self._called: set[tuple[int, int]] = set()
+        self._called: set[tuple[FunctionType, int]] = set()
+        self._functions: set[FunctionType] = set()
 
-    def read(self, code: CodeType, variables: Mapping[str, object]) -> None:
+    def read(self, code: CodeType, own: Mapping[str, object], module: Mapping[str, object]) -> None:
         for variable, *attributes in _paths_in(code):
-            values = [variables.get(variable)]
+            is_own = variable in own or variable in code.co_varnames + code.co_cellvars + code.co_freevars
+            values = [(own if is_own else module).get(variable)]
             self.found[id(values[0])] = values[0]
             for name in attributes:
                 values = self.take(values, {name})
@@ -63,29 +77,34 @@ class _Search:
     def pass_on(self, values: list[object]) -> None:
         for value in values:
             self.passed[id(value)] = value
-            self._call(value, None)
+            if type(value) is MethodType:
+                self._call(value.__func__, value.__self__)
+            else:
+                self._call(value, None)
 
     def read_calls(self) -> None:
         while self._unread:
             function, owner = self._unread.popleft()
             code, cells = function.__code__, map(gc.get_referents, function.__closure__ or ())
-            own: dict[str, object] = dict.fromkeys(code.co_varnames + code.co_cellvars)
-            own |= {name: next(iter(cell), None) for name, cell in zip(code.co_freevars, cells, strict=True)}
+            own = {name: next(iter(cell), None) for name, cell in zip(code.co_freevars, cells, strict=True)}
             if code.co_argcount:
                 own[code.co_varnames[0]] = owner
             if not code.co_argcount or "super" in code.co_names:  # Such as a decorator's wrapper.
                 self.pass_on([owner])
-            self.read(code, ChainMap(own, function.__globals__))
+            self.read(code, own, function.__globals__)
 
     def _call(self, function: object, owner: object) -> None:
         if type(function) is not FunctionType or len(self._called) >= _MAX_CALLS:
             return
-        key, package = (id(function), id(owner)), str(function.__globals__.get("__name__")).partition(".")[0]
-        if key not in self._called and package not in _KNOWING_NO_FEEDER:
+        key, package = (function, id(owner)), str(function.__globals__.get("__name__")).partition(".")[0]
+        has_room = function in self._functions or len(self._functions) < _MAX_FUNCTIONS
+        if has_room and key not in self._called and package not in _KNOWING_NO_FEEDER:
             self._called.add(key)
+            self._functions.add(function)
             self._unread.append((function, owner))
 
 
+@functools.lru_cache(_MAX_FUNCTIONS)
 def _paths_in(code: CodeType) -> list[list[str]]:
     """Each use of a variable, with the attributes that follow: `self.file.close` has three names."""
     paths: list[list[str]] = []
@@ -119,8 +138,7 @@ def _methods_of(kind: type, names: Set[str]) -> list[object]:
     if not kind.__flags__ & _IS_HEAP_TYPE:  # It is compiled, like most data.
         return []
     members = [vars(base)[name] for base in kind.__mro__ for name in vars(base).keys() & names]
-    getters = [each.fget for each in members if type(each) is property]
-    return members + getters + [each.func for each in members if type(each) is functools.cached_property]
+    return [getattr(each, _WRAPPED[type(each)]) if type(each) in _WRAPPED else each for each in members]
 
 
 def _parts_of(value: object, names: Set[str]) -> list[object]:
