@@ -15,10 +15,11 @@ pytestmark = pytest.mark.full
 
 
 def test_from_pretrained_opens_a_sharded_model_and_its_tokenizer(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     import tokenizers
     import transformers
 
+    # The variable is read once, at import, so it would keep the later tests of this process offline too.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "warm": 1, "cache": 2}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
