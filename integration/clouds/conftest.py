@@ -80,6 +80,17 @@ def direct(bucket):
 
 
 @pytest.fixture
+def without_acls(bucket, request):
+    """As a new bucket on Amazon is. `test_kept_access` counts the requests where lists are in force."""
+    if is_moto := request.node.callspec.params["bucket"] == "moto":
+        rules = {"Rules": [{"ObjectOwnership": "BucketOwnerEnforced"}]}
+        bucket.client.put_bucket_ownership_controls(Bucket=bucket.name, OwnershipControls=rules)
+    yield
+    if is_moto:
+        bucket.client.delete_bucket_ownership_controls(Bucket=bucket.name)
+
+
+@pytest.fixture
 def large(bucket):
     """Three parts."""
     return random_bytes(2 * bucket.part_size + 1000)

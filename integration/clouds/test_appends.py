@@ -8,7 +8,7 @@ from integration.clouds.conftest import key_of, only
 from tests.helpers import MIB, random_bytes
 from tools import fault_proxy as faults
 
-pytestmark = only("moto", "minio", "gcs", "azurite")
+pytestmark = [only("moto", "minio", "gcs", "azurite"), pytest.mark.usefixtures("without_acls")]
 
 
 @pytest.fixture
@@ -104,9 +104,7 @@ def test_a_large_file_is_neither_downloaded_nor_sent_again(proxy, fs, bucket, di
     proxy.reset()
     append(fs, path, b"2")
     # A server that is not Amazon's is also asked for the version before the end.
-    lists = sum("acl" in each.query for each in proxy.requests)
-    assert lists <= 1
-    assert len(proxy.requests) - lists == {"s3": 5 + 1, "gs": 4, "az": 4}[bucket.protocol]
+    assert len(proxy.requests) == {"s3": 5 + 1, "gs": 4, "az": 4}[bucket.protocol]
     assert (downloads(proxy), sum(len(request.body) for request in proxy.requests) < 2000) == ([], True)
     assert direct.cat(path) == old + b"12"
 

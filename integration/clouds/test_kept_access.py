@@ -62,11 +62,10 @@ def last_write(proxy):
         {"GrantRead": f'id="a", {EVERYONE}', "GrantReadACP": 'id="b"'},
     ],
 )
-def test_s3_keeps_the_list(connect, bucket, clock, root, size, default, acl):
+def test_s3_keeps_the_list(connect, bucket, root, size, default, acl):
     (fs := connect(**default)).pipe(path := f"{root}/a", bytes(size))
     append(fs, path)
     bucket.client.put_object_acl(**place(bucket, path), **acl)
-    clock.sleep(60)
     before = grants(bucket, path)
     append(fs, path)
     assert (grants(bucket, path), fs.size(path)) == (before, size + 2)
@@ -76,11 +75,10 @@ def test_s3_keeps_the_list(connect, bucket, clock, root, size, default, acl):
 @pytest.mark.parametrize(
     "acl", [{"ACL": "public-read"}, {"GrantFullControl": EVERYONE}, {"GrantFullControl": 'id="guest"'}]
 )
-def test_what_was_just_made_private_is_not_shared_again(fs, bucket, clock, root, acl):
+def test_a_list_that_is_changed_just_after_a_write_of_ours_is_kept(fs, bucket, root, acl):
     fs.pipe(path := f"{root}/a", b"old")
     private = grants(bucket, path)
     bucket.client.put_object_acl(**place(bucket, path), **acl)
-    clock.sleep(60)
     append(fs, path)
     assert grants(bucket, path) != private
     bucket.client.put_object_acl(**place(bucket, path), ACL="private")
@@ -184,7 +182,7 @@ def test_the_list_is_asked_for_beside_the_stat(proxy, fs, root):
         both_are_sent.wait(WAIT)
         return forward(request)
 
-    fs.pipe(path := f"{root}/a", b"old", acl="public-read")
+    fs.pipe(path := f"{root}/a", b"old")
     append(fs, path)
     proxy.reset()
     both_are_sent = threading.Barrier(2)

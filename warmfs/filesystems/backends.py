@@ -107,10 +107,8 @@ class S3FileSystem(BucketFileSystem):
     copy or a move takes the bucket's own, as it does with Amazon's tools.
 
     An append takes one more request to read the access list, unless the bucket or the service is known to
-    have none. It also skips that request for a private object that this filesystem wrote within the last
-    minute, so the object stays private even if another client has shared it meanwhile. It keeps a retention
-    period that is known to outlast the bucket's default, which it would override. The old version stays
-    locked in any case.
+    have none. It keeps a retention period that is known to outlast the bucket's default, which it would
+    override. The old version stays locked in any case.
 
     **Downloads** are checked against the object's CRC or SHA, or else against an ETag that is an MD5. Finding
     the checksum of a large object costs one to three HEAD requests. An object that was uploaded in parts is

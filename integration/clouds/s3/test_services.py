@@ -358,6 +358,7 @@ def test_an_append_keeps_tags_that_the_server_does_not_count(proxy, fs, bucket, 
     assert tags_after_an_append(fs, bucket, path) == {"a": "b"}
 
 
+@pytest.mark.usefixtures("without_acls")
 def test_a_bucket_that_has_counted_tags_is_asked_only_for_those(proxy, fs, bucket, root):
     proxy.spoil(replying("other"))
     fs.pipe({f"{root}/tagged": b"old", f"{root}/plain": b"old"})

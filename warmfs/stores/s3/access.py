@@ -1,7 +1,7 @@
 """The access list and the object lock that an append to S3 passes on, as headers of its write.
 
-A HEAD shows the lock. The list takes a request of its own, unless the bucket is known to have no lists, or
-the object has just been written here as a private one.
+A HEAD shows the lock. The list takes a request of its own, unless the bucket is known to have no lists.
+Neither changes the version, so neither can be remembered from an earlier write.
 """
 
 import contextlib
@@ -11,12 +11,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 from xml.etree.ElementTree import Element
 
-import cachetools
-
-from warmfs.clock import Clock
 from warmfs.errors import logger
 from warmfs.options import MIB
-from warmfs.runtime import forks
 from warmfs.stores.base import WriteSpec
 from warmfs.stores.buckets import split_name
 from warmfs.stores.rest.client import Request
@@ -41,30 +37,7 @@ _HOLD = "x-amz-object-lock-legal-hold"
 _MODE, _UNTIL = "x-amz-object-lock-mode", "x-amz-object-lock-retain-until-date"
 _DEFAULT = "Rule/DefaultRetention"
 _DAYS = {"Days": 1, "Years": 365.25}
-_MAX_REMEMBERED, _REMEMBERED_SECONDS = 1024, 60
 _ATTEMPTS = 3
-
-
-class PrivateWrites:
-    """The lists of the latest puts that shared with nobody. To repeat a stale one cannot widen access."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._lock = forks.Lock()  # Guards the map.
-        self._lists = cachetools.TTLCache[tuple[str, str], dict[str, str]](
-            _MAX_REMEMBERED, _REMEMBERED_SECONDS, clock.now_seconds
-        )
-
-    def note(self, name: str, version: str, headers: Mapping[str, str]) -> None:
-        acl = _acl_in(headers)
-        with self._lock:
-            if acl in ({}, _PRIVATE):
-                self._lists[name, version] = acl
-            else:
-                self._lists.pop((name, version), None)
-
-    def recall(self, name: str, version: str) -> dict[str, str] | None:
-        with self._lock:
-            return self._lists.get((name, version))
 
 
 def has_acls(client: S3Client, name: str) -> bool | None:

@@ -47,7 +47,7 @@ from warmfs.stores.rest.formats import (
     with_prefix,
 )
 from warmfs.stores.rest.upload import XmlMultipart, list_uploads
-from warmfs.stores.s3.access import PrivateWrites, acl_of, has_acls
+from warmfs.stores.s3.access import acl_of, has_acls
 from warmfs.stores.s3.checksums import (
     ASKING_FOR_CHECKSUMS,
     MIN_PART_BYTES,
@@ -86,7 +86,6 @@ class S3Store(BucketStore, SupportsListingAfter):
         super().__init__(client, s3_options.headers, version_aware=s3_options.version_aware)
         hashing.load()
         self._cdn = CdnVersions(self._client)
-        self._private_writes = PrivateWrites(options.clock)
         # Users turn them off for a server that fails when it is asked for one, or gives wrong ones.
         self._has_checksums = dialect.options.response_checksum_validation != "when_required"
         self._asks_for_checksums = options.verify_downloads and self._has_checksums
@@ -117,8 +116,8 @@ class S3Store(BucketStore, SupportsListingAfter):
 
     async def describe_for_append(self, name: str, expected: str) -> tuple[Entry, Mapping[str, str] | None]:
         """A list names no version. Asked for beside the HEAD, it counts only if the version has stayed."""
-        client, recall, acl = self._client, self._private_writes.recall, None
-        if expected and recall(name, expected) is None and has_acls(client, name):
+        client, acl = self._client, None
+        if expected and has_acls(client, name):
             described, acl = await both(lambda: self.describe(name), lambda: acl_of(client, name))
         else:
             described = await self.describe(name)
@@ -126,8 +125,6 @@ class S3Store(BucketStore, SupportsListingAfter):
         if head is None:
             return entry, None
         if acl is None or entry.version != expected:
-            acl = recall(name, entry.version)
-        if acl is None:
             acl = await acl_of(client, name, head.get("server", ""))
         return entry, {**head, **acl}
 
@@ -178,7 +175,7 @@ class S3Store(BucketStore, SupportsListingAfter):
         await self.check_writable(spec.name)
         is_untried = self._dialect.honours_if_match is None and self.may_ignore(spec.condition)
         probes = is_untried and spec.base is not None
-        await put_object(self, self._client, spec, data, self._private_writes, probes=probes)
+        await put_object(self, self._client, spec, data, probes=probes)
 
     async def start_upload(self, spec: WriteSpec, like: Entry | None = None) -> Upload:
         await self.check_writable(spec.name)

@@ -30,7 +30,7 @@ from warmfs.stores.rest.formats import (
 )
 from warmfs.stores.rest.upload import XmlMultipart, commit
 from warmfs.stores.rest.urls import with_query
-from warmfs.stores.s3.access import PrivateWrites, acl_of, write_with_access
+from warmfs.stores.s3.access import acl_of, write_with_access
 from warmfs.stores.s3.dialect import (
     CRC32C,
     NAMESPACE,
@@ -62,13 +62,7 @@ _turns = SingleFlight()  # Makes a check and the write after it one step, within
 
 
 async def put_object(
-    store: BucketStore,
-    client: S3Client,
-    spec: WriteSpec,
-    data: memoryview,
-    private: PrivateWrites,
-    *,
-    probes: bool,
+    store: BucketStore, client: S3Client, spec: WriteSpec, data: memoryview, *, probes: bool
 ) -> None:
     """If it `probes` whether the server honours `If-Match`, the caller has just checked the condition."""
     kept = {}
@@ -88,13 +82,8 @@ async def put_object(
         )
 
     async def put(headers: dict[str, str]) -> None:
-        def note(version: str) -> None:
-            private.note(spec.name, version, headers)
-            if spec.on_written:
-                spec.on_written(version)
-
         request = Request("PUT", spec.name, headers=headers, body=data)
-        await _commit(client, spec._replace(on_written=note), request, is_there, probes=probes)
+        await _commit(client, spec, request, is_there, probes=probes)
 
     await (put(headers) if spec.base is None else write_with_access(client, spec, spec.base, headers, put))
 
