@@ -5,6 +5,7 @@ DEV := .venv/dev
 BENCH := .venv/bench
 PEERS := .venv/peers
 DOCS := .venv/docs
+NEWEST := .venv/newest
 SERVERS := .venv/minio/bin/minio .venv/azurite/installed .venv/nginx/installed
 
 # Only a URL on the command line leads past loopback, never one that happens to be in the environment.
@@ -26,7 +27,7 @@ export WARMFS_BUILD_ENGINE := 0
 PYO3 := PYO3_BUILD_EXTENSION_MODULE=1 PYO3_NO_PYTHON=1
 CARGO := $(shell command -v cargo)
 
-.PHONY: engine run test test-engine integration peers lint docs soak kills bench clean
+.PHONY: engine run test test-engine test-newest integration peers lint docs soak kills bench clean
 
 run: engine $(DEV)/test.installed
 	$(DEV)/bin/python -m examples.train $${URL:+"$$URL"}
@@ -38,6 +39,10 @@ test: engine $(DEV)/test.installed
 # In release, so that the dependencies are compiled only once.
 test-engine:
 	cd engine && cargo test --release --locked --quiet $(ARGS)
+
+# These tests read the interpreter's frames and events, which differ between versions.
+test-newest: engine $(NEWEST)/installed
+	$(NEWEST)/bin/python -m pytest -q -n 3 --dist worksteal tests/client/write tests/runtime $(ARGS)
 
 integration: engine $(DEV)/integration.installed $(SERVERS)
 	$(DEV)/bin/python -m pytest -q -n 2 --dist worksteal -m full $(ARGS)
@@ -91,7 +96,12 @@ $(BENCH)/installed $(PEERS)/installed $(DOCS)/installed: .venv/%/installed: requ
 	$(@D)/bin/python -m pip install -q --no-compile -r $<
 	touch $@
 
-.venv/minio/bin/minio .venv/s5cmd/bin/s5cmd: | $(DEV)/integration.installed
+$(NEWEST)/installed: requirements/test.txt pyproject.toml | .venv/python/bin/python
+	$| -m venv $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile -r $<
+	touch $@
+
+.venv/minio/bin/minio .venv/python/bin/python .venv/s5cmd/bin/s5cmd: | $(DEV)/integration.installed
 	$(DEV)/bin/python -m tools.install_program $(@F)
 
 .venv/azurite/installed:

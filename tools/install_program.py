@@ -7,7 +7,7 @@ import rattler
 
 from tools.servers import INSTALLED
 
-PACKAGES = {"minio": "minio-server=2025.01.20", "s5cmd": "s5cmd=2.3.0"}
+PACKAGES = {"minio": "minio-server=2025.01.20", "python": "python=3.14", "s5cmd": "s5cmd=2.3.0"}
 
 
 async def install(program: str) -> None:

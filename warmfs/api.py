@@ -171,11 +171,14 @@ def open(
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
-      status is 0 and that it answers no signal. To see that, warmfs wraps `sys.exit` when it is imported, and
-      `exit` and `quit` when the first file is opened for writing. It cannot see the status of `raise
-      SystemExit` inside a function, or of an `exit` that a library has imported before warmfs. With `raise
-      SystemExit(main())`, or if `main` is the first to import warmfs, the files are written if `main`
-      returns, unless it returns a failing constant or variable.
+      status is 0 and that it answers no signal. What `main` drops by returning is written, whatever status
+      follows. warmfs sees every status through `sys.monitoring`, where it takes the id 4, 3 or 5 when the
+      first file is opened for writing.
+    - Python 3.11 has no `sys.monitoring`. There warmfs wraps `sys.exit` when it is imported, and `exit` and
+      `quit` with the first file. That misses `raise SystemExit`, and `sys.exit(main())` if `main` is the
+      first to import warmfs. For those it works the status out again from constants, variables, comparisons,
+      conditions, `int`, `bool` and `len`. Any other status discards the files, even if it is 0. So does a
+      function's own `raise SystemExit(0)`, and an `exit` that a library has imported before warmfs.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

@@ -1,92 +1,65 @@
 """Tells how a program, a `multiprocessing` child or a thread has ended, which Python tells no handler."""
 
 import contextlib
-import itertools
 import os
-import signal
 import sys
 import threading
-import traceback
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 
 from warmfs.runtime import forks
-from warmfs.runtime.interpreter import asyncio_loop, frames_of_other_threads
+from warmfs.runtime.interpreter import frames_of_other_threads
 from warmfs.runtime.propagation import exits, frames
+
+if sys.version_info >= (3, 12):
+    from warmfs.runtime.propagation.exits import MonitoredExit as Exit
+else:
+    from warmfs.runtime.propagation.inferred_exits import InferredExit as Exit
 
 _program: "Run | None" = None
 _raw_threads = threading.local()
-_exit_numbers = itertools.count()
-
-
-class _Exit:
-    """A call of `sys.exit`. It lives as long as the traceback of its exception."""
-
-    def __init__(self, run: "Run", status: object, stack: Iterable[FrameType]) -> None:
-        self.status = status
-        self.number = next(_exit_numbers)
-        self._run = run
-        self._offsets = [(frame, frame.f_lasti) for frame in stack]
-
-    def was_never_caught(self) -> bool:
-        return all(frames.has_let_exit_pass(frame, offset) for frame, offset in self._offsets)
-
-    def __del__(self) -> None:
-        self._run.has_ended(self)
 
 
 class Run:
     """The work of a main script, a multiprocessing child or a raw thread.
 
-    No hook tells of `SystemExit`, and a dying function's files are collected before any exit handler runs. So
-    the outermost frame of the work is kept, and looked at afterwards.
+    A dying function's files are collected before any exit handler runs. So the outermost frame of the work is
+    kept, and looked at afterwards.
     """
 
-    def __init__(self, stack: list[FrameType], bootstrap: FrameType | None = None) -> None:
-        self._frame = stack[-1] if stack else None
+    def __init__(
+        self, frame: FrameType | None, exit: Exit | None = None, bootstrap: FrameType | None = None
+    ) -> None:
+        self._frame, self._exit = frame, exit
         self._bootstrap = bootstrap  # The frame of `multiprocessing` that gives a child its status.
-        self._first_offset = self._frame.f_lasti if self._frame else 0
-        self._identity = self._frame and (id(self._frame), self._frame.f_code)
-        # `raise SystemExit(main())`, or an exit that was looked up before our import, shows only its result.
-        self._main = _giving_status(stack)
-        if self._main:  # Its variables must go before threads are joined, since a finalizer may stop one.
-            with contextlib.suppress(RuntimeError):
-                threading._register_atexit(self.has_ended)  # type: ignore[attr-defined]
-        self._status = frames.UNKNOWN
-        self._exits: weakref.WeakSet[_Exit] = weakref.WeakSet()
+        self._identity = frame and (id(frame), frame.f_code)
+        self._status = exits.UNKNOWN
         self._last_offset: int | None = None  # Known once it has ended.
         self._has_reraised = False
+        self._collectors: set[int] = set()  # Threads that are collecting what was dropped before the end.
 
-    def note_exit(self, status: object, stack: list[FrameType]) -> _Exit | None:
-        if self._frame not in stack:  # A spawned child exits once more, after its work.
-            return None
-        self._exits.add(call := _Exit(self, status, stack[: stack.index(self._frame) + 1]))
-        return call
-
-    def has_ended(self, *dying: _Exit) -> bool:
+    def has_ended(self) -> bool:
         """It then lets go of the frames, whose variables may have finalizers of their own."""
-        if (main := self._main) and frames.has_ended(main):
-            self._main, self._status = None, _status_given_by(main)
+        exit = self._exit
         if (frame := self._frame) and frames.has_ended(frame):
-            self._frame = None
-            self._has_reraised = frames.has_reraised(frame)
             if frames.has_returned(frame):
                 self._status = 0
-            elif calls := [each for each in (*dying, *self._exits) if each.was_never_caught()]:
-                self._status = max(calls, key=lambda each: each.number).status
-            elif self._status is frames.UNKNOWN:
-                is_uncut = frames.has_finished_exit(frame, self._first_offset)
-                self._status = None if is_uncut else frames.status_of(frame)
-            self._last_offset = frame.f_lasti
+            elif exit:
+                self._status = exit.status(frame)
+            self._has_reraised, self._last_offset = frames.has_reraised(frame), frame.f_lasti
+            self._frame = self._exit = None
+            if exit:
+                self._collectors.add(threading.get_ident())
+                exit.stop()
+                self._collectors.discard(threading.get_ident())
         return self._last_offset is not None
 
     def has_failed(self, unless_of: BaseException | None) -> bool:
-        if not self.has_ended():
+        if not self.has_ended() or threading.get_ident() in self._collectors:
             return False
         if self._was_ended_by(reported := getattr(sys, "last_value", None)):
             return reported is not unless_of
-        is_success = _is_success(self._status) and _is_success(self._status_of_child())
+        is_success = exits.is_success(self._status) and exits.is_success(self._status_of_child())
         return not (is_success or isinstance(unless_of, SystemExit) or self._was_ended_by(unless_of))
 
     def _status_of_child(self) -> object:
@@ -145,7 +118,7 @@ def running_raw_thread(outermost: FrameType) -> Run | None:
         return None
     thread: _RawThread | None = getattr(_raw_threads, "this", None)
     if not thread or thread.run.has_ended():  # A native thread calls into Python again and again.
-        thread = _raw_threads.this = _RawThread(Run([outermost]))
+        thread = _raw_threads.this = _RawThread(Run(outermost))
     return thread.run
 
 
@@ -153,75 +126,37 @@ def running_program(stack: list[FrameType], watch_child: Callable[[str, Run], No
     """In a child of `multiprocessing`, or of a copy of it, `watch_child` is given that package's name."""
     global _program
     if _program is None:
-        exits.watch(_note_exit)
         if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
             stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
         names = [frame.f_code.co_qualname for frame in stack]
         if "BaseProcess._bootstrap" in names[1:]:
             depth = names.index("BaseProcess._bootstrap", 1)
             has_target = depth > 1 and names[depth - 1] == "BaseProcess.run"
-            _program = Run(stack[: depth - has_target], stack[depth])
+            _program = _watch_program(stack[: depth - has_target], stack[depth])
             watch_child(stack[depth].f_globals["__package__"], _program)
         elif "spawn_main" in names:  # A child that is still importing its program.
             return None
         else:
             scripts = (depth for depth, frame in enumerate(stack, 1) if _is_main_script(frame))
-            _program = Run(stack[: max(scripts, default=0)])
+            _program = _watch_program(stack[: max(scripts, default=0)])
     return None if _program.has_ended() else _program
+
+
+def _watch_program(stack: list[FrameType], bootstrap: FrameType | None = None) -> Run:
+    run = Run(stack[-1], Exit(stack), bootstrap) if stack else Run(None)
+    # The frames' variables must go before threads are joined, since a finalizer may stop one.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(run.has_ended)  # type: ignore[attr-defined]
+    return run
 
 
 def watch_exit() -> Callable[[], bool]:
     """Call as a `SystemExit` passes. The result tells whether the program has ended with a failure."""
     if program := _program:
         return lambda: program.has_failed(unless_of=None)
-    stack = [frame for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
-    is_failure = not _is_success(getattr(sys.exception(), "code", 1)) or _is_interrupted(stack)
+    error = sys.exception()
+    is_failure = not exits.is_success(getattr(error, "code", 1)) or exits.is_interruption(error, [])
     return lambda: is_failure and threading._SHUTTING_DOWN  # type: ignore[attr-defined]
-
-
-def _note_exit(status: object) -> _Exit | None:
-    if not _program or threading.get_ident() != threading.main_thread().ident:
-        return None
-    stack = list(frames.outwards(sys._getframe(2)))
-    return _program.note_exit(frames.UNKNOWN if _is_interrupted(stack) else status, stack)
-
-
-def _giving_status(stack: list[FrameType]) -> FrameType | None:
-    """The call whose result goes to an exit, be it through `return run()` or `asyncio.run`."""
-    depth = next((at for at, caller in enumerate(stack[1:]) if frames.is_about_to_exit(caller)), None)
-    while depth and (frames.is_about_to_return(stack[depth]) or _is_runner(stack[depth - 1])):
-        depth -= 1
-        if _is_runner(stack[depth]):
-            break
-    return None if depth is None else stack[depth]
-
-
-def _status_given_by(ended: FrameType) -> object:
-    """If its result does not show, it is enough that no exception has cut it short."""
-    if not frames.has_returned(ended):
-        return frames.UNKNOWN
-    result = ended.f_locals["task"].result() if _is_runner(ended) else frames.result_of(ended)
-    return None if result is frames.UNKNOWN else result
-
-
-def _is_runner(frame: FrameType) -> bool:
-    return (frames.module_of(frame), frame.f_code.co_qualname) == ("asyncio.runners", "Runner.run")
-
-
-def _is_success(status: object) -> bool:
-    return status is None or (isinstance(status, int) and status == 0)
-
-
-def _is_interrupted(stack: list[FrameType]) -> bool:
-    """Whether this call answers Ctrl-C, or is inside a signal handler."""
-    # A handler may have deleted its arguments, or put back the former handler, but hardly both.
-    codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    handles = list(getattr(asyncio_loop(), "_signal_handlers", {}).values())
-    for frame in stack:
-        telling = {id(each) for each in (frame.f_back, *handles) if each}
-        if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):
-            return True
-    return isinstance(sys.exception(), KeyboardInterrupt)
 
 
 def is_leaving_fork() -> bool:

@@ -1,49 +1,74 @@
-"""The status of each call of `sys.exit`, `exit` or `quit`, which Python tells no exit handler.
-
-`sys.exit(main())` looks up `exit` before `main` opens any file, so that one is wrapped on import.
-"""
+"""The status of the `SystemExit` that ends a program, which Python tells no exit handler."""
 
 import functools
+import signal
 import sys
-from _sitebuiltins import Quitter
-from collections.abc import Callable
-from types import BuiltinFunctionType
-from typing import Any, NoReturn
+import threading
+import traceback
+from types import CodeType, FrameType
 
-_note: Callable[[object], object] | None = None
-exit, _quit = sys.exit, Quitter.__call__
+from warmfs.runtime.interpreter import asyncio_loop
+from warmfs.runtime.propagation import frames
 
+UNKNOWN = object()  # As a status it counts as a failure, since only a known success may publish a file.
 
-def watch(note: Callable[[object], object]) -> None:
-    """`note` is given each status. Its result lives as long as the traceback of that exit."""
-    global _note
-    _note = note
-    Quitter.__call__ = _noting_quit  # type: ignore[method-assign]
+_IS_INTERRUPTION = "_warmfs_is_interruption"  # On a `SystemExit`.
 
 
-class _NotingExit:
-    """Like the built-in function, it pickles by name, and is no method when it is a class's attribute."""
-
-    def __call__(self, *given: Any, **named: Any) -> NoReturn:
-        _kept = _note and _note(next(iter((*given, *named.values())), None))
-        exit(*given, **named)
-
-    def __reduce__(self) -> str:
-        return "exit"
+def is_success(status: object) -> bool:
+    return status is None or (isinstance(status, int) and status == 0)
 
 
-def _noting_quit(self: Quitter, code: str | int | None = None) -> NoReturn:
-    _kept = _note and _note(code)
-    _quit(self, code)
+def is_interruption(error: BaseException | None, stack: list[FrameType]) -> bool:
+    """Whether it is Ctrl-C, or an exit that answers a signal. It has yet to leave the frames of `stack`."""
+    if not isinstance(error, SystemExit):
+        return isinstance(error, KeyboardInterrupt)
+    left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return is_in_signal_handler(left + stack) or is_interruption(error.__context__, [])
 
 
-def _wrap_exit() -> None:
-    sys.exit = functools.update_wrapper(_NotingExit(), exit, updated=())
-    if isinstance(exit, BuiltinFunctionType):  # Experiment trackers put hooks of their own there.
-        exit.__module__ = __name__  # Where pickle now finds it, for modules that have imported it earlier.
-    script = vars(sys.modules["__main__"])
-    if script.get("exit") is exit:
-        script["exit"] = sys.exit
+def is_in_signal_handler(stack: list[FrameType]) -> bool:
+    # A handler may have deleted its arguments, or put back the former handler, but hardly both.
+    codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    handles = list(getattr(asyncio_loop(), "_signal_handlers", {}).values())
+    for frame in stack:
+        telling = {id(each) for each in (frame.f_back, *handles) if each}
+        if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):
+            return True
+    return False
 
 
-_wrap_exit()
+if sys.version_info >= (3, 12):
+
+    class MonitoredExit:
+        """Sees the exit leave the outermost frame of `stack`. Only code that raises pays for the event."""
+
+        def __init__(self, stack: list[FrameType]) -> None:
+            self._outermost = id(stack[-1]), stack[-1].f_code
+            self._status = UNKNOWN
+            if (tool := _monitoring_tool()) is not None:
+                sys.monitoring.register_callback(tool, sys.monitoring.events.PY_UNWIND, self._note_unwinding)
+                sys.monitoring.set_events(tool, sys.monitoring.events.PY_UNWIND)
+
+        def status(self, ended: FrameType) -> object:
+            return self._status
+
+        def stop(self) -> None:
+            if (tool := _monitoring_tool()) is not None:
+                sys.monitoring.set_events(tool, 0)
+
+        def _note_unwinding(self, code: CodeType, offset: int, error: BaseException) -> None:
+            if isinstance(error, SystemExit) and threading.get_ident() == threading.main_thread().ident:
+                frame, notes = sys._getframe(1), vars(error)
+                if _IS_INTERRUPTION not in notes:  # An event loop forgets its handlers as it closes.
+                    notes[_IS_INTERRUPTION] = is_interruption(error, list(frames.outwards(frame)))
+                if (id(frame), code) == self._outermost and not notes[_IS_INTERRUPTION]:
+                    self._status = error.code
+
+    @functools.cache
+    def _monitoring_tool() -> int | None:
+        """The ids below 3 are for debuggers, coverage and profilers, and Hypothesis wants 3."""
+        tool = next((each for each in (4, 3, 5) if sys.monitoring.get_tool(each) is None), None)
+        if tool is not None:
+            sys.monitoring.use_tool_id(tool, "warmfs")
+        return tool

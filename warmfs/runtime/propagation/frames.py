@@ -12,12 +12,9 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-UNKNOWN = object()  # A value that the bytecode does not show.
+MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
 
-_MATCHES = ("CHECK_EXC_MATCH", "CHECK_EG_MATCH")
 _COLLECTING = ("append", "appendleft", "extend", "insert", "add", "setdefault")
-_GIVING_NOTHING = ("POP_", "STORE_", "DELETE_", "NOP", "EXTENDED_ARG")
-_EXITS = ("exit", "quit", "SystemExit")
 
 
 class Handler(NamedTuple):
@@ -62,10 +59,10 @@ def handlers_at(code: CodeType, offset: int) -> Handlers:
         covering = (entry.target for entry in table if place is not None and entry.start <= place < entry.end)
         return next(covering, None)
 
-    matching = {target_of(at) for at in range(0, len(code.co_code), 2) if _operation(code, at) in _MATCHES}
+    matching = {target_of(at) for at in range(0, len(code.co_code), 2) if _operation(code, at) in MATCHES}
     by_clean_up = {}
     for start in {entry.target for entry in table if _operation(code, entry.target) == "PUSH_EXC_INFO"}:
-        catches = _is_bare_except(code, start) or target_of(start) in matching
+        catches = is_bare_except(code, start) or target_of(start) in matching
         by_clean_up[target_of(start)] = Handler(start, catches)
     found, place = Handlers([], []), target_of(offset)
     while place is not None:
@@ -80,6 +77,15 @@ def handlers_at(code: CodeType, offset: int) -> Handlers:
 @functools.lru_cache(128)
 def steps_of(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
+
+
+def start_of(instruction: dis.Instruction) -> tuple[int, int]:
+    place = instruction.positions or dis.Positions()
+    return place.lineno or 0, place.col_offset or 0
+
+
+def is_bare_except(code: CodeType, start: int) -> bool:
+    return _operation(code, start + 2) == "POP_TOP"
 
 
 def is_ending_except_clause(frame: FrameType) -> bool:
@@ -131,116 +137,17 @@ def has_reraised(ended: FrameType) -> bool:
     return name == "RERAISE" or (name == "RAISE_VARARGS" and not argument)
 
 
-def has_let_exit_pass(ended: FrameType, offset: int) -> bool:
-    """Whether it has ended with a `SystemExit` that came to it at `offset`, and not with another."""
-    if ended.f_lasti == offset:
-        return True
-    # The outermost handler passes on whatever comes out of those inside it.
-    inner = handlers_at(ended.f_code, offset).guarding[:-1]
-    return has_reraised(ended) and not any(_can_replace_exit(ended.f_code, each) for each in inner)
-
-
-def result_of(ended: FrameType) -> object:
-    """What it has returned, if that is a constant or a variable. A clean-up may have run in between."""
-    *before, last = (each for each in steps_of(ended.f_code) if each.offset <= ended.f_lasti)
-    if last.opname == "RETURN_CONST":
-        return last.argval
-    depth, later = 0, last  # How far the result is from the top of the stack.
-    for step in reversed(before):
-        if later.is_jump_target or depth < 0:
-            break
-        if step.opname == "SWAP":
-            depth = {0: step.argval - 1, step.argval - 1: 0}.get(depth, depth)
-        elif not (depth or step.opname.startswith(_GIVING_NOTHING)):
-            return _value_of(step, ended)
-        else:
-            depth -= dis.stack_effect(step.opcode, step.arg)
-        later = step
-    return UNKNOWN
-
-
-def status_of(ended: FrameType) -> object:
-    """The status, if it has ended in a statement as plain as `raise SystemExit(0)`."""
-    loads = _loads_of_exit(ended.f_code, ended.f_lasti)
-    if len(loads) not in (1, 2) or handlers_at(ended.f_code, ended.f_lasti).running:  # It may answer Ctrl-C.
-        return UNKNOWN
-    return _value_of(loads[1], ended) if loads[1:] else None
-
-
-def is_about_to_exit(frame: FrameType) -> bool:
-    """Whether the call that it is making gives the status, as in `sys.exit(main())`."""
-    if not any(name in frame.f_code.co_names for name in _EXITS):
-        return False
-    later = (each.offset for each in steps_of(frame.f_code) if each.offset > frame.f_lasti)
-    return len(_loads_of_exit(frame.f_code, next(later, 0))) > 1
-
-
-def has_finished_exit(ended: FrameType, offset: int) -> bool:
-    """Whether it has ended in an exit whose status it was working out there, like `sys.exit(main() or 0)`."""
-    loads = _loads_of_exit(ended.f_code, ended.f_lasti)
-    return bool(loads) and loads[0].offset < offset < ended.f_lasti
-
-
-def is_about_to_return(frame: FrameType) -> bool:
-    """Whether the call that it is making ends it, with a result or an exception."""
-    following = next((each.opname for each in steps_of(frame.f_code) if each.offset > frame.f_lasti), "")
-    return following == "RETURN_VALUE" and not handlers_at(frame.f_code, frame.f_lasti).guarding
-
-
 def arguments_of(frame: FrameType) -> list[object]:
     names, values = inspect.getargs(frame.f_code), frame.f_locals
     given = [values.get(name) for name in (*names.args, names.varargs) if name]
     return given + [each for value in given if isinstance(value, tuple) for each in value]
 
 
-def _can_replace_exit(code: CodeType, handler: Handler) -> bool:
-    """Whether it runs for a `SystemExit`, and has an exit of its own other than `sys.exit`."""
-    steps = steps_of(code)
-    takes_exit = not handler.catches or _is_bare_except(code, handler.start)
-    raises_exit = False
-    for index, step in enumerate(steps):
-        is_named = step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in (*_EXITS, "BaseException")
-        if is_named and handler in handlers_at(code, step.offset).running:
-            use = next(each for each in steps[index:] if not each.opname.startswith(("LOAD_", "BUILD_TUPLE")))
-            takes_exit |= use.opname in _MATCHES
-            raises_exit |= use.opname not in _MATCHES and step.argval in _EXITS
-    return takes_exit and raises_exit
-
-
-def _is_bare_except(code: CodeType, start: int) -> bool:
-    return _operation(code, start + 2) == "POP_TOP"
-
-
 def _is_collecting(steps: list[dis.Instruction], call: dis.Instruction, offset: int) -> bool:
     """Whether it only keeps its argument at `offset` for later, as in `files.append(open())`."""
     before = reversed([each for each in steps if each.offset < offset])
-    loads = itertools.takewhile(lambda each: _start_of(each) >= _start_of(call), before)
+    loads = itertools.takewhile(lambda each: start_of(each) >= start_of(call), before)
     return any(each.opname in ("LOAD_METHOD", "LOAD_ATTR") and each.argval in _COLLECTING for each in loads)
-
-
-def _loads_of_exit(code: CodeType, offset: int) -> list[dis.Instruction]:
-    """What the call or `raise` at `offset` has loaded, if the first of that is an exit."""
-    done = [each for each in steps_of(code) if each.offset <= offset]
-    if done[-1].opname not in ("CALL", "PRECALL", "RAISE_VARARGS"):
-        return []
-    parts = itertools.takewhile(lambda each: _start_of(each) >= _start_of(done[-1]), reversed(done))
-    loads = [each for each in parts if each.opname.startswith(("LOAD_", "UNARY_")) and each.argval != "sys"]
-    loads.reverse()
-    return loads if loads and loads[0].argval in _EXITS else []
-
-
-def _value_of(load: dis.Instruction, frame: FrameType) -> object:
-    if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-        return load.argval
-    if load.opname == "LOAD_GLOBAL":
-        return frame.f_globals.get(load.argval, UNKNOWN)
-    is_variable = load.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME"))
-    return frame.f_locals.get(load.argval, UNKNOWN) if is_variable else UNKNOWN
-
-
-def _start_of(instruction: dis.Instruction) -> tuple[int, int]:
-    place = instruction.positions or dis.Positions()
-    return place.lineno or 0, place.col_offset or 0
 
 
 def _operation(code: CodeType, offset: int) -> str:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from warmfs.runtime.propagation import exits
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.exit is wrapped only on Python 3.11")
 
 
 @pytest.mark.parametrize("status", [(), (0,), ("It has failed",)])
@@ -17,5 +17,7 @@ def test_the_wrapped_exit_is_no_method_of_a_class_that_holds_it(status):
 
 
 def test_the_wrapped_exit_and_the_original_both_pickle():
-    assert sys.exit is not exits.exit
-    assert pickle.loads(pickle.dumps([sys.exit, exits.exit])) == [sys.exit, exits.exit]
+    from warmfs.runtime.propagation import inferred_exits
+
+    assert sys.exit is not inferred_exits.exit
+    assert pickle.loads(pickle.dumps([sys.exit, inferred_exits.exit])) == [sys.exit, inferred_exits.exit]
