@@ -31,10 +31,10 @@ from warmfs.client.session import HandlerSession, Session
 from warmfs.client.transfer import copy, download, local_paths, prefetch
 from warmfs.client.transfer.copy import Copier
 from warmfs.client.transfer.plan import Places, Planner, Progress, Step
-from warmfs.client.write import upload
+from warmfs.client.write import direct, upload
 from warmfs.client.write.file import Writer
 from warmfs.client.write.transactions import Transactions
-from warmfs.client.write.upload import ObjectUpload, Segment
+from warmfs.client.write.upload import ObjectUpload
 from warmfs.errors import MISSING, os_error
 from warmfs.options import Options
 from warmfs.runtime import native_threads
@@ -290,15 +290,15 @@ class Client:
 
     async def put_direct(self, spec: WriteSpec, data: memoryview) -> None:
         """Write in one request, outside any transaction. Only the store judges the condition."""
-        await upload.put_object(self._session, spec, data, precheck=False)
+        await direct.put_object(self._session, spec, data, precheck=False)
 
-    async def put_segments(self, spec: WriteSpec, segments: Sequence[Segment]) -> None:
+    async def put_segments(self, spec: WriteSpec, segments: Sequence[direct.Segment]) -> None:
         """Write them as one file of any size, outside any transaction. Large views are sent uncopied."""
-        await upload.put_segments(self._session, spec, segments)
+        await direct.put_segments(self._session, spec, segments)
 
     async def probe_conditions(self, spec: WriteSpec) -> bool:
         """Whether writes' conditions are honoured, or ENOTSUP if they are refused. It leaves a small file."""
-        return await upload.probe_conditions(self._session, spec)
+        return await direct.probe_conditions(self._session, spec)
 
     async def check_writable(self, name: str) -> None:
         await self._session.store.check_writable(name)

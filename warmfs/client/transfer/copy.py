@@ -26,7 +26,8 @@ from warmfs.client.transfer.relay import Relay
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Transaction
 from warmfs.client.write.unwinding import leaving_local_file
-from warmfs.client.write.upload import CopyVerifier, ObjectUpload, log_discard
+from warmfs.client.write.upload import ObjectUpload, log_discard
+from warmfs.client.write.verifier import CopyVerifier
 from warmfs.errors import MISSING, ObjectChangedError, describe, is_refusal, object_changed, os_error
 from warmfs.options import MIB
 from warmfs.runtime.cancellation import raise_if_cancelled

@@ -13,8 +13,8 @@ from warmfs.client.session import Session
 from warmfs.client.transfer.commits import check_pinned
 from warmfs.client.transfer.download import LOCAL_FILES, SMALL_BYTES, download_version
 from warmfs.client.transfer.plan import Progress
+from warmfs.client.write.direct import put_object
 from warmfs.client.write.multipart import MultipartUploader
-from warmfs.client.write.upload import put_object
 from warmfs.errors import is_refusal, logger, object_changed
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.parallel import briefly

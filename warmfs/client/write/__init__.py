@@ -2,6 +2,8 @@
 
 file          `Writer`, the open file, which decides between commit and discard
 upload        one object on its way to the store: `put` for bytes at hand, `ObjectUpload` for a stream
+direct        writes that need no buffer: one request, or a checkpoint's segments
+verifier      checking the old bytes that a copy or an append has to download
 append        where an append gets the old bytes from
 multipart     sending a large object as parallel parts, in bounded memory
 transactions  blocks whose writes are committed together at the end

@@ -4,42 +4,33 @@
 one part with `put_object`, in one request, and a larger one through a `MultipartUploader`.
 """
 
-import bisect
 import contextlib
 import errno
-import itertools
 import mimetypes
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Self
 
-from warmfs.client.read.coverage import Coverage
-from warmfs.client.read.ranges import read_ranges
-from warmfs.client.read.verification import Verification, can_verify
-from warmfs.client.read.versions import REQUEST_BYTES, ObjectVersion
 from warmfs.client.session import Session
 from warmfs.client.write import append
+from warmfs.client.write.direct import put_object, stat_or_none
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Pending, Transaction
-from warmfs.errors import MAY_HAVE_LANDED, ObjectChangedError, describe, is_refusal, logger, os_error
+from warmfs.client.write.verifier import CopyVerifier
+from warmfs.errors import MAY_HAVE_LANDED, describe, is_refusal, logger, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime.buffers import allocate
-from warmfs.runtime.hashing import crc_of
 from warmfs.runtime.interpreter import shared_view
 from warmfs.runtime.loop import run
-from warmfs.runtime.parallel import blocking, both
-from warmfs.stores.base import Attributes, Condition, Entry, IfAbsent, IfVersion, WriteSpec, check_condition
+from warmfs.runtime.parallel import both
+from warmfs.stores.base import Attributes, Entry, IfAbsent, IfVersion, WriteSpec, check_condition
 from warmfs.stores.buckets import BucketStore
-from warmfs.stores.checksums import DamagedDownload
 
 # `bytes` of these sizes are sent uncopied. Holding on to more, for the sake of its last part, wastes memory.
 _BORROWED_SIZES = range(256 * KIB, 16 * MIB + 1)
-_MAX_VIEWS = 64  # In a part. Each takes a call to send, so more are better copied together.
 _MAX_REMEMBERED_BATCH = 16  # The files of a larger one are seldom appended to, and would slow it.
 _MAX_SHORT_BUFFER = MIB  # A first buffer grows up to this size, and then to that of a part.
 _MAX_DESCRIPTION_SECONDS = 1
 _NOTHING = memoryview(b"")
-_NO_SUCH_VERSION = "1"  # Well-formed on every store.
 
 
 class ObjectUpload:
@@ -213,7 +204,7 @@ class ObjectUpload:
                 await self._commit()
             except FileExistsError:
                 if self._is_unseen:  # This raises if the object may not be read, which is then the cause.
-                    await _current(self._session, self.name)
+                    await stat_or_none(self._session, self.name)
                 raise
             self._has_ended, self._buffer, self._before, self._end = True, None, None, None
 
@@ -361,7 +352,7 @@ class ObjectUpload:
                 await self._verifier.check()
             if self._base and not (isinstance(store, BucketStore) and store.keeps_conditions()):
                 # Some stores ignore the condition on completing an upload, so look now.
-                check_condition(self._spec.condition, await _current(session, self.name), self.url)
+                check_condition(self._spec.condition, await stat_or_none(session, self.name), self.url)
             await self._parts.complete()
         finally:
             session.forget(self.name)
@@ -408,130 +399,6 @@ def _telling(spec: WriteSpec, versions: list[str]) -> WriteSpec:
     return spec if spec.on_written else spec._replace(on_written=versions.append)
 
 
-async def put_object(session: Session, spec: WriteSpec, data: memoryview, *, precheck: bool = True) -> None:
-    """Write in one request. With `precheck`, a stat comes first if the server may ignore the condition."""
-    store = session.store
-    try:
-        if (
-            (condition := spec.condition)
-            and precheck
-            and isinstance(store, BucketStore)
-            and store.may_ignore(condition)
-        ):
-            with contextlib.suppress(PermissionError):  # Some may only write.
-                check_condition(condition, await _current(session, spec.name), store.url(spec.name))
-        await store.put(spec, data)
-    finally:
-        session.forget(spec.name)
-    session.stats.counts.bytes_uploaded += len(data)
-
-
-class Segment(Protocol):
-    """Some of an object's bytes, which need not lie in memory as they are."""
-
-    size: int
-    view: memoryview | None  # The bytes, if they do.
-
-    def read(self, offset: int, target: memoryview) -> None: ...
-
-
-async def put_segments(session: Session, spec: WriteSpec, segments: Sequence[Segment]) -> None:
-    """Write them as one object. A part is sent from where its bytes lie, or else read into a buffer."""
-    starts = list(itertools.accumulate((segment.size for segment in segments), initial=0))
-    total = starts[-1]
-
-    def spans(start: int, end: int) -> Iterator[tuple[Segment, int, int]]:
-        """The segments that hold those bytes of the object, each with the range within it."""
-        for index in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, end)):
-            if (segment := segments[index]).size:
-                yield segment, max(start - starts[index], 0), min(end - starts[index], segment.size)
-
-    def read(offset: int, target: memoryview) -> None:
-        for segment, start, end in spans(offset, offset + len(target)):
-            segment.read(start, target[: end - start])
-            target = target[end - start :]
-
-    parts = MultipartUploader(session, spec, total)
-    if total <= parts.next_size:
-        await blocking(read, 0, whole := allocate(total, huge_pages=True))
-        await put_object(session, spec, whole, precheck=False)
-        return
-    async with parts:
-        while size := min(parts.next_size, total - parts.offset):
-            first = itertools.islice(spans(parts.offset, parts.offset + size), _MAX_VIEWS)
-            views = [segment.view[start:end] for segment, start, end in first if segment.view]
-            if sum(map(len, views)) == size:
-                parts.send(*views)
-            else:
-                buffer = parts.next_buffer()
-                await parts.send_buffer(buffer, buffer[:size], fill=lambda *place: blocking(read, *place))
-        await parts.complete()
-    session.stats.counts.bytes_uploaded += total
-
-
-async def probe_conditions(session: Session, spec: WriteSpec) -> bool:
-    """Whether the store refuses writes whose conditions are not met. It leaves a small file."""
-    store = session.store
-
-    async def is_refused(condition: Condition, content: bytes) -> bool:
-        try:
-            await store.put(spec._replace(condition=condition), memoryview(content))
-        except (FileExistsError, ObjectChangedError):
-            return True
-        return False
-
-    if not store.limits.has_conditions:
-        raise os_error(errno.ENOTSUP, store.url(spec.name), "The store has no conditional writes")
-    unmet: list[Condition] = [IfAbsent(), IfVersion(_NO_SUCH_VERSION)]
-    try:
-        await is_refused(IfAbsent(), b"{}")
-        # Equal bytes could pass for a retry whose reply was lost.
-        return all(await session.each(lambda condition: is_refused(condition, b"[]"), unmet))
-    except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EPERM):
-            raise
-        cause = f"The store refused a conditional write ({error.strerror})"
-        raise os_error(errno.ENOTSUP, store.url(spec.name), cause) from error
-
-
-class CopyVerifier:
-    """Checks the parts of a copy or an append that the store could not copy, and so downloaded and sent.
-
-    The upload gives them a checksum of their own, after which nothing would show damage.
-    """
-
-    def __init__(self, session: Session, source: Entry) -> None:
-        self._version = ObjectVersion(session, source)
-        self._coverage = Coverage()
-        self._early: dict[int, tuple[int, int]] = {}  # The end and CRC of what came before a hash's turn.
-
-    async def add(self, offset: int, data: memoryview) -> None:
-        """It waits for no earlier part, which may in turn be waiting for this one's memory."""
-        version, end = self._version, offset + len(data)
-        if not can_verify(version):
-            return
-        if checksum := await Verification.of(version).ask(version, may_be_offline=False):
-            tally = self._coverage.start_tally(checksum)
-            await tally.add(offset, data)
-            if tally.lacking(offset, end):
-                self._early[offset] = end, await crc_of("crc32c", data)
-
-    async def check(self) -> None:
-        """Call before the upload is completed. It downloads what the checksum still lacks."""
-        version, tally = self._version, self._coverage.tally
-        if not tally:
-            return
-        while gaps := tally.lacking(0, version.entry.size):
-            start, end = gaps[0]
-            end = min(end, start + REQUEST_BYTES, *(other for other in self._early if other > start))
-            end, sent = self._early.pop(start, (end, None))
-            await read_ranges(version, [(start, end)], [data := allocate(end - start)], append.UNVERIFIED)
-            if sent not in (None, await crc_of("crc32c", data)):
-                raise DamagedDownload(errno.EIO, append.DOWNLOADS_DIFFER, version.url)
-            await tally.add(start, data)
-        await Verification.of(version).conclude(version, self._coverage)
-
-
 def log_discard(url: str, reason: str, outcome: str = "Nothing was written to") -> None:
     if MAY_HAVE_LANDED in reason:
         logger.warning("A write to %r has an unknown outcome: %s", url, reason)
@@ -543,12 +410,6 @@ def _can_append_unseen(session: Session) -> bool:
     """Whether a refused object may be missing, and the write's condition is sure to spare it if it is not."""
     store = session.store
     return isinstance(store, BucketStore) and store.may_refuse_missing() and store.keeps_conditions()
-
-
-async def _current(session: Session, name: str) -> Entry | None:
-    with contextlib.suppress(FileNotFoundError):
-        return await session.store.stat(name)
-    return None
 
 
 async def _is_directory(session: Session, name: str) -> bool:
