@@ -1,11 +1,13 @@
 """An append leaves who may read an object, and what locks it, as they were."""
 
+import contextlib
 import datetime
 import json
 import threading
 
 import pytest
 
+import warmfs
 from integration.clouds.conftest import key_of, only, only_minio, only_moto
 from tests.helpers import MIB, WAIT
 from tools import fault_proxy as faults
@@ -307,6 +309,10 @@ def test_a_refused_hold_does_not_cost_the_list(proxy, fs, bucket, root):
 
 def restricted(bucket, fs, path, size):
     fs.pipe(path, bytes(size))
+    restrict(bucket, path)
+
+
+def restrict(bucket, path):
     (blob := bucket.bucket.blob(key_of(path))).acl.loaded = True
     blob.acl.save(FEW)
 
@@ -331,6 +337,29 @@ def test_gcs_keeps_the_list_and_hides_the_new_bytes_meanwhile(proxy, connect, bu
     append(fs, path, bytes(added))
     assert (acl_in_gcs(bucket, key_of(path)), fs.size(path)) == (FEW, size + added)
     assert hidden in ([], [FEW[:1]])
+
+
+@only("moto", "gcs", "gcs_resumable")
+@pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.parametrize("added", [1, 11 * MIB])
+def test_a_list_that_changes_once_an_append_is_being_sent_is_not_undone(
+    connect, bucket, clock, root, added, is_changed
+):
+    def access():
+        return grants(bucket, path) if bucket.protocol == "s3" else acl_in_gcs(bucket, key_of(path))
+
+    fs = connect(part_size=5 * MIB)
+    fs.pipe(path := f"{root}/a", b"old", acl={"s3": "public-read", "gs": "publicRead"}[bucket.protocol])
+    refusal = pytest.raises(warmfs.ObjectChangedError, match="access list")
+    with refusal if is_changed else contextlib.nullcontext(), fs.transaction:
+        append(fs, path, bytes(added))
+        if is_changed and bucket.protocol == "s3":
+            bucket.client.put_object_acl(**place(bucket, path), ACL="private")
+        elif is_changed:
+            restrict(bucket, path)
+        wanted = access()
+        clock.sleep(2)
+    assert (access(), fs.size(path)) == (wanted, 3 if is_changed else 3 + added)
 
 
 @only_gcs

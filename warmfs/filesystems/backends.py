@@ -55,11 +55,12 @@ class BucketFileSystem(WarmFileSystem):
     stored, so open it with `compression="gzip"`.
 
     An append also keeps the tags, the storage class, the encryption key, the access list and a legal hold, as
-    they are when its upload starts, or a second before. A filesystem's tags are added to them. An `acl` that
-    is given to `open` replaces the list, while a filesystem's does not. An append needs no right to read or
-    set a list or a lock. Without that right, or if the server keeps failing to show the list, it writes the
-    object as a new one would be, with the filesystem's `acl` if it has one. It does not ask again for ten
-    minutes.
+    they are when its upload starts, or a second before. If the list changes later, while a large append or a
+    transaction is under way, the append fails with `ObjectChangedError` rather than undo that. A filesystem's
+    tags are added to the object's. An `acl` that is given to `open` replaces the list, while a filesystem's
+    does not. An append needs no right to read or set a list or a lock. Without that right, or if the server
+    keeps failing to show the list, it writes the object as a new one would be, with the filesystem's `acl` if
+    it has one. It does not ask again for ten minutes.
 
     **Details.** `info` has `name`, `size`, `type`, `mtime` in whole seconds, and `version`. S3 adds `Key`,
     `Size`, `ETag`, `LastModified` and `VersionId`. GCS adds `generation` and `updated`, and Azure adds

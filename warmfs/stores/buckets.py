@@ -33,6 +33,7 @@ from warmfs.stores.base import (
     SupportsMultipart,
     SupportsSigning,
     SupportsVersions,
+    WriteSpec,
 )
 from warmfs.stores.checksums import Checksum, ChecksumCache
 from warmfs.stores.credentials import as_text
@@ -97,6 +98,10 @@ class BucketStore(
     async def describe_for_append(self, name: str, expected: str) -> tuple[Entry, Mapping[str, Any] | None]:
         """`describe`, with the access list too. `expected` is the version last known to be there, if any."""
         return await self.describe(name)
+
+    def kept_access(self, spec: WriteSpec) -> object:
+        """The access list that an append fixes as its upload starts, if it does. It is only for comparing."""
+        return None
 
     async def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         self._require_key(name, errno.ENOENT)

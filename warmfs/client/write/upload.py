@@ -16,7 +16,7 @@ from warmfs.client.write.direct import put_object, stat_or_none
 from warmfs.client.write.multipart import MultipartUploader
 from warmfs.client.write.transactions import Pending, Transaction
 from warmfs.client.write.verifier import CopyVerifier
-from warmfs.errors import MAY_HAVE_LANDED, describe, is_refusal, logger, os_error
+from warmfs.errors import MAY_HAVE_LANDED, describe, is_refusal, logger, object_changed, os_error
 from warmfs.options import KIB, MIB
 from warmfs.runtime.buffers import allocate
 from warmfs.runtime.interpreter import shared_view
@@ -289,6 +289,14 @@ class ObjectUpload:
             self._spec, self._described_at = self._spec._replace(base=described), now()
         return self._spec.base is not None
 
+    async def _check_access(self) -> None:
+        """The upload has had its access list since it started, and would undo a later share or revocation."""
+        store = self._session.store
+        if isinstance(store, BucketStore) and (sent := store.kept_access(self._parts.spec)):
+            await self._describe_again()
+            if store.kept_access(self._spec) not in (None, sent):
+                raise object_changed(self.url, "Its access list was changed during the append; append again")
+
     async def _send_copies(self, *, is_last: bool = False) -> None:
         if self._base and not self._parts.count:
             await self._describe_again()
@@ -350,6 +358,7 @@ class ObjectUpload:
             await self.stage()
             if self._verifier:
                 await self._verifier.check()
+            await self._check_access()
             if self._base and not (isinstance(store, BucketStore) and store.keeps_conditions()):
                 # Some stores ignore the condition on completing an upload, so look now.
                 check_condition(self._spec.condition, await stat_or_none(session, self.name), self.url)

@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmfs.errors import os_error
 from warmfs.runtime.hashing import crc_of
@@ -84,10 +84,7 @@ class Description(NamedTuple):
 
     def keeping_access(self, spec: WriteSpec, base: Resource) -> "Description":
         """A hold forbids any append, so there is none to keep."""
-        acl = retention = None
-        with contextlib.suppress(KeyError, TypeError):
-            listed = [{"entity": each["entity"], "role": each["role"]} for each in base["acl"]]
-            acl = {"acl": listed} if listed and "predefinedAcl" not in spec.attributes else None
+        acl, retention = {"acl": listed} if (listed := kept_acl(spec, base)) else None, None
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if (whole_seconds(base["retention"]["retainUntilTime"]) or 0) > time.time():
                 retention = {"retention": base["retention"]}
@@ -171,6 +168,14 @@ def to_entry(name: str, resource: Resource) -> Entry:
         str(resource["generation"]),
         whole_seconds(resource.get("updated")),
     )
+
+
+def kept_acl(spec: WriteSpec, base: Mapping[str, Any]) -> list[dict[str, str]]:
+    """The entries that an append passes on."""
+    with contextlib.suppress(KeyError, TypeError):
+        if "predefinedAcl" not in spec.attributes:
+            return [{"entity": each["entity"], "role": each["role"]} for each in base["acl"]]
+    return []
 
 
 def describe_request(name: str, generation: str = "", *, with_acl: bool = False) -> Request:

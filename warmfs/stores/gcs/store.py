@@ -48,6 +48,7 @@ from warmfs.stores.gcs.objects import (
     describe,
     describe_request,
     hashes_in,
+    kept_acl,
     put_object,
     rewrite,
     to_entry,
@@ -100,6 +101,9 @@ class GcsStore(BucketStore, SupportsListingAfter):
 
     async def describe_for_append(self, name: str, expected: str) -> tuple[Entry, Resource]:
         return await self.describe(name, with_acl=True)
+
+    def kept_access(self, spec: WriteSpec) -> object:
+        return {(each["entity"], each["role"]) for each in kept_acl(spec, spec.base or {})} or None
 
     async def list_after(
         self, prefix: str, after: str, *, recursive: bool, token: str | None, directories: bool = False

@@ -74,6 +74,12 @@ async def acl_of(client: S3Client, name: str, server: str = "") -> dict[str, str
     return {}
 
 
+def kept_acl(spec: WriteSpec) -> dict[str, set[str]] | None:
+    """The grantees that an append passes on, whose order means nothing."""
+    acl = {} if _acl_in(spec.attributes) else _acl_in(spec.base or {})
+    return {name: set(grantees.split(", ")) for name, grantees in acl.items()} or None
+
+
 async def write_with_access(
     client: S3Client,
     spec: WriteSpec,

@@ -47,7 +47,7 @@ from warmfs.stores.rest.formats import (
     with_prefix,
 )
 from warmfs.stores.rest.upload import XmlMultipart, list_uploads
-from warmfs.stores.s3.access import acl_of, has_acls
+from warmfs.stores.s3.access import acl_of, has_acls, kept_acl
 from warmfs.stores.s3.checksums import (
     ASKING_FOR_CHECKSUMS,
     MIN_PART_BYTES,
@@ -127,6 +127,9 @@ class S3Store(BucketStore, SupportsListingAfter):
         if acl is None or entry.version != expected:
             acl = await acl_of(client, name, head.get("server", ""))
         return entry, {**head, **acl}
+
+    def kept_access(self, spec: WriteSpec) -> object:
+        return kept_acl(spec)
 
     async def read(self, name: str, start: int, end: int, version: str | None = None) -> Download:
         """Most reads of a dataset get a small object whole at the first attempt, so that has a fast path."""
