@@ -133,7 +133,7 @@ def open(
     | The task that opened it is cancelled, fails unawaited or never ends, with the file open. | Discarded |
     | An exception ends the task that wrote last to an unclosed file of `open_async`. | Discarded |
     | An exception cuts short a wrapper such as `GzipFile`, and the file is never closed. | Discarded |
-    | The program ends before a daemon thread has closed its file. | Discarded |
+    | The program ends while another thread that is writing the file still runs. | Discarded |
     | A `write` fails or is interrupted. Every later `write` and the `close` then raise. | Discarded |
 
     A worker closes a file for a `finally` or an `__exit__` in these cases:
@@ -170,15 +170,19 @@ def open(
       clause.
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
+    - At exit it is written after every `atexit` handler, so those may still write to it. The finalizers of
+      `weakref` then wait for it, since they close the sessions of other filesystems.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
       status is 0 and that it answers no signal. What `main` drops by returning is written, whatever status
-      follows. warmfs sees every status through `sys.monitoring`, where it takes the id 4, 3 or 5 when the
-      first file is opened for writing.
+      follows. warmfs sees the status through `sys.monitoring`, and needs one of the ids 4, 3 and 5 to be free
+      when the first file is opened for writing.
     - Python 3.11 has no `sys.monitoring`. There warmfs wraps `sys.exit` when it is imported, and `exit` and
       `quit` with the first file. That misses `raise SystemExit`, and `sys.exit(main())` if `main` is the
       first to import warmfs. For those it works the status out again from constants, variables, comparisons,
-      conditions, `int`, `bool` and `len`. Any other status discards the files, even if it is 0. So does a
-      function's own `raise SystemExit(0)`, and an `exit` that a library has imported before warmfs.
+      conditions, `int`, `bool` and `len`. It follows the result of `main` if `main` has opened the process's
+      first file. After a `finally` or a `with` block it trusts only constants and immutable locals. Any other
+      status discards the files, even if it is 0. So does a function's own `raise SystemExit(0)`, and an
+      `exit` that a library has imported before warmfs.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

@@ -13,19 +13,21 @@ if sys.version_info >= (3, 12):
 from warmfs.runtime.propagation.exits import UNKNOWN
 from warmfs.runtime.propagation.inferred_exits import _result_of
 
-LEAVES = ["0", "1", "None", "zero", "two", "EMPTY", "outcome.errors", "len(outcome.errors)", "int(zero)"]
+LASTING = ["0", "1", "None", "zero", "two", "int(zero)"]
+LEAVES = [*LASTING, "EMPTY", "outcome.errors", "len(outcome.errors)"]
 FORMS = ["({} or {})", "({} and {})", "({} if {} else {})", "(not {})", "bool({})", "({} == {})"]
 HIDING = ["abs(two)", "(two - 2)", "[zero][0]", "(two := 0)", "(0 < zero < two)", "int('2', 3)"]
-BODIES = [
-    "return {}",
+BODIES = ["return {}", "if zero: return 3\n    return {}"]
+CLEANING = [
+    "for _ in (1, 2):\n        if two: return {}",
     "with contextlib.nullcontext(): return {}",
     "try: return {}\n    finally: print(end='')",
     "try: 1 / 0\n    except ZeroDivisionError as error: return {}",
-    "for _ in range(2):\n        if two: return {}",
 ]
 BLURRING = [
     "try: return {}\n    finally: zero = two = 7",
     "try: return {}\n    finally: two and print(end='')",
+    "try: return {}\n    finally: outcome.errors = []",
 ]
 
 
@@ -45,12 +47,13 @@ def outcomes(leaves, bodies):
         yield body, result, _result_of(*names["kept"])
 
 
-def test_reads_comparisons_and_choices_are_followed():
-    for body, result, replayed in outcomes(LEAVES, BODIES):
+@pytest.mark.parametrize(("leaves", "bodies"), [(LEAVES, BODIES), (LASTING, CLEANING)])
+def test_reads_comparisons_and_choices_are_followed(leaves, bodies):
+    for body, result, replayed in outcomes(leaves, bodies):
         assert replayed == result, body
 
 
 def test_nothing_else_is_guessed():
-    found = list(outcomes(LEAVES + HIDING, BODIES + BLURRING))
+    found = list(outcomes(LEAVES + HIDING, BODIES + CLEANING + BLURRING))
     assert [body for body, result, replayed in found if replayed not in (result, UNKNOWN)] == []
     assert any(replayed is UNKNOWN for *_, replayed in found)

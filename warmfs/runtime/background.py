@@ -127,7 +127,7 @@ async def clean_up(work: Work[None]) -> None:
 
 
 @atexit.register
-def _wait_at_exit() -> None:
+def wait_for_clean_ups() -> None:
     for task, deadline in list(_background.clean_ups.items()):
         while not task.done.is_set and time.monotonic() < deadline:
             time.sleep(CHECK_SECONDS / 10)

@@ -80,7 +80,7 @@ def test_ctrl_c_does_not_wait_for_a_pending_copy_to_be_cleared(proxy, fs, clock,
         run(store.copy(run(store.stat(f"{root}/a")), WriteSpec(f"{root}/b")))
     assert "DELETE" not in proxy.methods()
     returned.set()
-    background._wait_at_exit()
+    background.wait_for_clean_ups()
     assert fs.ls(root) == [f"{root}/a"]
 
 

@@ -157,7 +157,7 @@ def test_ctrl_c_does_not_wait_for_a_temporary_object_to_go(proxy, fs, bucket, ro
     scope.run(lambda: run(upload._clean_up()))
     assert len(bucket.pending_uploads(key_of(root))) == 1
     returned.set()
-    background._wait_at_exit()
+    background.wait_for_clean_ups()
     assert bucket.pending_uploads(key_of(root)) == []
 
 

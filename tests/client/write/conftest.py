@@ -32,11 +32,11 @@ def stored(fs, root):
 def run_program(tmp_path):
     """Gives the names of the files that it has written, and how many discards it has logged."""
 
-    def run(script, prelude=PRELUDE):
+    def run(script, prelude=PRELUDE, start=("main.py",)):
         (tmp_path / "main.py").write_text(prelude + script)
         (folder := tmp_path / "files").mkdir()
-        command = [sys.executable, tmp_path / "main.py", folder]
-        errors = subprocess.run(command, capture_output=True, text=True, timeout=WAIT).stderr
+        command = [sys.executable, *start, folder]
+        errors = subprocess.run(command, capture_output=True, text=True, timeout=WAIT, cwd=tmp_path).stderr
         for path in folder.iterdir():
             assert (gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()) == b"ha"
         assert "Exception ignored" not in errors

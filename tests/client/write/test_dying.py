@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import warmfs
-from tests.client.write.programs import NAMES
+from tests.client.write.programs import LATE_PRELUDE, NAMES
 from tests.helpers import start_fork
 
 
@@ -213,6 +213,64 @@ threading.Thread(target=write, daemon=True).start()
 is_inside.wait()
 """
     assert run_program(script) == ([], 1)
+
+
+@pytest.mark.parametrize("start", ["threading.Thread(target=write).start()", "pool.submit(write)"])
+def test_a_thread_that_ctrl_c_stops_the_program_waiting_for_publishes_nothing(run_program, start):
+    """The exit handler stands for the signal: it raises where Python is about to wait for threads."""
+    script = f"""
+from concurrent.futures import ThreadPoolExecutor
+
+def write():
+    file = begin("a")
+    is_open.set()
+    threading.Event().wait()
+
+is_open, pool, sys.unraisablehook = threading.Event(), ThreadPoolExecutor(), lambda _: None
+{start}
+is_open.wait()
+threading._register_atexit(signal.raise_signal, signal.SIGINT)
+"""
+    assert run_program(script) == ([], 1)
+
+
+@pytest.mark.parametrize(("ending", "result"), [("", (["a"], 0)), ("1 / 0", ([], 1))])
+def test_an_exit_handler_that_is_older_than_warmfs_may_still_write(run_program, ending, result):
+    script = f"""
+atexit.register(lambda: file.write("a"))
+file = fsspec.filesystem("warmfile").open(f"{{sys.argv[1]}}/a", "w")
+file.write("h")
+{ending}
+"""
+    assert run_program(script, LATE_PRELUDE) == result
+
+
+def test_an_unclosed_file_is_written_before_the_filesystem_underneath_is_finalized(run_program):
+    script = """
+import weakref
+from fsspec.implementations.local import LocalFileSystem
+
+class Remote(LocalFileSystem):
+    protocol, is_connected = "remote", True
+
+    def _open(self, *given, **named):
+        assert self.is_connected
+        return super()._open(*given, **named)
+
+    def pipe_file(self, *given, **named):
+        assert self.is_connected
+        return super().pipe_file(*given, **named)
+
+    def disconnect(self):
+        self.is_connected = False
+        with open(f"{sys.argv[1]}/disconnected", "w") as mark:
+            mark.write("ha")
+
+weakref.finalize(remote := Remote(), remote.disconnect)
+file = fsspec.filesystem("warm", fs=remote).open(f"{sys.argv[1]}/a", "w")
+file.write("ha")
+"""
+    assert run_program(script, LATE_PRELUDE) == (["a", "disconnected"], 0)
 
 
 def test_a_forked_child_that_dies_publishes_nothing(tmp_path):

@@ -268,6 +268,13 @@ HIDDEN = {
     "a call": {"body": "return abs(status)"},
     "a choice by a call": {"body": "return 1 if abs(status) else 0"},
     "a variable that is reused": {"body": "try: return status\n    finally: status = 0"},
+    "a list that is emptied": {
+        "body": "errors = [0] * status\n    try: return len(errors)\n    finally: errors.clear()"
+    },
+    "a global that the caller resets": {
+        "body": "return STATUS",
+        "ending": "try: sys.exit(main(0))\nfinally: STATUS = 0",
+    },
     "arithmetic": {"body": "return status * 1"},
     "a length of the user's": {"body": "return len(type('Sized', (), {'__len__': lambda _: status})())"},
     "a result that is passed on": {"ending": "sys.exit(abs(main(STATUS)))"},
@@ -320,11 +327,74 @@ raise SystemExit(main())
         "try: terminate()\nexcept SystemExit as error: sys.exit(error.code)",
         "try: signal.raise_signal(signal.SIGINT)\nexcept KeyboardInterrupt: sys.exit(0)",
         "try: signal.raise_signal(signal.SIGINT)\nexcept KeyboardInterrupt: raise SystemExit",
+        "signal.signal(15, lambda *_: 1 / 0)\ntry: signal.raise_signal(15)\nexcept Exception: sys.exit(0)",
+        "def stop(*given): del given; sys.exit(0)\nsignal.signal(15, stop); signal.raise_signal(15)",
         "def stop(*_): raise SystemExit\nsignal.signal(15, stop); signal.raise_signal(15)",
     ),
 )
 def test_an_exit_that_answers_a_signal_is_no_success(run_program, ending):
     assert run_program(f"file = begin('a')\n{ending}") == ([], 1)
+
+
+def test_a_signal_handler_may_also_be_the_ordinary_way_out(run_program):
+    script = """
+def shut_down(number=None, frame=None):
+    sys.exit(0)
+
+signal.signal(signal.SIGTERM, shut_down)
+file = begin("a")
+shut_down()
+"""
+    assert run_program(script) == (["a"], 0)
+
+
+def test_an_exit_leaves_the_arguments_on_its_way_alone(run_program):
+    script = """
+import weakref
+
+file = begin("a")
+(lambda dead: sys.exit(0))(weakref.proxy(set()))
+"""
+    assert run_program(script) == (["a"], 0)
+
+
+ENDINGS = {"pass": True, "1 / 0": False, "sys.exit(0)": True, "sys.exit(1)": False, "terminate()": False}
+
+
+@pytest.mark.parametrize("ending", cases("1 / 0", "pass", "sys.exit(0)", "sys.exit(1)", "terminate()"))
+def test_a_package_may_write_before_its_module_runs(run_program, tmp_path, ending):
+    (package := tmp_path / "package").mkdir()
+    (package / "__init__.py").write_text(f"{PRELUDE}early = begin('early')")
+    (package / "train.py").write_text(f"from package import *\nlate = begin('late')\n{ending}")
+    expected = (["early", "late"], 0) if ENDINGS[ending] else ([], 2)
+    assert run_program("", start=["-m", "package.train"]) == expected
+
+
+@pytest.mark.parametrize("method", cases("spawn", "forkserver"))
+def test_a_child_may_open_a_file_while_it_imports_its_program(run_program, method):
+    script = f"""
+if __name__ == "__main__":
+    (context := multiprocessing.get_context({method!r})).set_forkserver_preload([])
+    for ending in {list(ENDINGS)}:
+        (child := context.Process(target=eval, args=["0"], name=ending)).start()
+        child.join()
+else:
+    ending = multiprocessing.current_process().name
+    log = begin(ending.replace("/", "by"))
+    multiprocessing.process.BaseProcess.run = lambda _: exec(ending)
+"""
+    assert run_program(script) == (["pass", "sys.exit(0)"], 3)
+
+
+def test_a_child_that_fails_to_import_its_program_publishes_nothing(run_program):
+    script = """
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process().start()
+else:
+    log = begin("a")
+    1 / 0
+"""
+    assert run_program(script) == ([], 1)
 
 
 @pytest.mark.skipif(not IS_MONITORED, reason="needs sys.monitoring")

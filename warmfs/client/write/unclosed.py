@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from warmfs.runtime import background
 from warmfs.runtime.propagation import endings, frames
 
 # These only pass a call along, and hold no lock of the cache's or a store's.
@@ -173,7 +174,6 @@ def _close_wrappers(file: object, seen: set[int]) -> None:
             holder.close()
 
 
-@atexit.register
 def _finish_at_exit() -> None:
     """Later, when the interpreter collects the writers, no thread runs and no request can be made."""
     for finish in list(_handed_off):
@@ -187,6 +187,7 @@ def _finish_at_exit() -> None:
             except Exception as error:
                 writer.discard(f"a wrapper around it could not be closed: {error}")
         _run(writer.finish_unclosed)
+    background.wait_for_clean_ups()
 
 
 def _finish_after_other_threads() -> None:
@@ -197,5 +198,32 @@ def _finish_after_other_threads() -> None:
     _finish_at_exit()
 
 
-atexit.register(endings.release_program)  # It runs before the writers are finished.
+class _LastHandler:
+    """`atexit` lets go of it once every handler has run, and any of those may write, as logging's does."""
+
+    def __init__(self, then: Callable[[], object]) -> None:
+        self._then, self._is_due = then, False  # A forked child drops the handlers without running them.
+
+    def __call__(self) -> None:
+        self._is_due = True
+        endings.release_program()
+
+    def __del__(self) -> None:
+        if self._is_due:
+            try:
+                _finish_at_exit()
+            finally:
+                self._then()
+
+
+def _postpone_finalizers() -> None:
+    """Those of `weakref` close the sessions of other filesystems, which an unclosed file may need."""
+    if any(writer.is_unfinished() for writer in _tracked()):
+        atexit.unregister(finalizers := weakref.finalize._exitfunc)  # type: ignore[attr-defined]
+        atexit.register(_LastHandler(finalizers))
+
+
+atexit.register(_LastHandler(then=lambda: None))
+with contextlib.suppress(RuntimeError):  # The program is already exiting.
+    threading._register_atexit(_postpone_finalizers)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_handed_off.clear)  # They are the parent's to finish.

@@ -79,9 +79,10 @@ class Watch:
         return reason or self._leaving_call() or self._leaving_run(self._holder())
 
     def reason_at_exit(self) -> str | None:
+        """Python waits for no daemon thread, and for no other once a signal has interrupted the wait."""
         holder, others = self._holder(), frames_of_other_threads().keys()
-        is_cut_off = holder and holder.daemon and holder.ident in others
-        return "the program ended while a daemon thread was writing it" if is_cut_off else None
+        is_cut_off = holder and holder is not threading.main_thread() and holder.ident in others
+        return "the program ended while another thread was writing it" if is_cut_off else None
 
     def defer(self, finish: Finish) -> bool:
         """In a finalizer: calls `finish` once the call that alone held the file has ended. False if none did.

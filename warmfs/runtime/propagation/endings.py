@@ -1,11 +1,13 @@
 """Tells how a program, a `multiprocessing` child or a thread has ended, which Python tells no handler."""
 
 import contextlib
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from warmfs.runtime import forks
 from warmfs.runtime.interpreter import frames_of_other_threads
@@ -16,7 +18,7 @@ if sys.version_info >= (3, 12):
 else:
     from warmfs.runtime.propagation.inferred_exits import InferredExit as Exit
 
-_program: "Run | None" = None
+_programs: dict[int, "Run"] = {}  # By the id of the process.
 _raw_threads = threading.local()
 
 
@@ -27,7 +29,11 @@ class Run:
     kept, and looked at afterwards.
     """
 
-    def __init__(
+    def __init__(self) -> None:
+        self._collectors: set[int] = set()  # Threads that are collecting what was dropped before the end.
+        self.follow(None)
+
+    def follow(
         self, frame: FrameType | None, exit: Exit | None = None, bootstrap: FrameType | None = None
     ) -> None:
         self._frame, self._exit = frame, exit
@@ -36,7 +42,6 @@ class Run:
         self._status = exits.UNKNOWN
         self._last_offset: int | None = None  # Known once it has ended.
         self._has_reraised = False
-        self._collectors: set[int] = set()  # Threads that are collecting what was dropped before the end.
 
     def has_ended(self) -> bool:
         """It then lets go of the frames, whose variables may have finalizers of their own."""
@@ -118,41 +123,66 @@ def running_raw_thread(outermost: FrameType) -> Run | None:
         return None
     thread: _RawThread | None = getattr(_raw_threads, "this", None)
     if not thread or thread.run.has_ended():  # A native thread calls into Python again and again.
-        thread = _raw_threads.this = _RawThread(Run(outermost))
+        thread = _raw_threads.this = _RawThread(Run())
+        thread.run.follow(outermost)
     return thread.run
 
 
 def running_program(stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> Run | None:
     """In a child of `multiprocessing`, or of a copy of it, `watch_child` is given that package's name."""
-    global _program
-    if _program is None:
+    pid = os.getpid()
+    if pid not in _programs and _programs.setdefault(pid, program := Run()) is program:  # Threads may race.
         if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
             stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
-        names = [frame.f_code.co_qualname for frame in stack]
-        if "BaseProcess._bootstrap" in names[1:]:
-            depth = names.index("BaseProcess._bootstrap", 1)
-            has_target = depth > 1 and names[depth - 1] == "BaseProcess.run"
-            _program = _watch_program(stack[: depth - has_target], stack[depth])
-            watch_child(stack[depth].f_globals["__package__"], _program)
-        elif "spawn_main" in names:  # A child that is still importing its program.
-            return None
-        else:
-            scripts = (depth for depth, frame in enumerate(stack, 1) if _is_main_script(frame))
-            _program = _watch_program(stack[: max(scripts, default=0)])
-    return None if _program.has_ended() else _program
+        _follow_program(program, stack, watch_child)
+        # The frames' variables must go before threads are joined, since a finalizer may stop one.
+        with contextlib.suppress(RuntimeError):
+            threading._register_atexit(program.has_ended)  # type: ignore[attr-defined]
+    return None if _programs[pid].has_ended() else _programs[pid]
 
 
-def _watch_program(stack: list[FrameType], bootstrap: FrameType | None = None) -> Run:
-    run = Run(stack[-1], Exit(stack), bootstrap) if stack else Run(None)
-    # The frames' variables must go before threads are joined, since a finalizer may stop one.
-    with contextlib.suppress(RuntimeError):
-        threading._register_atexit(run.has_ended)  # type: ignore[attr-defined]
-    return run
+def _follow_program(program: Run, stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> None:
+    names = [frame.f_code.co_qualname for frame in stack]
+    spawns = (depth for depth, frame in enumerate(stack) if _is_spawning(frame))
+    if "BaseProcess._bootstrap" in names[1:]:
+        depth = names.index("BaseProcess._bootstrap", 1)
+        work = stack[: depth - (depth > 1 and names[depth - 1] == "BaseProcess.run")]
+        program.follow(work[-1], Exit(work), stack[depth])
+        watch_child(stack[depth].f_globals["__package__"], program)
+    elif (spawn := next(spawns, None)) is not None:  # A child that is still importing its program.
+        program.follow(stack[spawn], Exit(stack[: spawn + 1]))
+        package = stack[spawn].f_globals["__package__"]
+        _as_child_starts(package, lambda later: _follow_program(program, later, watch_child))
+    elif scripts := [depth for depth, frame in enumerate(stack) if _is_main_script(frame)]:
+        program.follow(stack[scripts[-1]], Exit(stack[: scripts[-1] + 1]))
+    elif names[-1:] == ["_run_module_as_main"]:  # `python -m` is still importing the module's package.
+        program.follow(stack[-1], Exit(stack))
+
+
+def _as_child_starts(package: str, tell: Callable[[list[FrameType]], None]) -> None:
+    """Have this child call `tell` with its stack, just before its `run`."""
+    base = importlib.import_module(".process", package).BaseProcess
+    bootstrap = base._bootstrap
+
+    def start(process: Any, *given: Any, **named: Any) -> Any:
+        def run() -> None:
+            del process.run
+            tell(list(frames.outwards(sys._getframe())))
+            process.run()
+
+        base._bootstrap, process.run = bootstrap, run
+        return bootstrap(process, *given, **named)
+
+    base._bootstrap = start
+
+
+def _is_spawning(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_main" and frames.module_of(frame).endswith(".spawn")
 
 
 def watch_exit() -> Callable[[], bool]:
     """Call as a `SystemExit` passes. The result tells whether the program has ended with a failure."""
-    if program := _program:
+    if program := _programs.get(os.getpid()):
         return lambda: program.has_failed(unless_of=None)
     error = sys.exception()
     is_failure = not exits.is_success(getattr(error, "code", 1)) or exits.is_interruption(error, [])
@@ -179,13 +209,8 @@ def fatal_errors() -> list[BaseException]:
 
 def release_program() -> None:
     """At exit. Its frame would keep the script's globals until their finalizers could no longer work."""
-    if _program:
-        _program.has_ended()
+    if program := _programs.get(os.getpid()):
+        program.has_ended()
 
 
-def _forget_parent() -> None:
-    global _program
-    _program = None
-
-
-os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=_programs.clear)

@@ -20,20 +20,25 @@ def is_success(status: object) -> bool:
 
 
 def is_interruption(error: BaseException | None, stack: list[FrameType]) -> bool:
-    """Whether it is Ctrl-C, or an exit that answers a signal. It has yet to leave the frames of `stack`."""
-    if not isinstance(error, SystemExit):
-        return isinstance(error, KeyboardInterrupt)
-    left = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return is_in_signal_handler(left + stack) or is_interruption(error.__context__, [])
+    """Whether a signal has caused it, or an error that it answers. It has yet to leave those frames."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)], error = error, error.__context__
+    left = [frame for each in chain.values() for frame, _ in traceback.walk_tb(each.__traceback__)]
+    return any(isinstance(each, KeyboardInterrupt) for each in chain.values()) or _has_signal_handler(
+        left + stack
+    )
 
 
-def is_in_signal_handler(stack: list[FrameType]) -> bool:
-    # A handler may have deleted its arguments, or put back the former handler, but hardly both.
+def _has_signal_handler(stack: list[FrameType]) -> bool:
+    """A handler is given the frame that it interrupts. Many are also called as ordinary functions."""
     codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
     handles = list(getattr(asyncio_loop(), "_signal_handlers", {}).values())
     for frame in stack:
         telling = {id(each) for each in (frame.f_back, *handles) if each}
-        if frame.f_code in codes or any(id(each) in telling for each in frames.arguments_of(frame)):
+        if any(id(each) in telling for each in frames.arguments_of(frame)):
+            return True
+        if frame.f_code in codes and frames.may_change_arguments(frame.f_code):
             return True
     return False
 

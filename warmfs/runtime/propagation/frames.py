@@ -140,7 +140,14 @@ def has_reraised(ended: FrameType) -> bool:
 def arguments_of(frame: FrameType) -> list[object]:
     names, values = inspect.getargs(frame.f_code), frame.f_locals
     given = [values.get(name) for name in (*names.args, names.varargs) if name]
-    return given + [each for value in given if isinstance(value, tuple) for each in value]
+    return given + [each for value in given if type(value) is tuple for each in value]  # Asks no proxy.
+
+
+def may_change_arguments(code: CodeType) -> bool:
+    names = inspect.getargs(code)
+    changes = [each.argval for each in steps_of(code) if each.opname.startswith(("STORE_", "DELETE_"))]
+    changed = {name for each in changes for name in (each if isinstance(each, tuple) else [each]) if name}
+    return not changed.isdisjoint([*names.args, names.varargs])
 
 
 def _is_collecting(steps: list[dis.Instruction], call: dis.Instruction, offset: int) -> bool:

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any, NoReturn
 
 from warmfs.runtime.propagation import frames, replay
-from warmfs.runtime.propagation.exits import UNKNOWN, is_in_signal_handler, is_interruption
+from warmfs.runtime.propagation.exits import UNKNOWN, is_interruption
 
 Path = list[tuple[FrameType, range]]  # The frames that an exit has to leave, and where it comes to each.
 
@@ -42,7 +42,11 @@ class InferredExit:
     def status(self, ended: FrameType) -> object:
         if (main := self._main) and frames.has_returned(main) and _has_passed(self._path):
             caller, span = self._path[0]
-            self._statuses[0] = replay.value_after(caller, self._offset, _result_of(main), span.start)
+            is_untouched = all(frame.f_lasti in each for frame, each in self._path)
+            result = _result_of(main, is_untouched)
+            self._statuses[0] = replay.value_after(
+                caller, self._offset, result, span.start, is_untouched=is_untouched
+            )
         for call in self._calls:
             call.report()
         return self._statuses[max(self._statuses)] if self._statuses else _status_at_end(ended)
@@ -56,7 +60,7 @@ class InferredExit:
         places = [(id(frame), frame.f_code) for frame in stack]
         if self._outermost not in places:  # A spawned child exits once more, after its work.
             return None
-        if is_in_signal_handler(stack) or is_interruption(sys.exception(), []):
+        if is_interruption(sys.exception(), stack):
             status = UNKNOWN
         call = _Call(status, _path_through(stack[: places.index(self._outermost) + 1]), self._statuses)
         self._calls.add(call)
@@ -174,7 +178,7 @@ def _is_runner(frame: FrameType) -> bool:
     return (frames.module_of(frame), frame.f_code.co_qualname) == ("asyncio.runners", "Runner.run")
 
 
-def _result_of(ended: FrameType) -> object:
+def _result_of(ended: FrameType, is_untouched: bool = True) -> object:
     """What it has returned. A clean-up may have run between the expression and the return."""
     if _is_runner(ended):
         return ended.f_locals["task"].result()
@@ -187,7 +191,9 @@ def _result_of(ended: FrameType) -> object:
             depth = {0: after.argval - 1, after.argval - 1: 0}.get(depth, depth)
         else:
             depth -= dis.stack_effect(after.opcode, after.arg)
-    return replay.value_before(ended, after.offset)
+    return replay.value_before(
+        ended, after.offset, is_untouched=is_untouched and after.offset == ended.f_lasti
+    )
 
 
 def _status_at_end(ended: FrameType) -> object:

@@ -13,7 +13,8 @@ from typing import Any
 from warmfs.runtime.propagation import frames
 from warmfs.runtime.propagation.exits import UNKNOWN
 
-_PLAIN = (NoneType, bool, int, float, str, list, tuple, set, dict)
+_IMMUTABLE = (NoneType, bool, int, float, str, tuple)
+_PLAIN = (*_IMMUTABLE, list, set, dict)
 _CALLABLE = (int, bool, len, SystemExit)
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _CONDITIONS: dict[str, Callable[[Any], bool]] = {
@@ -25,15 +26,15 @@ _CONDITIONS: dict[str, Callable[[Any], bool]] = {
 _CANNOT_FOLLOW = (KeyError, TypeError, ValueError, ArithmeticError)
 
 
-def value_before(ended: FrameType, end: int) -> object:
-    """What was on top of its stack as it came to `end`."""
+def value_before(ended: FrameType, end: int, *, is_untouched: bool = True) -> object:
+    """What was on top of its stack as it came to `end`. It `is_untouched` if no clean-up has run since."""
     steps = frames.steps_of(ended.f_code)
     jumps = [(each.offset, each.argval) for each in steps if each.opcode in dis.hasjrel]
     for start in (each.offset for each in reversed(steps) if each.offset < end):
         if any(start < target <= end and not start <= source < end for source, target in jumps):
             continue  # It may have come past this place.
         try:
-            return _run(ended, start, end, [])
+            return _run(ended, start, end, [], is_untouched)
         except IndexError:  # The expression starts further back.
             continue
         except _CANNOT_FOLLOW:
@@ -41,30 +42,38 @@ def value_before(ended: FrameType, end: int) -> object:
     return UNKNOWN
 
 
-def value_after(ended: FrameType, call: int, result: object, end: int) -> object:
+def value_after(ended: FrameType, call: int, result: object, end: int, *, is_untouched: bool) -> object:
     """What the `result` of its call had become as it came to `end`."""
     try:
-        return _run(ended, call + 1, end, [result])
+        return _run(ended, call + 1, end, [result], is_untouched)
     except (IndexError, *_CANNOT_FOLLOW):
         return UNKNOWN
 
 
-def _run(ended: FrameType, start: int, end: int, stack: list[Any]) -> object:
+def _run(ended: FrameType, start: int, end: int, stack: list[Any], is_untouched: bool) -> object:
     steps = frames.steps_of(ended.f_code)
     later = [each for each in steps if end <= each.offset <= ended.f_lasti]
     changed = {each.argval for each in later if each.opname.startswith("STORE_")}
     for step in steps:
         if not start <= step.offset < end:
             continue
-        if step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST" and step.argval in changed:
-            raise ValueError  # A clean-up has given it another value since.
         if step.opcode not in dis.hasjrel:
             _apply(step, ended, stack)
+            if not (is_untouched or _is_lasting(step, stack, changed)):
+                raise ValueError
         elif _is_taken(step, stack):
             if not step.offset < step.argval <= end:
                 raise ValueError
             start = step.argval
     return stack[-1]
+
+
+def _is_lasting(step: dis.Instruction, stack: list[Any], changed: set[object]) -> bool:
+    """Whether no clean-up can have changed what the step has loaded."""
+    if step.opname == "LOAD_FAST":
+        return step.argval not in changed and type(stack[-1]) in _IMMUTABLE
+    is_variable = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
+    return not is_variable or any(stack[-1] is each for each in _CALLABLE)
 
 
 def _apply(step: dis.Instruction, ended: FrameType, stack: list[Any]) -> None:
