@@ -170,8 +170,10 @@ def open(
       clause.
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
-    - At exit it is written after every `atexit` handler, so those may still write to it. The finalizers of
-      `weakref` then wait for it, since they close the sessions of other filesystems.
+    - At exit it is written after every `atexit` handler, so those may still write to it. Through `warm::` to
+      a remote filesystem, it is written before the handlers that are older than warmfs's import, since one of
+      them may close the connection. Such a handler can no longer write to it.
+    - fsspec's `simplecache::` uploads a file only when you close it.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
       status is 0 and that it answers no signal. What `main` drops by returning is written, whatever status
       follows. warmfs sees the status through `sys.monitoring`, and needs one of the ids 4, 3 and 5 to be free

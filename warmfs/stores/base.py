@@ -122,6 +122,7 @@ class Store:
 
     endpoint: str  # With a name, identifies an object among all stores, in any process on this machine.
     limits: Limits = Limits()
+    remote_filesystem: object = None  # Another library's, whose connections it uses. They may close at exit.
 
     @abstractmethod
     def url(self, name: str) -> str:

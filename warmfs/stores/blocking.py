@@ -104,6 +104,7 @@ class _Adapter(Store):
     def __init__(self, inner: Any, concurrency: int) -> None:
         self.inner = inner
         self.limits = getattr(inner, "limits", self.limits)
+        self.remote_filesystem = getattr(inner, "remote_filesystem", None)
         self.call = Slots(concurrency).blocking
 
     @property

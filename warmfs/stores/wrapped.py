@@ -67,6 +67,8 @@ class WrappedStore:
 
     def __init__(self, fs: AbstractFileSystem, concurrency: int | None, stats: Stats) -> None:
         self._inner = Inner(fs, concurrency, stats)
+        working = underneath(fs, "")[0]
+        self.remote_filesystem = None if {"file", "memory"} & protocols_of(working) else working
         self.after_fork()
         forks.reset_in_children(self)
 

@@ -234,18 +234,72 @@ threading._register_atexit(signal.raise_signal, signal.SIGINT)
     assert run_program(script) == ([], 1)
 
 
-@pytest.mark.parametrize(("ending", "result"), [("", (["a"], 0)), ("1 / 0", ([], 1))])
-def test_an_exit_handler_that_is_older_than_warmfs_may_still_write(run_program, ending, result):
-    script = f"""
+def test_an_exit_handler_that_is_older_than_warmfs_may_still_write(run_program):
+    script = """
 atexit.register(lambda: file.write("a"))
-file = fsspec.filesystem("warmfile").open(f"{{sys.argv[1]}}/a", "w")
+file = fsspec.filesystem("warmfile").open(f"{sys.argv[1]}/a", "w")
 file.write("h")
-{ending}
 """
-    assert run_program(script, LATE_PRELUDE) == result
+    assert run_program(script, LATE_PRELUDE) == (["a"], 0)
 
 
-def test_an_unclosed_file_is_written_before_the_filesystem_underneath_is_finalized(run_program):
+def test_a_discard_at_exit_reaches_a_log_that_is_closed_at_exit(run_program, tmp_path):
+    script = "import logging; logging.basicConfig(filename='log', filemode='w'); file = begin('a'); exit(3)"
+    assert run_program(script) == ([], 0)
+    assert "Nothing was written" in (tmp_path / "log").read_text()
+
+
+def test_a_write_that_fails_after_the_logs_are_closed_is_still_reported(run_program):
+    script = """
+import errno, logging
+
+def refuse(*given, **named):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+logging.basicConfig(filename="log", filemode="w")
+file = begin("a")
+os.replace = os.rename = os.link = refuse
+"""
+    assert run_program(script) == ([], 1)
+
+
+def test_a_gzip_file_that_the_program_has_put_around_a_file_is_finished(run_program):
+    script = "import gzip; (file := gzip.open(warmfs.open(f'{sys.argv[1]}/a.gz', 'wb'), 'wb')).write(b'ha')"
+    assert run_program(script) == (["a.gz"], 0)
+
+
+def test_a_thread_that_has_ended_is_not_taken_for_the_next_one_with_its_id(run_program):
+    script = """
+file = begin("a")
+(writer := threading.Thread(target=lambda: file.buffer.write(b""))).start()
+writer.join()
+(other := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+writer._ident = other.ident
+"""
+    assert run_program(script) == (["a"], 0)
+
+
+def test_a_forked_child_runs_none_of_its_parents_finalizers(run_program):
+    script = """
+import tempfile
+
+with tempfile.TemporaryDirectory() as folder:
+    (child := multiprocessing.get_context("fork").Process(target=work, args=["pass"])).start()
+    child.join()
+    if os.path.isdir(folder):
+        begin("spared")
+"""
+    assert run_program(script) == (sorted([*NAMES, "saved", "spared"]), 0)
+
+
+@pytest.mark.parametrize(
+    "at_exit",
+    [
+        "atexit.register(remote.disconnect); import warmfs",
+        "import warmfs; weakref.finalize(remote, remote.disconnect)",
+    ],
+)
+def test_an_unclosed_file_is_written_before_the_filesystem_underneath_disconnects(run_program, at_exit):
     script = """
 import weakref
 from fsspec.implementations.local import LocalFileSystem
@@ -266,11 +320,12 @@ class Remote(LocalFileSystem):
         with open(f"{sys.argv[1]}/disconnected", "w") as mark:
             mark.write("ha")
 
-weakref.finalize(remote := Remote(), remote.disconnect)
+remote = Remote()
+AT_EXIT
 file = fsspec.filesystem("warm", fs=remote).open(f"{sys.argv[1]}/a", "w")
 file.write("ha")
 """
-    assert run_program(script, LATE_PRELUDE) == (["a", "disconnected"], 0)
+    assert run_program(script.replace("AT_EXIT", at_exit), LATE_PRELUDE) == (["a", "disconnected"], 0)
 
 
 def test_a_forked_child_that_dies_publishes_nothing(tmp_path):

@@ -63,6 +63,10 @@ class Writer(io.BufferedIOBase):
         return self._upload.size
 
     @property
+    def remote_filesystem(self) -> object:
+        return self._upload.remote_filesystem
+
+    @property
     def full_name(self) -> str:
         return str(self.fs.unstrip_protocol(self.path)) if self.fs else self._upload.url
 

@@ -7,9 +7,12 @@ them are discarded.
 import _thread
 import atexit
 import contextlib
+import functools
 import gc
+import gzip
 import importlib
 import io
+import logging
 import os
 import sys
 import threading
@@ -19,6 +22,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from warmfs.errors import logger
 from warmfs.runtime import background
 from warmfs.runtime.propagation import endings, frames
 
@@ -35,6 +39,7 @@ _open_writers: weakref.WeakSet[Any] = weakref.WeakSet()
 # Finalizers that other threads are running; exit waits for them.
 _handed_off: set[Callable[[], None]] = set()
 _in_garbage: list[Any] = []  # Writers that wait for the end of the collection that has found them.
+_disconnects: list[Callable[[], None]] = []  # Finalizers of other filesystems, which wait for the writers.
 
 
 def track(writer: Any) -> None:
@@ -167,6 +172,8 @@ def _tracked() -> list[Any]:
 def _close_wrappers(file: object, seen: set[int]) -> None:
     """Text and compression layers hold bytes of their own, so they go first, from the outside in."""
     seen.add(id(file))
+    if isinstance(file, gzip.GzipFile):  # From Python 3.12 on its own buffer points back to it.
+        seen.add(id(getattr(getattr(file, "_buffer", None), "raw", None)))
     holders = gc.get_referrers(file)
     for holder in holders + gc.get_referrers(*(holder for holder in holders if isinstance(holder, dict))):
         if isinstance(holder, io.IOBase | zipfile.ZipFile) and id(holder) not in seen:
@@ -174,14 +181,20 @@ def _close_wrappers(file: object, seen: set[int]) -> None:
             holder.close()
 
 
-def _finish_at_exit() -> None:
-    """Later, when the interpreter collects the writers, no thread runs and no request can be made."""
+def _finish_at_exit(*, is_last: bool = True) -> None:
+    """Later, when the interpreter collects the writers, no thread runs and no request can be made.
+
+    Unless this `is_last`, exit handlers that may write are still to come. Only what cannot wait for them is
+    done: a discard, which is to be logged, and a write over a connection that one of them may close.
+    """
     for finish in list(_handed_off):
         _run(finish)
     for writer in _tracked():
         if writer.is_unfinished() and (reason := writer.reason_at_exit()):
             writer.discard(reason)
         elif writer.is_unfinished():
+            if not (is_last or writer.remote_filesystem is not None):
+                continue
             try:
                 _close_wrappers(writer, set())
             except Exception as error:
@@ -198,32 +211,34 @@ def _finish_after_other_threads() -> None:
     _finish_at_exit()
 
 
-class _LastHandler:
+class _ExitHandler:
     """`atexit` lets go of it once every handler has run, and any of those may write, as logging's does."""
 
-    def __init__(self, then: Callable[[], object]) -> None:
-        self._then, self._is_due = then, False  # A forked child drops the handlers without running them.
+    _has_run = False  # A forked child drops the handlers without running them.
 
     def __call__(self) -> None:
-        self._is_due = True
+        self._has_run = True
         endings.release_program()
+        _finish_at_exit(is_last=False)
+        while _disconnects:
+            _run(_disconnects.pop())
 
     def __del__(self) -> None:
-        if self._is_due:
-            try:
-                _finish_at_exit()
-            finally:
-                self._then()
+        if self._has_run:
+            if _tracked() and logging.lastResort and logger.hasHandlers():  # Those may be closed by now.
+                logger.addHandler(logging.lastResort)
+            _finish_at_exit()
 
 
-def _postpone_finalizers() -> None:
-    """Those of `weakref` close the sessions of other filesystems, which an unclosed file may need."""
-    if any(writer.is_unfinished() for writer in _tracked()):
-        atexit.unregister(finalizers := weakref.finalize._exitfunc)  # type: ignore[attr-defined]
-        atexit.register(_LastHandler(finalizers))
+def _keep_connections() -> None:
+    """s3fs and its like close their sessions in a `weakref.finalize`, which may run before our handler."""
+    needed = {id(writer.remote_filesystem) for writer in _tracked() if writer.is_unfinished()}
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if finalizer.atexit and (call := finalizer.peek()) and id(call[0]) in needed and finalizer.detach():
+            _disconnects.append(functools.partial(call[1], *call[2], **call[3]))
 
 
-atexit.register(_LastHandler(then=lambda: None))
+atexit.register(_ExitHandler())
 with contextlib.suppress(RuntimeError):  # The program is already exiting.
-    threading._register_atexit(_postpone_finalizers)  # type: ignore[attr-defined]
+    threading._register_atexit(_keep_connections)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_handed_off.clear)  # They are the parent's to finish.

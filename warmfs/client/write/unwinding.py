@@ -81,7 +81,8 @@ class Watch:
     def reason_at_exit(self) -> str | None:
         """Python waits for no daemon thread, and for no other once a signal has interrupted the wait."""
         holder, others = self._holder(), frames_of_other_threads().keys()
-        is_cut_off = holder and holder is not threading.main_thread() and holder.ident in others
+        is_running = holder and holder.is_alive() and holder.ident in others  # An id is used again.
+        is_cut_off = is_running and holder is not threading.main_thread()
         return "the program ended while another thread was writing it" if is_cut_off else None
 
     def defer(self, finish: Finish) -> bool:

@@ -63,6 +63,7 @@ class ObjectUpload:
         self._parts = MultipartUploader(session, spec, total, base)
         self.name = spec.name
         self.url = self._parts.url
+        self.remote_filesystem = session.store.remote_filesystem
         self.size = self._base_size = base.size if base else 0
         self._copies: list[int] = []  # The sizes of the base's parts. They wait until a part follows them.
         self._before: memoryview | None = (
