@@ -217,19 +217,31 @@ is_inside.wait()
 
 @pytest.mark.parametrize("start", ["threading.Thread(target=write).start()", "pool.submit(write)"])
 def test_a_thread_that_ctrl_c_stops_the_program_waiting_for_publishes_nothing(run_program, start):
-    """The exit handler stands for the signal: it raises where Python is about to wait for threads."""
     script = f"""
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 def write():
     file = begin("a")
     is_open.set()
+    main = threading.main_thread().ident
+    while sys._current_frames()[main].f_code.co_name not in ("_shutdown", "join", "_wait_for_tstate_lock"):
+        os.sched_yield()
+    while not stops:  # One that comes just before the wait does not end it.
+        signal.pthread_kill(main, signal.SIGINT)
+        os.sched_yield()
     threading.Event().wait()
 
+def stop(*_):
+    if next(numbers) == 0:
+        stops.append(None)
+        raise KeyboardInterrupt
+
+stops, numbers = [], itertools.count()
+signal.signal(signal.SIGINT, stop)
 is_open, pool, sys.unraisablehook = threading.Event(), ThreadPoolExecutor(), lambda _: None
 {start}
 is_open.wait()
-threading._register_atexit(signal.raise_signal, signal.SIGINT)
 """
     assert run_program(script) == ([], 1)
 

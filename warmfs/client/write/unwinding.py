@@ -81,7 +81,8 @@ class Watch:
     def reason_at_exit(self) -> str | None:
         """Python waits for no daemon thread, and for no other once a signal has interrupted the wait."""
         holder, others = self._holder(), frames_of_other_threads().keys()
-        is_running = holder and holder.is_alive() and holder.ident in others  # An id is used again.
+        # Ids are used again, and an interrupted `join` can make `is_alive` false for a thread that runs.
+        is_running = holder and holder.ident in others and holder in threading.enumerate()
         is_cut_off = is_running and holder is not threading.main_thread()
         return "the program ended while another thread was writing it" if is_cut_off else None
 
