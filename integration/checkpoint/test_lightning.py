@@ -103,6 +103,26 @@ def test_a_failure_of_the_last_save_is_raised_and_removes_nothing(jobs):
     assert jobs.manager("/epoch=0-step=4.ckpt").steps() == [4]
 
 
+def test_what_follows_a_failed_save_waits_until_that_failure_can_be_raised(tmp_path, monkeypatch):
+    from warmfs.checkpoint import background
+    from warmfs.checkpoint.lightning import saves
+
+    def fail(_):
+        is_queued.wait(WAIT)
+        raise PermissionError
+
+    named, is_queued, had_ended = saves.NamedCheckpoints({}, False), threading.Event(), []
+    monkeypatch.setattr(saves, "_move_file_aside", fail)
+    monkeypatch.setattr(background.logger, "error", lambda *_: had_ended.append(save.is_open))
+    named.save(tmp_path / "new.ckpt", 1, {}, {})
+    save = named._last_task
+    named.remove(tmp_path / "old.ckpt")
+    is_queued.set()
+    with pytest.raises(PermissionError):
+        named.close()
+    assert had_ended == [False]
+
+
 def test_a_run_of_ordinary_files_is_taken_over(jobs):
     savers = [{"dirpath": jobs.url, "save_last": True, "save_top_k": 1}]
     jobs.run("lightning", url=None, savers=savers, epochs=1)

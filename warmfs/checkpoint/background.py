@@ -203,8 +203,9 @@ class SaveThread:
         self._done: Latch | None = None
         self._failures: dict[Latch, BaseException] = {}  # By their save's latch.
 
-    def start(self, subject: str, save: Callable[[], None]) -> None:
-        done, claim = Latch(), threading.Lock()
+    def start(self, subject: str, save: Callable[[], None]) -> Latch:
+        """The latch opens once the save has ended, and its failure can be raised."""
+        before, done, claim = self._done, Latch(), threading.Lock()
         _watch_child()
 
         def run() -> None:
@@ -231,11 +232,12 @@ class SaveThread:
             if not claim.acquire(blocking=False):
                 raise
             if not (isinstance(error, RuntimeError) and "new thread" in str(error)):
-                self._done = None
+                self._done = before
                 raise
             run()  # An interpreter that is exiting starts no threads.
         if not threading.main_thread().is_alive():  # Nor will it wait for one any more.
             self.join()
+        return done
 
     def join(self, seconds: float = math.inf) -> bool:
         """Returns whether the save has ended."""

@@ -144,18 +144,14 @@ class NamedCheckpoints:
         return self.options if applies else {}
 
     def _start(self, subject: str, work: Callable[[], None]) -> Latch:
-        before, done = self._last_task, Latch()
+        before = self._last_task
 
         def task() -> None:
-            try:
-                _wait_for(before)
-                work()
-            finally:
-                done.open()
+            _wait_for(before)
+            work()
 
-        self._background.start(subject, task)
-        self._last_task = done
-        return done
+        self._last_task = self._background.start(subject, task)
+        return self._last_task
 
     def _entries(self, folder: str) -> dict[str, Entry]:
         """All under the folder, by relative name."""
