@@ -309,6 +309,9 @@ with tempfile.TemporaryDirectory() as folder:
     [
         "atexit.register(remote.disconnect); import warmfs",
         "import warmfs; weakref.finalize(remote, remote.disconnect)",
+        # As if that were the program's first finalizer, so that they all run before our exit handler.
+        "from warmfs import api; weakref.finalize(remote, remote.disconnect)\n"
+        "atexit.register(weakref.finalize._exitfunc)",
     ],
 )
 def test_an_unclosed_file_is_written_before_the_filesystem_underneath_disconnects(run_program, at_exit):

@@ -193,7 +193,7 @@ def _finish_at_exit(*, is_last: bool = True) -> None:
         if writer.is_unfinished() and (reason := writer.reason_at_exit()):
             writer.discard(reason)
         elif writer.is_unfinished():
-            if not (is_last or writer.remote_filesystem is not None):
+            if not is_last and writer.remote_filesystem is None:
                 continue
             try:
                 _close_wrappers(writer, set())

@@ -1,6 +1,7 @@
 """Tells how a program, a `multiprocessing` child or a thread has ended, which Python tells no handler."""
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -18,7 +19,7 @@ if sys.version_info >= (3, 12):
 else:
     from warmfs.runtime.propagation.inferred_exits import InferredExit as Exit
 
-_programs: dict[int, "Run"] = {}  # By the id of the process.
+_programs: list["Run"] = []  # Threads may race to add one. Only the first counts.
 _raw_threads = threading.local()
 
 
@@ -130,15 +131,20 @@ def running_raw_thread(outermost: FrameType) -> Run | None:
 
 def running_program(stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> Run | None:
     """In a child of `multiprocessing`, or of a copy of it, `watch_child` is given that package's name."""
-    pid = os.getpid()
-    if pid not in _programs and _programs.setdefault(pid, program := Run()) is program:  # Threads may race.
-        if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
-            stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
-        _follow_program(program, stack, watch_child)
-        # The frames' variables must go before threads are joined, since a finalizer may stop one.
-        with contextlib.suppress(RuntimeError):
-            threading._register_atexit(program.has_ended)  # type: ignore[attr-defined]
-    return None if _programs[pid].has_ended() else _programs[pid]
+    if not _programs:
+        _programs.append(program := Run())
+        if _programs[0] is program:
+            _start_following(program, stack, watch_child)
+    return None if _programs[0].has_ended() else _programs[0]
+
+
+def _start_following(program: Run, stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> None:
+    if (main_thread := threading.main_thread().ident or 0) != threading.get_ident():
+        stack = list(frames.outwards(frames_of_other_threads().get(main_thread)))
+    _follow_program(program, stack, watch_child)
+    # The frames' variables must go before threads are joined, since a finalizer may stop one.
+    with contextlib.suppress(RuntimeError):
+        threading._register_atexit(program.has_ended)  # type: ignore[attr-defined]
 
 
 def _follow_program(program: Run, stack: list[FrameType], watch_child: Callable[[str, Run], None]) -> None:
@@ -182,8 +188,8 @@ def _is_spawning(frame: FrameType) -> bool:
 
 def watch_exit() -> Callable[[], bool]:
     """Call as a `SystemExit` passes. The result tells whether the program has ended with a failure."""
-    if program := _programs.get(os.getpid()):
-        return lambda: program.has_failed(unless_of=None)
+    if _programs:
+        return functools.partial(_programs[0].has_failed, unless_of=None)
     error = sys.exception()
     is_failure = not exits.is_success(getattr(error, "code", 1)) or exits.is_interruption(error, [])
     return lambda: is_failure and threading._SHUTTING_DOWN  # type: ignore[attr-defined]
@@ -209,8 +215,8 @@ def fatal_errors() -> list[BaseException]:
 
 def release_program() -> None:
     """At exit. Its frame would keep the script's globals until their finalizers could no longer work."""
-    if program := _programs.get(os.getpid()):
-        program.has_ended()
+    if _programs:
+        _programs[0].has_ended()
 
 
 os.register_at_fork(after_in_child=_programs.clear)

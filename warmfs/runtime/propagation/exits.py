@@ -1,12 +1,12 @@
 """The status of the `SystemExit` that ends a program, which Python tells no exit handler."""
 
 import functools
-import signal
 import sys
 import threading
 import traceback
 from types import CodeType, FrameType
 
+from warmfs.runtime import signals
 from warmfs.runtime.interpreter import asyncio_loop
 from warmfs.runtime.propagation import frames
 
@@ -24,15 +24,15 @@ def is_interruption(error: BaseException | None, stack: list[FrameType]) -> bool
     chain: dict[int, BaseException] = {}
     while error is not None and id(error) not in chain:
         chain[id(error)], error = error, error.__context__
+    if any(isinstance(each, KeyboardInterrupt) for each in chain.values()):
+        return True
     left = [frame for each in chain.values() for frame, _ in traceback.walk_tb(each.__traceback__)]
-    return any(isinstance(each, KeyboardInterrupt) for each in chain.values()) or _has_signal_handler(
-        left + stack
-    )
+    return _has_signal_handler(left + stack)
 
 
 def _has_signal_handler(stack: list[FrameType]) -> bool:
     """A handler is given the frame that it interrupts. Many are also called as ordinary functions."""
-    codes = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    codes = signals.handlers()
     handles = list(getattr(asyncio_loop(), "_signal_handlers", {}).values())
     for frame in stack:
         telling = {id(each) for each in (frame.f_back, *handles) if each}

@@ -84,7 +84,8 @@ class Description(NamedTuple):
 
     def keeping_access(self, spec: WriteSpec, base: Resource) -> "Description":
         """A hold forbids any append, so there is none to keep."""
-        acl, retention = {"acl": listed} if (listed := kept_acl(spec, base)) else None, None
+        acl = {"acl": listed} if (listed := kept_acl(spec, base)) else None
+        retention = None
         with contextlib.suppress(KeyError, TypeError, ValueError):
             if (whole_seconds(base["retention"]["retainUntilTime"]) or 0) > time.time():
                 retention = {"retention": base["retention"]}
