@@ -170,21 +170,22 @@ def open(
       clause.
     - A wrapper such as `io.TextIOWrapper` that is garbage collected flushes into the file but leaves it open.
     - If nothing was written, the file creates an empty object but never replaces one.
-    - At exit it is written after every `atexit` handler, so those may still write to it. Through `warm::` to
-      a remote filesystem, it is written before the handlers that are older than warmfs's import, since one of
-      them may close the connection. Such a handler can no longer write to it.
+    - At exit it is written after every `atexit` handler, so those may still write to it. A file that goes
+      through `warm::` to a remote filesystem cannot wait that long, since a handler may close the connection.
+      It gets what `logging` has buffered, and is written before the handlers that were registered before
+      warmfs was first used. A write from one of those raises `ValueError`.
     - fsspec's `simplecache::` uploads a file only when you close it.
     - `SystemExit` is an exception, so it discards the files that are still open, unless warmfs sees that its
-      status is 0 and that it answers no signal. What `main` drops by returning is written, whatever status
-      follows. warmfs sees the status through `sys.monitoring`, and needs one of the ids 4, 3 and 5 to be free
-      when the first file is opened for writing.
-    - Python 3.11 has no `sys.monitoring`. There warmfs wraps `sys.exit` when it is imported, and `exit` and
-      `quit` with the first file. That misses `raise SystemExit`, and `sys.exit(main())` if `main` is the
-      first to import warmfs. For those it works the status out again from constants, variables, comparisons,
-      conditions, `int`, `bool` and `len`. It follows the result of `main` if `main` has opened the process's
-      first file. After a `finally` or a `with` block it trusts only constants and immutable locals. Any other
-      status discards the files, even if it is 0. So does a function's own `raise SystemExit(0)`, and an
-      `exit` that a library has imported before warmfs.
+      status is 0 and that no signal caused it. A local variable's file is written when its function returns,
+      even if that is `main` returning a failure. warmfs sees the status through `sys.monitoring`. For that,
+      one of the tool ids 3, 4 and 5 must be free when the first file is opened for writing.
+    - Python 3.11 has no `sys.monitoring`, so there warmfs wraps `sys.exit` when it is imported, and `exit`
+      and `quit` with the first file. That misses `raise SystemExit`, and `sys.exit(main())` if `main` is the
+      first to import warmfs. For those it works the status out again, if it consists of constants, variables,
+      comparisons, conditions, `int`, `bool` and `len`. It can follow the result of `main` only if `main` has
+      opened the process's first file. After a `finally` or a `with` block it trusts only constants and
+      immutable locals. Any other status discards the files, even if it is 0. So does a function's own `raise
+      SystemExit(0)`, and an `exit` that a library has imported before warmfs.
 
     A forked child cannot write, commit or discard a file that it inherits. A signal handler that writes or
     closes a file in the middle of that file's own `write` gets `RuntimeError`. If the file's parts need a

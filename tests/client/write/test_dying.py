@@ -343,6 +343,21 @@ file.write("ha")
     assert run_program(script.replace("AT_EXIT", at_exit), LATE_PRELUDE) == (["a", "disconnected"], 0)
 
 
+def test_buffered_log_records_reach_a_file_that_is_written_before_logging_shuts_down(run_program):
+    script = """
+import logging.handlers
+from fsspec.implementations.local import LocalFileSystem
+
+remote = type("Remote", (LocalFileSystem,), {"protocol": "remote"})()
+target = logging.StreamHandler(fsspec.filesystem("warm", fs=remote).open(f"{sys.argv[1]}/a", "w"))
+target.terminator, log = "", logging.getLogger("program")
+log.addHandler(logging.handlers.MemoryHandler(10, target=target))
+log.error("h")
+log.warning("a")
+"""
+    assert run_program(script, LATE_PRELUDE) == (["a"], 0)
+
+
 def test_a_forked_child_that_dies_publishes_nothing(tmp_path):
     def work():
         file = warmfs.open(tmp_path / "a", "wb")

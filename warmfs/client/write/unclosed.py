@@ -219,6 +219,8 @@ class _ExitHandler:
     def __call__(self) -> None:
         self._has_run = True
         endings.release_program()
+        if any(writer.is_unfinished() and writer.remote_filesystem is not None for writer in _tracked()):
+            _flush_logs()
         _finish_at_exit(is_last=False)
         while _disconnects:
             _run(_disconnects.pop())
@@ -228,6 +230,13 @@ class _ExitHandler:
             if _tracked() and logging.lastResort and logger.hasHandlers():  # Those may be closed by now.
                 logger.addHandler(logging.lastResort)
             _finish_at_exit()
+
+
+def _flush_logs() -> None:
+    """As logging's own exit handler would, too late for a file that cannot wait for it."""
+    for reference in logging._handlerList[::-1]:  # type: ignore[attr-defined]
+        if (handler := reference()) and getattr(handler, "flushOnClose", True):
+            _run(handler.flush)
 
 
 def _keep_connections() -> None:
