@@ -1,5 +1,6 @@
 """What servers, proxies and gateways do below the level of a well-formed reply."""
 
+import contextlib
 import socket
 import ssl
 import threading
@@ -107,6 +108,22 @@ def test_a_reset_is_not_the_end_of_a_body_without_a_length(serve, fs, tls):
 def test_bad_chunks_are_no_file(serve, fs, reply):
     with pytest.raises(ConnectionError, match=r"(?i)chunk|coding|hung up|cut short"):
         fs.cat(serve(saying(reply)) + "/a")
+
+
+@pytest.mark.parametrize(("status", "connections"), [(b"404", 1), (b"412", 2)])
+def test_a_connection_is_not_used_again_after_a_failed_condition(serve, fs, status, connections):
+    """MinIO closes it without saying so, and a write that met that close would have an unknown outcome."""
+    sockets, replies = [], iter([b"HTTP/1.1 %s \r\nContent-Length: 0\r\n\r\n" % status])
+
+    def talk(sock):
+        sockets.append(sock)
+        while hear(sock):
+            sock.sendall(next(replies, ABC))
+
+    url = serve(talk) + "/a"
+    with contextlib.suppress(FileNotFoundError):
+        fs.cat_file(url)
+    assert (fs.cat_file(url), len(sockets)) == (b"abc", connections)
 
 
 def test_a_connection_outlives_extensions_and_trailers(serve, fs):

@@ -129,7 +129,8 @@ impl Reply {
             Framing::Chunked => Stage::Chunked { parser: Box::new(parser), framing_bytes: 0 },
             Framing::UntilClose => Stage::UntilClose,
         };
-        self.is_reusable = head.keeps_alive;
+        // MinIO closes after a 412 without saying so, and a write that met that close would be in doubt.
+        self.is_reusable = head.keeps_alive && head.status != 412;
         self.head = Some(head);
     }
 }

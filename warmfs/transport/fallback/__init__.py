@@ -228,7 +228,8 @@ class Exchange:
         if self._socket:
             self._socket.hold.close()
         if response is not None:
-            if not failure and self._socket and self._socket.has_sent_all:
+            # MinIO closes after a 412 without saying so, and a write that met that close would be in doubt.
+            if not failure and self._socket and self._socket.has_sent_all and self.status != 412:
                 self.reply.close()
                 response.connection.rested_at = time.monotonic()
                 response.release_conn()
